@@ -1,0 +1,1 @@
+"""Caption readers, feature readers, the store and batches."""

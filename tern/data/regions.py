@@ -1,0 +1,39 @@
+"""An image as a set of regions, and the seam between the store and whatever supplies them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from tern.data.collection import CaptionedImage
+
+READY_FEATURES = "features"  # the extractor name of features that were made outside tern
+
+
+@dataclass(frozen=True)
+class Regions:
+    features: np.ndarray  # [regions, width]
+    boxes: np.ndarray | None = None  # [regions, 4]: x1, y1, x2, y2 as fractions of the image
+    whole: np.ndarray | None = None  # [width]: the whole image's vector
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands in for an image that is missing or broken, so that the rest can go on."""
+
+    reason: str
+
+
+class RegionSource(Protocol):
+    """Ready features on disk, or an extractor over photos."""
+
+    @property
+    def extractor(self) -> str:
+        """The name that stores, runs and indexes record: what `--extractor` takes, or READY_FEATURES."""
+
+    def stamp(self, image: CaptionedImage) -> str:
+        """Cheap text that changes when the image's input does, so that a resumed run never mixes inputs."""
+
+    def read(self, images: Sequence[CaptionedImage]) -> list[Regions | Unreadable]:
+        """One result per image, in order."""

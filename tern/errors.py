@@ -1,0 +1,20 @@
+"""The one error that users are meant to see."""
+
+from collections.abc import Iterable, Sequence
+
+
+class TernError(ValueError):
+    """Bad input. The message names the cause and the remedy; commands print it without a traceback."""
+
+
+def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
+    """Refuse a setting that is none of `choices`, listing them."""
+    choices = list(choices)
+    if value not in choices:
+        raise TernError(f"{name} must be one of {', '.join(map(str, choices))}; got {value!r}.")
+
+
+def abridge(names: Sequence[object], most: int = 5) -> str:
+    """List the first few names for a message, and count the rest."""
+    shown = ", ".join(map(str, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

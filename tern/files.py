@@ -1,0 +1,95 @@
+"""Writes that a crash cannot tear: everything is made beside its target and renamed into place."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from tern.errors import TernError
+
+
+def cache_folder(name: str) -> Path:
+    """The folder for one kind of cached result, under `TERN_CACHE` or the user's cache."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("TERN_CACHE") or user_cache / "tern") / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def flush_to_disk(file: Path) -> None:
+    """Wait until the file's bytes would survive a power cut."""
+    with file.open("rb+") as stream:
+        os.fsync(stream.fileno())
+
+
+@contextmanager
+def replacing_file(target: Path) -> Iterator[Path]:
+    """Yield a path to write, with `target`'s suffix. It becomes `target` if the block succeeds."""
+    if target.is_dir():
+        raise TernError(f"{target} is a folder; name a file to write.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.stem}.partial{target.suffix}")
+    with FileLock(_beside(target, "lock")):
+        try:
+            yield draft
+            flush_to_disk(draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def sole_writer(target: Path) -> Iterator[None]:
+    """Refuse to go on while another process writes `target`."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(_beside(target, "lock"), blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise TernError(f"Another process is writing {target}. Wait for it, or write elsewhere.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def replacing_folder(target: Path, *, resumable: bool = False) -> Iterator[Path]:
+    """Yield a folder to fill. It becomes `target` if the block succeeds.
+
+    A `resumable` draft outlives a failure, and the next call yields it as it was left.
+    """
+    target = target.resolve()
+    draft, previous = _beside(target, "partial"), _beside(target, "previous")
+    with sole_writer(target):
+        restore_folder(target)
+        if not resumable:
+            shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(exist_ok=True)
+        try:
+            yield draft
+            for file in filter(Path.is_file, draft.rglob("*")):
+                flush_to_disk(file)
+        except BaseException:
+            if not resumable:
+                shutil.rmtree(draft, ignore_errors=True)
+            raise
+        shutil.rmtree(previous, ignore_errors=True)
+        if target.exists():
+            target.rename(previous)
+        draft.rename(target)
+        shutil.rmtree(previous, ignore_errors=True)
+
+
+def restore_folder(target: Path) -> None:
+    """Put back a folder whose writer was killed between the two renames that replace it."""
+    previous = _beside(target.resolve(), "previous")
+    if not target.exists() and previous.is_dir():
+        previous.rename(target)
+
+
+def _beside(target: Path, role: str) -> Path:
+    return target.with_name(f".{target.name}.{role}")

@@ -1,0 +1,67 @@
+"""The JSON file that makes a store, a run or an index describe itself."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tern import __version__
+from tern.errors import TernError
+from tern.files import restore_folder
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderFormat:
+    """One kind of folder, known by its `<kind>.json`."""
+
+    kind: str
+    version: int
+    made_by: str
+
+    def holds(self, folder: Path) -> bool:
+        """Whether `folder` is of this kind, in any version."""
+        restore_folder(folder)
+        try:
+            return bool(self._fields(folder)["format"] == f"tern-{self.kind}")
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+
+    def check_replaceable(self, folder: Path) -> None:
+        """Refuse to write over anything but an empty folder or one of this kind."""
+        if folder.exists() and not self.holds(folder) and (folder.is_file() or any(folder.iterdir())):
+            raise TernError(f"{folder} exists and is not a tern {self.kind}. Choose a new or empty folder.")
+
+    def write(self, folder: Path, fields: dict[str, Any]) -> None:
+        header = {"format": f"tern-{self.kind}", "version": self.version, "tern": __version__}
+        self._path(folder).write_text(json.dumps(header | fields, indent=2) + "\n", encoding="utf-8")
+
+    @contextmanager
+    def opening(self, folder: Path) -> Iterator[dict[str, Any]]:
+        """Yield the manifest. Whatever the block fails to read is reported as damage to the folder."""
+        restore_folder(folder)
+        if not self._path(folder).is_file():
+            problem = f"has no {self.kind}.json" if folder.exists() else "does not exist"
+            raise TernError(f"{folder} is not a tern {self.kind}: it {problem}. Make one with {self.made_by}.")
+        try:
+            fields = self._fields(folder)
+            if fields["version"] > self.version:
+                raise TernError(
+                    f"{folder} is a version {fields['version']} {self.kind}, and this tern reads up to "
+                    f"version {self.version}. Upgrade tern."
+                )
+            yield fields
+        except TernError:
+            raise
+        except Exception as error:  # each library reports a torn file with a class of its own
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise TernError(
+                f"The {self.kind} {folder} is damaged ({cause}). Restore it, or remake it with {self.made_by}."
+            ) from error
+
+    def _path(self, folder: Path) -> Path:
+        return folder / f"{self.kind}.json"
+
+    def _fields(self, folder: Path) -> Any:
+        return json.loads(self._path(folder).read_text(encoding="utf-8"))
