@@ -1,0 +1,118 @@
+"""The store: every image's regions once, memory-mapped, with its captions. See docs/formats.md."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tern.data.collection import CaptionedImage, Collection
+from tern.errors import TernError
+from tern.manifest import FolderFormat
+
+STORE = FolderFormat(kind="store", version=1, made_by="`tern prepare`")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureSpec:
+    """What made a set of region features, and what they hold."""
+
+    extractor: str | None  # None where a model does not say what it was trained on
+    width: int
+    has_boxes: bool
+    has_whole: bool
+
+    def __str__(self) -> str:
+        return f"{self.extractor or 'any extractor'} (width {self.width})"
+
+
+class Store:
+    """An open store. Features stay on disk until their rows are asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        with STORE.opening(folder) as manifest:
+            self.spec = FeatureSpec(**manifest["features"])
+            self.collection = Collection(
+                images=_read_images(folder / "images.jsonl"),
+                photo_folder=locate_folder(manifest["photo_folder"], folder),
+            )
+            self.counts = np.load(folder / "counts.npy")
+            self.starts = np.cumsum(self.counts) - self.counts
+            images, regions = manifest["images"], int(self.counts.sum())
+            if not len(self.collection) == len(self.counts) == images:
+                raise ValueError(f"it should hold {images} images")
+            self.features = self._map("features", (regions, self.spec.width))
+            self.boxes = self._map("boxes", (regions, 4)) if self.spec.has_boxes else None
+            self.whole = self._map("whole", (images, self.spec.width)) if self.spec.has_whole else None
+        self._rows = {image_id: row for row, image_id in enumerate(self.collection.image_ids)}
+
+    def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:
+        """A loader's worker opens the files again, where pickling would copy every feature."""
+        return Store, (self.folder,)
+
+    def rows(self, images: Iterable[CaptionedImage]) -> np.ndarray:
+        """[images]: where these images lie in the store."""
+        return np.array([self._rows[image.id] for image in images], dtype=np.int64)
+
+    def region_rows(self, rows: np.ndarray) -> np.ndarray:
+        """[regions]: the rows of `features` and `boxes` that belong to these images, image by image."""
+        return spans(self.starts[rows], self.counts[rows])
+
+    def check_finite(self, rows: np.ndarray) -> None:
+        """Name the first of these images that has a NaN or an infinity in its features."""
+        for row in rows:
+            whole_is_finite = self.whole is None or np.isfinite(self.whole[row]).all()
+            if not (whole_is_finite and np.isfinite(self.features[self.region_rows(row[None])]).all()):
+                raise TernError(
+                    f"Image {self.collection.image_ids[row]} in {self.folder} has a NaN or infinite feature. "
+                    "Run `tern prepare` again."
+                )
+
+    def _map(self, name: str, shape: tuple[int, int]) -> np.ndarray:
+        array = np.load(self.folder / f"{name}.npy", mmap_mode="r")
+        if array.shape != shape:
+            raise ValueError(f"{name}.npy has shape {array.shape}, not {shape}")
+        return np.asarray(array)
+
+
+def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """[sum of lengths]: the ranges start .. start + length, end to end.
+
+    >>> spans(np.array([10, 3]), np.array([2, 3]))
+    array([10, 11,  3,  4,  5])
+    """
+    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+
+
+def write_images(file: Path, images: Iterable[CaptionedImage]) -> None:
+    with file.open("w", encoding="utf-8") as stream:
+        stream.writelines(json.dumps(asdict(image)) + "\n" for image in images)
+
+
+def _read_images(file: Path) -> tuple[CaptionedImage, ...]:
+    with file.open(encoding="utf-8") as stream:
+        return tuple(
+            CaptionedImage(**{key: tuple(value) if type(value) is list else value for key, value in row.items()})
+            for row in map(json.loads, stream)
+        )
+
+
+def record_folder(folder: Path | None, holder: Path) -> dict[str, str] | None:
+    """Note `folder` both ways, so that `holder` finds it whether they move together or apart."""
+    if folder is None:
+        return None
+    absolute = folder.resolve()
+    same_drive = absolute.anchor == holder.resolve().anchor
+    relative = Path(os.path.relpath(absolute, holder.resolve())) if same_drive else absolute
+    return {"absolute": str(absolute), "relative": relative.as_posix()}
+
+
+def locate_folder(record: dict[str, str] | None, holder: Path) -> Path | None:
+    """Find the folder that `record_folder` noted."""
+    if record is None:
+        return None
+    absolute, relative = Path(record["absolute"]), (holder / record["relative"]).resolve()
+    return relative if relative.is_dir() and not absolute.is_dir() else absolute
