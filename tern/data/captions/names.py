@@ -1,0 +1,56 @@
+"""Pairs images with photos or features whose names are spelled another way."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+
+from tern.data.captions.records import is_photo_name
+
+
+def _without_suffix(name: str) -> str:
+    return name.rpartition(".")[0] if is_photo_name(name) else name
+
+
+def _stem(name: str) -> str:
+    return _without_suffix(name.rpartition("/")[2])
+
+
+def _number(name: str) -> str:
+    """COCO_val2014_000000000042.jpg and 000000000042.jpg are both image 42."""
+    stem = _stem(name)
+    number = re.fullmatch(r"(?:COCO_[a-z]+\d{4}_)?(\d+)", stem)
+    return number[1].lstrip("0") or "0" if number else stem
+
+
+_SPELLINGS: tuple[Callable[[str], str], ...] = (str, _without_suffix, _stem, _number)  # strictest first
+
+
+def match_names(namings: Iterable[Mapping[str, str]], offered: Iterable[str]) -> dict[str, str]:
+    """Image id → offered name, for the images that have one. Each naming maps image ids to what to look for.
+
+    One naming and one spelling serve all images, so that a missing image does not take a look-alike's place.
+    """
+    offered, namings = list(offered), list(namings)
+    attempts = []
+    for spell in _SPELLINGS:
+        available = _unique({name: spell(name) for name in offered})
+        for naming in namings:
+            wanted = _unique({image_id: spell(name) for image_id, name in naming.items()})
+            attempts.append(
+                {image_id: available[key] for key, image_id in wanted.items() if key in available}
+            )
+            if naming and len(attempts[-1]) == len(naming):
+                return _strictest(attempts)
+    return _strictest(attempts)
+
+
+def _unique(keys: Mapping[str, str]) -> dict[str, str]:
+    """The mapping reversed, without the keys that two owners share."""
+    counts = Counter(keys.values())
+    return {key: owner for owner, key in keys.items() if counts[key] == 1}
+
+
+def _strictest(attempts: list[dict[str, str]]) -> dict[str, str]:
+    """A looser spelling has to find at least twice as many to be believed."""
+    most = max(map(len, attempts))
+    return next(attempt for attempt in attempts if 2 * len(attempt) > most or not most)

@@ -1,0 +1,54 @@
+"""Finds the folder that holds a collection's photos, and each photo in it."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tern.data.captions.layouts import subfolders
+from tern.data.captions.names import match_names
+from tern.data.captions.records import is_photo_name
+from tern.data.collection import CaptionedImage, Collection
+from tern.data.photos import find_photos
+
+_SAMPLE = 50
+_PHOTO_FOLDER = re.compile(r"image|img|photo|picture|flicke?r8k_dataset|(train|val)20\d\d", re.IGNORECASE)
+_CAPTION_FOLDER = re.compile(r"annotation|caption|text|precomp", re.IGNORECASE)
+
+
+def attach_photos(images: tuple[CaptionedImage, ...], home: Path, given: Path | None) -> Collection:
+    """Look in `given`, or else around `home`, where the captions lie. Images without a photo stay in."""
+    sample = images[:: max(1, len(images) // _SAMPLE)]
+    places = [given] if given else _usual_places(home)
+    best = max(places, key=lambda place: _count_present(place, sample))
+    present = _count_present(best, sample)
+    if present == len(sample):
+        return Collection(images=images, photo_folder=best)
+    # Names may lack a suffix or a folder, or have a folder too many.
+    wanted = {image.id: image.file or image.id for image in images}
+    searched = [best] if given or present else [place for place in places if _is_photo_folder(place, home)]
+    matches = {place: match_names([wanted], find_photos(place)) for place in searched}
+    folder = max(matches, key=lambda place: len(matches[place]), default=best)
+    if not (files := matches.get(folder)):
+        return Collection(images=images, photo_folder=best if given or present else None)
+    located = tuple(replace(image, file=files.get(image.id, image.file)) for image in images)
+    return Collection(images=located, photo_folder=folder)
+
+
+def _usual_places(home: Path) -> list[Path]:
+    """Likeliest first."""
+    roots = [home, home.resolve().parent] if _CAPTION_FOLDER.search(home.resolve().name) else [home]
+    below = [folder for root in roots for folder in subfolders(root)]
+    return roots + sorted(below, key=lambda folder: not _PHOTO_FOLDER.search(folder.name))
+
+
+def _count_present(folder: Path, images: Sequence[CaptionedImage]) -> int:
+    # Unlike Path.is_file, this answers False for a name that is too long or a folder that is closed to us.
+    return sum(os.path.isfile(folder / image.file) for image in images if image.file)  # noqa: PTH113
+
+
+def _is_photo_folder(folder: Path, home: Path) -> bool:
+    """Whether it is worth walking: `home` may be a whole home directory."""
+    holds_photos = folder == home and any(is_photo_name(path.name) for path in folder.iterdir())
+    return holds_photos or bool(_PHOTO_FOLDER.search(folder.name))

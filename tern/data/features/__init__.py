@@ -1,0 +1,80 @@
+"""Region features that were extracted elsewhere, in the layouts of docs/data.md."""
+
+from pathlib import Path
+
+from tern.data.captions.layouts import subfolders
+from tern.data.collection import Collection
+from tern.data.features.bottom_up_folders import BottomUpFolders, is_feature_folder
+from tern.data.features.bottom_up_tsv import BottomUpTsv, is_tsv
+from tern.data.features.ready import FeatureFiles, ReadyFeatures
+from tern.data.features.stacked_arrays import IMS_SUFFIX, StackedArrays
+from tern.data.regions import RegionSource
+from tern.errors import TernError, abridge
+
+__all__ = ["find_features", "open_features"]
+
+_LAYOUTS = """These layouts are understood:
+  - a folder with bu_att/ and, for boxes, bu_box/
+  - bottom-up TSV with base64, as one file or a folder of parts
+  - *_ims.npy, as one file or a folder with one for each split"""
+
+
+def open_features(path: Path, collection: Collection) -> RegionSource:
+    """The features at `path`, whatever their layout, for the images of `collection`."""
+    try:
+        return ReadyFeatures(_open_files(path, collection), collection)
+    except OSError as error:
+        raise TernError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+
+
+def find_features(source: Path) -> Path | None:
+    """Ready features that lie with the captions at `source`, if there are any."""
+    if source.name.endswith("_caps.txt"):
+        array = source.with_name(source.name.removesuffix("_caps.txt") + IMS_SUFFIX)
+        return array if array.exists() else None
+    home = source if source.is_dir() else source.parent
+    roots = [home, home.resolve().parent] if home.resolve().name == "annotations" else [home]
+    found = [folder for root in roots for folder in _attention_holders(root)]
+    if source.is_dir():
+        found += [
+            folder
+            for folder in (source, *subfolders(source))
+            if any(folder.glob("*_caps.txt")) and _arrays(folder)
+        ][:1]
+    if len(found) > 1:
+        raise TernError(f"{source} has several sets of features: {abridge(found)}. Choose with --features.")
+    return found[0] if found else None
+
+
+def _open_files(path: Path, collection: Collection) -> FeatureFiles:
+    if not path.exists():
+        raise TernError(f"{path} does not exist. Point --features at the features. {_LAYOUTS}")
+    if not path.is_dir():
+        if path.suffix.lower() == ".npy":
+            return StackedArrays([path], collection)
+        if is_tsv(path):
+            return BottomUpTsv([path], collection)
+        raise TernError(f"{path} is in no known layout of features. {_LAYOUTS}")
+    holders, arrays = _attention_holders(path), _arrays(path)
+    parts = [file for file in sorted(path.glob("[!.]*")) if is_tsv(file)]
+    choices = [*(holder / "bu_att" for holder in holders), *arrays[:1], *parts[:1]]
+    if len(choices) > 1:
+        raise TernError(f"{path} has several sets of features: {abridge(choices)}. Give the one you mean.")
+    if arrays:
+        return StackedArrays(arrays, collection)
+    if parts:
+        return BottomUpTsv(parts, collection)
+    if holders or is_feature_folder(path):
+        return BottomUpFolders(choices[0] if holders else path, collection)
+    raise TernError(f"Found no features in {path}. {_LAYOUTS}")
+
+
+def _arrays(folder: Path) -> list[Path]:
+    return sorted(folder.glob(f"[!.]*{IMS_SUFFIX}"))
+
+
+def _attention_holders(folder: Path) -> list[Path]:
+    """The folders that hold a bu_att: `folder` itself, its features* folders, and theirs."""
+    named = [path for path in (folder, *subfolders(folder)) if path.name.startswith("features")]
+    places = [folder, *named, *(below for path in named for below in subfolders(path))]
+    return [place for place in dict.fromkeys(places) if (place / "bu_att").is_dir()]

@@ -1,0 +1,152 @@
+"""What every layout of ready features shares: finding an image's name, and turning boxes into fractions."""
+
+import logging
+from collections.abc import Collection as Names
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from tern.data.captions.names import match_names
+from tern.data.collection import CaptionedImage, Collection
+from tern.data.regions import READY_FEATURES, Regions, Unreadable
+from tern.errors import TernError, abridge
+
+log = logging.getLogger(__name__)
+
+MAX_REGIONS = 10_000
+MAX_IMAGE_BYTES = 2**28  # of one image's features
+
+_SAMPLE = 32
+_OVERHANG = 1.05  # detectors let a box pass the image's edge a little
+_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+
+
+@dataclass(frozen=True)
+class RawRegions:
+    """One image's regions as a file has them."""
+
+    features: np.ndarray  # [regions, width]
+    boxes: np.ndarray | None = None  # [regions, 4]: x1, y1, x2, y2, in pixels or as fractions
+    size: tuple[int, int] | None = None  # the width and height that the boxes were measured in
+
+
+class FeatureFiles(Protocol):
+    """One layout on disk."""
+
+    def stamp(self, image: CaptionedImage) -> str:
+        """Cheap text that changes when the image's features do."""
+
+    def read(self, image: CaptionedImage) -> RawRegions | Unreadable: ...
+
+
+class ReadyFeatures:
+    """A RegionSource over any layout."""
+
+    extractor = READY_FEATURES
+
+    def __init__(self, files: FeatureFiles, collection: Collection) -> None:
+        self._files, self._collection = files, collection
+        self._keeps_boxes = self._can_scale_boxes()
+
+    def stamp(self, image: CaptionedImage) -> str:
+        photo = None if image.size else self._collection.photo(image)
+        size = file_stamp(photo) if photo else image.size
+        return f"{self._files.stamp(image)} {size} {self._keeps_boxes}"
+
+    def read(self, images: Sequence[CaptionedImage]) -> list[Regions | Unreadable]:
+        return [self._read(image) for image in images]
+
+    def _read(self, image: CaptionedImage) -> Regions | Unreadable:
+        raw = self._read_checked(image)
+        if isinstance(raw, Unreadable):
+            return raw
+        if raw.boxes is None or not self._keeps_boxes:
+            return Regions(raw.features)
+        boxes = self._fractions(image, raw.boxes, raw.size)
+        if boxes is None:
+            return Unreadable("Its boxes are in pixels, and neither the captions nor a photo give its size.")
+        if boxes.max() > _OVERHANG:
+            return Unreadable("Its boxes reach beyond its width or height.")
+        return Regions(raw.features, boxes)
+
+    def _read_checked(self, image: CaptionedImage) -> RawRegions | Unreadable:
+        raw = self._files.read(image)
+        if isinstance(raw, Unreadable):
+            return raw
+        features, boxes = raw.features, raw.boxes
+        if features.ndim != 2 or not features.size:
+            return Unreadable(f"Its features have shape {features.shape}, not [regions, width].")
+        if len(features) > MAX_REGIONS:
+            return Unreadable(f"It has {len(features):,} regions, and the limit is {MAX_REGIONS:,}.")
+        if boxes is not None and boxes.shape != (len(features), 4):
+            return Unreadable(f"It has {len(features)} regions but boxes of shape {boxes.shape}.")
+        return raw
+
+    def _fractions(
+        self, image: CaptionedImage, boxes: np.ndarray, size: tuple[int, int] | None
+    ) -> np.ndarray | None:
+        """[regions, 4], or None if the boxes are in pixels and the image's size is unknown."""
+        boxes = boxes.astype(np.float32)
+        if boxes.max() <= _OVERHANG:
+            return boxes
+        size = size or image.size or _photo_size(self._collection.photo(image))
+        return boxes / np.array(size * 2, dtype=np.float32) if size else None
+
+    def _can_scale_boxes(self) -> bool:
+        """Try a sample, since a store has boxes for all of its images or for none."""
+        scaled = {}
+        for image in self._collection.images[:: max(1, len(self._collection) // _SAMPLE)]:
+            raw = self._read_checked(image)
+            if isinstance(raw, RawRegions) and raw.boxes is not None:
+                scaled[image.id] = self._fractions(image, raw.boxes, raw.size)
+        if scaled and all(boxes is None for boxes in scaled.values()):
+            log.warning(
+                "The boxes are in pixels and nothing gives the images' sizes, so they are left out. "
+                "To keep them, point --images at the original photos, or use captions with width and height."
+            )
+            return False
+        outside = [name for name, boxes in scaled.items() if boxes is not None and boxes.max() > _OVERHANG]
+        if len(outside) > len(scaled) / 10:
+            raise TernError(
+                f"The boxes of {abridge(outside)} reach beyond the image, so they were measured at another "
+                "size. Use the photos, or the widths and heights, that the features were extracted from."
+            )
+        return True
+
+
+def names_of_images(path: Path, collection: Collection, names: Names[str]) -> dict[str, str]:
+    """Image id → the name that its features go by, which is its id or its photo's name."""
+    by_id = {image.id: image.id for image in collection.images}
+    by_file = {image.id: image.file for image in collection.images if image.file}
+    matches = match_names([by_id, by_file], names)
+    if not matches:
+        raise TernError(
+            f"None of the {len(names):,} images in {path} ({abridge(list(names), 3):.200}) is among the "
+            f"{len(collection):,} of the captions ({abridge(collection.image_ids, 3)}). "
+            "Use the captions that these features were made for."
+        )
+    return matches
+
+
+def file_stamp(file: Path) -> str:
+    try:
+        status = file.stat()
+    except OSError:
+        return "missing"
+    return f"{file.name} {status.st_size} {status.st_mtime_ns}"
+
+
+def _photo_size(file: Path | None) -> tuple[int, int] | None:
+    """Width and height as a viewer shows the photo, from its header."""
+    if file is None:
+        return None
+    try:
+        with Image.open(file) as photo:
+            turned = photo.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+            return (photo.height, photo.width) if turned else photo.size
+    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError):
+        return None
