@@ -15,8 +15,9 @@ def read_captions(source: Path, photo_folder: Path | None = None) -> Collection:
     """Read a caption file or a data set's folder, whatever its layout. The photos need not be there."""
     builder = CollectionBuilder(source)
     try:
-        if not source.exists():
-            raise TernError(f"{source} does not exist. Give a caption file or a data set's folder.")
+        if not (source.is_file() or source.is_dir()):
+            problem = "is not a regular file" if source.exists() else "does not exist"
+            raise TernError(f"{source} {problem}. Give a caption file or a data set's folder.")
         if photo_folder and not photo_folder.is_dir():
             raise TernError(f"{photo_folder} is not a folder. Give --images the folder of the photos.")
         home = read_source(source, builder)

@@ -7,7 +7,9 @@ from tern.data.captions.builder import CollectionBuilder
 from tern.data.captions.text import read_lines
 from tern.errors import TernError
 
-_LINE = re.compile(r"([^\t,;|]{1,1000}?\.[\w.]{1,12})#(\d+)(?:\s(.*))?")
+_LINE = re.compile(r"([^\t,;|]{1,1000}?\.[\w.]{1,12})#(\d+)(?:\s([^\t]*))?")
+# Spreadsheets put a field in quotation marks; Flickr's own are followed by a space.
+_QUOTED = re.compile(r'"(?! )((?:[^"]|"")*)"')
 _SPLIT_LIST = re.compile(r".*\.(train|dev|test)Images\.txt", re.IGNORECASE)
 _OPENING_LINES = 20
 
@@ -23,8 +25,10 @@ def read_tokens(file: Path, builder: CollectionBuilder) -> None:
             continue
         where, parts = f"{file}, line {number}", _LINE.fullmatch(line)
         if not parts:
-            raise TernError(f"{where}: expected name.jpg#0, a tab and a caption; got {line[:60]!r}. Mend it.")
-        name, index, caption = parts.groups()
+            raise TernError(f"{where}: {line[:60]!r} is not name.jpg#0, one tab and a caption. Mend it.")
+        name, index, caption = parts.groups("")
+        if quoted := _QUOTED.fullmatch(caption):
+            caption = quoted[1].replace('""', '"')
         builder.add_image(where, name, file=name)
         builder.add_caption(where, name, caption, f"{name}#{index}")
     for split_list in sorted(file.parent.glob("[!.]*")):

@@ -1,5 +1,6 @@
-"""The TERAN and VSE++ authors' annotations/: COCO's JSON, and arrays of annotation ids in Karpathy's order."""
+"""The TERAN authors' annotations/: COCO's JSON, and arrays of annotation ids in Karpathy's order."""
 
+import tokenize
 from pathlib import Path
 
 import numpy as np
@@ -46,8 +47,8 @@ def _read_listed(file: Path, arrays: dict[str, Path], builder: CollectionBuilder
 
 def _load_ids(array: Path) -> list[str]:
     try:
-        ids = np.lib.format.open_memmap(array, mode="r")
-    except ValueError as error:
+        ids = np.lib.format.open_memmap(array, mode="r")  # refuses pickles, and headers that promise too much
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
         raise TernError(f"{array} is not a plain NumPy array ({error}). Fetch it again.") from None
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         raise TernError(f"{array} holds {ids.dtype} of shape {ids.shape}. It should be a list of integers.")

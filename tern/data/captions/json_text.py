@@ -23,7 +23,7 @@ def _without_bulk(fields: dict[str, Any]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(
     object_hook=_without_bulk,
     parse_int=str,
-    parse_float=str,
+    parse_float=lambda number: number.removesuffix(".0"),  # pandas turns a column of ids into 12.0
     parse_constant=lambda _: None,  # pandas writes NaN for an empty cell
     strict=False,
 )

@@ -1,14 +1,20 @@
 """Pairs images with photos or features whose names are spelled another way."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
 from tern.data.captions.records import is_photo_name
 
 
+def _composed(name: str) -> str:
+    """macOS writes an accent as a character of its own."""
+    return unicodedata.normalize("NFC", name)
+
+
 def _without_suffix(name: str) -> str:
-    return name.rpartition(".")[0] if is_photo_name(name) else name
+    return _composed(name.rpartition(".")[0] if is_photo_name(name) else name)
 
 
 def _stem(name: str) -> str:
@@ -19,10 +25,10 @@ def _number(name: str) -> str:
     """COCO_val2014_000000000042.jpg and 000000000042.jpg are both image 42."""
     stem = _stem(name)
     number = re.fullmatch(r"(?:COCO_[a-z]+\d{4}_)?(\d+)", stem)
-    return number[1].lstrip("0") or "0" if number else stem
+    return (number[1].lstrip("0") or "0") if number else stem
 
 
-_SPELLINGS: tuple[Callable[[str], str], ...] = (str, _without_suffix, _stem, _number)  # strictest first
+_SPELLINGS: tuple[Callable[[str], str], ...] = (_composed, _without_suffix, _stem, _number)  # strictest first
 
 
 def match_names(namings: Iterable[Mapping[str, str]], offered: Iterable[str]) -> dict[str, str]:
@@ -51,6 +57,6 @@ def _unique(keys: Mapping[str, str]) -> dict[str, str]:
 
 
 def _strictest(attempts: list[dict[str, str]]) -> dict[str, str]:
-    """A looser spelling has to find at least twice as many to be believed."""
+    """A looser spelling has to find more than twice as many to be believed."""
     most = max(map(len, attempts))
-    return next(attempt for attempt in attempts if 2 * len(attempt) > most or not most)
+    return next(attempt for attempt in attempts if 2 * len(attempt) >= most)

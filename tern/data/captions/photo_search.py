@@ -14,18 +14,19 @@ from tern.data.photos import find_photos
 
 _SAMPLE = 50
 _PHOTO_FOLDER = re.compile(r"image|img|photo|picture|flicke?r8k_dataset|(train|val)20\d\d", re.IGNORECASE)
-_CAPTION_FOLDER = re.compile(r"annotation|caption|text|precomp", re.IGNORECASE)
+_CAPTION_FOLDER = re.compile(r"annotations?|captions?|\w*precomp|flickr8k_text", re.IGNORECASE)
 
 
 def attach_photos(images: tuple[CaptionedImage, ...], home: Path, given: Path | None) -> Collection:
     """Look in `given`, or else around `home`, where the captions lie. Images without a photo stay in."""
     sample = images[:: max(1, len(images) // _SAMPLE)]
     places = [given] if given else _usual_places(home)
-    best = max(places, key=lambda place: _count_present(place, sample))
-    present = _count_present(best, sample)
-    if present == len(sample):
+    counts = {place: _count_present(place, sample) for place in places}
+    # A few missing photos must not hand the choice to masks/ or thumbnails/.
+    best, present = next(item for item in counts.items() if 2 * item[1] >= max(counts.values()))
+    if present == len(sample) and all(image.file and image.file.isascii() for image in images):
         return Collection(images=images, photo_folder=best)
-    # Names may lack a suffix or a folder, or have a folder too many.
+    # Names may lack a suffix or a folder, have a folder too many, or spell their accents another way.
     wanted = {image.id: image.file or image.id for image in images}
     searched = [best] if given or present else [place for place in places if _is_photo_folder(place, home)]
     matches = {place: match_names([wanted], find_photos(place)) for place in searched}
@@ -38,7 +39,7 @@ def attach_photos(images: tuple[CaptionedImage, ...], home: Path, given: Path | 
 
 def _usual_places(home: Path) -> list[Path]:
     """Likeliest first."""
-    roots = [home, home.resolve().parent] if _CAPTION_FOLDER.search(home.resolve().name) else [home]
+    roots = [home, home.resolve().parent] if _CAPTION_FOLDER.fullmatch(home.resolve().name) else [home]
     below = [folder for root in roots for folder in subfolders(root)]
     return roots + sorted(below, key=lambda folder: not _PHOTO_FOLDER.search(folder.name))
 

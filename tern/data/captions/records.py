@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import PurePosixPath
 
 from tern.data.captions.builder import CollectionBuilder
 from tern.data.photos import PHOTO_SUFFIXES
@@ -16,8 +15,9 @@ _FILE = (
     *("imagename", "imgname", "image", "img", "photo", "picture"),
 )
 _IMAGE_ID = ("imageid", "cocoid", "imgid", "photoid")
-_CAPTION = ("caption", "text", "sentence", "comment", "description", "raw", "title")
+_CAPTION = ("caption", "text", "sentence", "comment", "description", "raw")
 _CAPTION_ID = ("captionid", "sentid")
+_SUFFIXES = tuple(PHOTO_SUFFIXES)
 
 FIELD_ADVICE = "Name one field image (or file_name, image_id) and one caption (or text, sentence)."
 
@@ -105,4 +105,4 @@ def add_record(
 
 
 def is_photo_name(value: object) -> bool:
-    return isinstance(value, str) and PurePosixPath(value.strip()).suffix.lower() in PHOTO_SUFFIXES
+    return isinstance(value, str) and value.rstrip().lower().endswith(_SUFFIXES)

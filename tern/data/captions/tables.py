@@ -7,7 +7,9 @@ import json
 import logging
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from tern.data.captions.builder import CollectionBuilder
@@ -19,7 +21,8 @@ log = logging.getLogger(__name__)
 _SEPARATORS = "\t,;|"
 _HEADER_LINES = 50  # how far down the header may lie, below titles and notes
 _HEADER_CHARACTERS = 2**16
-_LIST = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_LIST = re.compile(rf"\[\s*(?:(?:{_STRING.pattern})\s*(?:,\s*)?)+\]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +34,7 @@ class Header:
 
 
 def find_header(file: Path, text: str) -> Header | None:
-    """The first line that names an image and a caption column; else a first row of a photo and its caption."""
+    """The first line that names an image and a caption column, or a first row of a photo and a caption."""
     lines = text[:_HEADER_CHARACTERS].split("\n")[:_HEADER_LINES]
     for number, line in enumerate(lines):
         for separator in _SEPARATORS:
@@ -58,7 +61,7 @@ def read_table(file: Path, text: str, header: Header, part: Part, builder: Colle
     except TernError:
         if header.separator in ",;":
             raise
-        # Tabs and pipes are mostly written without quoting, and then a caption may open with a quotation mark.
+        # Tabs and pipes are mostly written without quoting, so a caption may open with a quotation mark.
         rows = list(_rows(file, text, header, quoted=False))
         log.warning("%s does not follow CSV's quoting, so its quotation marks are kept as text.", file)
     for where, cells in rows:
@@ -71,9 +74,7 @@ def read_table(file: Path, text: str, header: Header, part: Part, builder: Colle
 
 def _rows(file: Path, text: str, header: Header, *, quoted: bool) -> Iterator[tuple[str, list[str]]]:
     reader = csv.reader(
-        io.StringIO(
-            text.split("\n", header.lines_above)[-1] if text.count("\n") >= header.lines_above else ""
-        ),
+        islice(io.StringIO(text), header.lines_above, None),
         delimiter=header.separator,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=header.separator in ",;",
@@ -115,7 +116,7 @@ def _fit(where: str, cells: list[str], header: Header) -> list[str]:
     if len(cells) < named and _ends_early(cells, header.columns):
         return cells + [""] * (width - len(cells))
     raise TernError(
-        f"{where} has {len(cells)} fields, not {named}. Add what is missing, "
+        f"{where}: expected {named} fields but found {len(cells)}. Add what is missing, "
         f"or put quotation marks around a caption that holds {header.separator!r} or a line break."
     )
 
@@ -126,11 +127,11 @@ def _ends_early(cells: list[str], columns: Columns) -> bool:
 
 
 def _caption_or_list(cell: str) -> object:
-    """A cell may hold all of an image's captions, as JSON or as pandas prints a list."""
+    """A cell may hold all of an image's captions: as JSON, or as Python or NumPy print a list."""
     if _LIST.fullmatch(cell):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return parse(cell)
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
+        with suppress(ValueError):
+            return json.loads(cell)
+        # One by one, since NumPy prints no commas and Python would join its strings.
+        with suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(string) for string in _STRING.findall(cell)]
     return cell

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from tern.data.captions.layouts import subfolders
+from tern.data.captions.scan import CAPS_SUFFIX
 from tern.data.collection import Collection
 from tern.data.features.bottom_up_folders import BottomUpFolders, is_feature_folder
 from tern.data.features.bottom_up_tsv import BottomUpTsv, is_tsv
@@ -29,18 +30,17 @@ def open_features(path: Path, collection: Collection) -> RegionSource:
 
 def find_features(source: Path) -> Path | None:
     """Ready features that lie with the captions at `source`, if there are any."""
-    if source.name.endswith("_caps.txt"):
-        array = source.with_name(source.name.removesuffix("_caps.txt") + IMS_SUFFIX)
+    if source.name.endswith(CAPS_SUFFIX):
+        array = source.with_name(source.name.removesuffix(CAPS_SUFFIX) + IMS_SUFFIX)
         return array if array.exists() else None
     home = source if source.is_dir() else source.parent
     roots = [home, home.resolve().parent] if home.resolve().name == "annotations" else [home]
     found = [folder for root in roots for folder in _attention_holders(root)]
     if source.is_dir():
-        found += [
-            folder
-            for folder in (source, *subfolders(source))
-            if any(folder.glob("*_caps.txt")) and _arrays(folder)
-        ][:1]
+        captioned = [
+            folder for folder in (source, *subfolders(source)) if any(folder.glob(f"*{CAPS_SUFFIX}"))
+        ]
+        found += [folder for folder in captioned[:1] if _arrays(folder)]
     if len(found) > 1:
         raise TernError(f"{source} has several sets of features: {abridge(found)}. Choose with --features.")
     return found[0] if found else None

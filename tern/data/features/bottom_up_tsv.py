@@ -43,7 +43,7 @@ class BottomUpTsv:
         rows = _index(files)
         names = names_of_images(self._path, collection, rows)
         self._rows = {image_id: rows[name] for image_id, name in names.items()}
-        # A row that is cut short may still decode, to narrower features; the longest row cannot be that one.
+        # A row that is cut short may still decode, to narrower features. The longest row shows the width.
         longest = _read_row(max(rows.values(), key=lambda row: row.length))
         self._width = longest.features.shape[1] if isinstance(longest, RawRegions) else 0
 

@@ -1,6 +1,7 @@
 """SCAN's *_ims.npy: all of a split's images in one array, each once or once for every caption."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,10 +38,10 @@ class _ImageArray:
         with file.open("rb") as stream:
             self._header = read_header(stream)
         self.shape = self._header.shape
-        if self._header.fortran_order or len(self.shape) not in (2, 3):
-            raise ValueError(
-                f"it should be [images, regions, width] or [images, width] in C order; got {self.shape}"
-            )
+        if len(self.shape) not in (2, 3):
+            raise ValueError(f"its shape is {self.shape}, not [n, regions, width] or [n, width]")
+        if self._header.fortran_order:
+            raise ValueError("it is in Fortran order, where an image's values do not lie together")
         self._rows = self._lay_out(order)
 
     def stamp(self, name: str) -> str:
@@ -89,7 +90,7 @@ class _ImageArray:
     def _row(self, row: int) -> np.ndarray:
         dtype, shape = self._header.dtype, self.shape[1:]
         with self.file.open("rb") as stream:
-            stream.seek(self._header.data_offset + row * dtype.itemsize * int(np.prod(shape)))
+            stream.seek(self._header.data_offset + row * dtype.itemsize * math.prod(shape))
             return read_values(stream, dtype, shape)
 
 
