@@ -7,9 +7,9 @@ from tern.data.captions.builder import CollectionBuilder
 from tern.data.captions.text import read_lines
 from tern.errors import TernError
 
-_LINE = re.compile(r"([^\t,;|]{1,1000}?\.[\w.]{1,12})#(\d+)(?:\s([^\t]*))?")
-# Spreadsheets put a field in quotation marks; Flickr's own are followed by a space.
-_QUOTED = re.compile(r'"(?! )((?:[^"]|"")*)"')
+_LINE = re.compile(r"([^\t,;|]{1,1000}?\.[\w.]{1,12})#(\d+)(?:\s++([^\t]*))?")
+# Spreadsheets quote a field and double the marks in it. Flickr's own marks stand alone between spaces.
+_QUOTED = re.compile(r'"(?=\S|.*"")((?:[^"]|"")*)"')
 _SPLIT_LIST = re.compile(r".*\.(train|dev|test)Images\.txt", re.IGNORECASE)
 _OPENING_LINES = 20
 

@@ -53,8 +53,9 @@ class _ImageArray:
         values = self._row(first)
         if last != first and not np.array_equal(values, self._row(last), equal_nan=True):
             raise TernError(
-                f"{self.file} has {self.shape[0]:,} rows for {len(self._rows):,} images, but rows {first} and "
-                f"{last} are not copies of one image. Use the captions that these features were made for."
+                f"{self.file} has {self.shape[0]:,} rows for {len(self._rows):,} images, "
+                f"but rows {first} and {last} are not copies of one image. "
+                "Use the captions that these features were made for."
             )
         return values
 

@@ -115,7 +115,7 @@ def test_id_arrays_choose_and_order_the_captions(lay_out):
 
 
 def test_flickr8k_as_downloaded(lay_out, caplog):
-    tokens = lines("b.jpg#0\tB .", 'a.jpg#1\t" A "', 'a.jpg#2\t"A ""big"" one"', "c.jpg.1#0\tC .")
+    tokens = lines("b.jpg#0\tB .", 'a.jpg#1\t" A "', 'a.jpg#2 \t" A ""big"" one"', "c.jpg.1#0\tC .")
     folder = lay_out(
         {
             "Flickr8k_text/Flickr8k.token.txt": tokens,
