@@ -1,0 +1,65 @@
+"""WordNet 3.0's synsets, from the table that `scripts/build_wordnet_table.py` builds. See WORDNET-LICENSE."""
+
+import json
+import lzma
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+# In the order they are tried.
+_REWRITES = (
+    *(("s", ""), ("ses", "s"), ("xes", "x"), ("zes", "z"), ("ches", "ch"), ("shes", "sh"), ("men", "man")),
+    *(("ies", "y"), ("es", "e"), ("es", ""), ("ed", "e"), ("ed", ""), ("ing", "e"), ("ing", "")),
+    *(("er", ""), ("est", ""), ("er", "e"), ("est", "e")),
+)
+
+# WordNet files each synset under one of 45 numbered categories.
+_VERBS = frozenset(range(29, 44))
+_THINGS = frozenset({6, 13, 15, 17})  # nouns for artifacts, food, places and natural objects
+
+
+@dataclass(frozen=True)
+class _Table:
+    synsets: dict[str, list[int]]  # of each word, with "_" for a space
+    categories: list[int]  # of each synset
+    exceptions: dict[str, list[str]]  # the base forms of each irregular word
+
+
+@cache
+def synsets(phrase: str) -> frozenset[int]:
+    """The synsets of a lower-case phrase and of its stem, in every part of speech."""
+    word = phrase.replace(" ", "_")
+    return frozenset(synset for form in (word, *stems(word)) for synset in _table().synsets.get(form, ()))
+
+
+def stems(word: str) -> list[str]:
+    """The base forms of an irregular word; of any other, the first rewritten ending that WordNet knows."""
+    table = _table()
+    if word in table.exceptions:
+        return table.exceptions[word]
+    if word.endswith("ss") or len(word) <= 2:
+        return []
+    rewritten = (word.removesuffix(ending) + base for ending, base in _REWRITES if word.endswith(ending))
+    return [stem for stem in rewritten if stem in table.synsets][:1]
+
+
+def can_be_verb(word: str) -> bool:
+    """Whether the word is a form of some verb."""
+    return any(_table().categories[synset] in _VERBS for synset in synsets(word))
+
+
+def can_be_thing(word: str) -> bool:
+    """Whether this very form names something to be seen: "building" does, "yawning" does not."""
+    return any(_table().categories[synset] in _THINGS for synset in _table().synsets.get(word, ()))
+
+
+@cache
+def _table() -> _Table:
+    stored = json.loads(lzma.decompress(Path(__file__).with_name("wordnet.json.xz").read_bytes()))
+    table = _Table(synsets={}, categories=[], exceptions=stored["exceptions"])
+    for category, word_lists in stored["synsets"].items():
+        for words in word_lists:
+            for word in words.split():
+                table.synsets.setdefault(word, []).append(len(table.categories))
+            table.categories.append(int(category))
+    return table
