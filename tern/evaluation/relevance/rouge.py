@@ -1,0 +1,80 @@
+"""ROUGE-L of every caption against every image's captions, in the papers' variant or `rouge-score`'s."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, kw_only=True)
+class RougeVariant:
+    tokenize: Callable[[str], list[str]]
+    beta: float
+    separate_maxima: bool  # precision and recall may come from different references; else the best F counts
+
+
+def _split_on_spaces(caption: str) -> list[str]:
+    return caption.lower().split(" ")
+
+
+def _split_as_rouge_score(caption: str) -> list[str]:
+    from rouge_score.tokenize import tokenize
+
+    return tokenize(caption, stemmer=None)
+
+
+ROUGE_VARIANTS = {
+    "paper": RougeVariant(tokenize=_split_on_spaces, beta=1.2, separate_maxima=True),
+    "rouge-score": RougeVariant(tokenize=_split_as_rouge_score, beta=1.0, separate_maxima=False),
+}
+
+
+def rouge_l_rows(
+    queries: Sequence[str], references: Sequence[Sequence[str]], variant: str = "paper"
+) -> Iterator[np.ndarray]:
+    """Yield the float32 [queries, images] matrix in blocks of rows. `references` are grouped by image."""
+    import numba  # slow to import, and a cached matrix does not need it
+
+    from tern.evaluation.relevance.rouge_kernel import LANES, score_block
+
+    definition = ROUGE_VARIANTS[variant]
+    vocabulary: dict[str, int] = {}
+    query_words, query_bounds = _number_words(map(definition.tokenize, queries), vocabulary)
+    reference_words, reference_bounds = _number_words(
+        (definition.tokenize(caption) for captions in references for caption in captions), vocabulary
+    )
+    image_bounds = np.cumsum([0, *map(len, references)])
+
+    def block(start: int) -> np.ndarray:
+        return score_block(
+            query_words,
+            query_bounds[start : start + LANES + 1],
+            reference_words,
+            reference_bounds,
+            image_bounds,
+            len(vocabulary),
+            definition.beta,
+            definition.separate_maxima,
+        )
+
+    # Python's threads, as numba's own bring an OpenMP runtime that does not survive a data loader's fork.
+    threads = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[np.ndarray]] = deque()
+        for start in range(0, len(queries), LANES):
+            pending.append(pool.submit(block, start))
+            if len(pending) > threads:  # finished blocks must not pile up behind a slow disk
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _number_words(captions: Iterable[list[str]], vocabulary: dict[str, int]) -> tuple[np.ndarray, np.ndarray]:
+    """All captions' word numbers end to end [words], and where they start and stop [captions + 1]."""
+    numbers: list[int] = []
+    bounds = [0]
+    for words in captions:
+        numbers += (vocabulary.setdefault(word, len(vocabulary)) for word in words)
+        bounds.append(len(numbers))
+    return np.array(numbers, np.int32), np.array(bounds)
