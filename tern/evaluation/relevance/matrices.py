@@ -1,0 +1,110 @@
+"""A collection's relevance matrix: from a file that the user names, from the cache, or computed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from tern import __version__
+from tern.data.collection import Collection
+from tern.errors import TernError, check_choice
+from tern.evaluation.relevance.cache import cached_matrix, digest
+from tern.evaluation.relevance.precomputed import read_matrix
+from tern.evaluation.relevance.rouge import ROUGE_VARIANTS, rouge_l_rows
+from tern.evaluation.relevance.spice.detailed import is_detailed_json, read_detailed_json
+from tern.evaluation.relevance.spice.graph import merge_tuples
+from tern.evaluation.relevance.spice.parser import parse_captions
+from tern.evaluation.relevance.spice.scorer import spice_rows
+from tern.evaluation.relevance.spice.spacy_model import find_spacy_model
+
+METRICS = ("rouge_l", "spice")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelevanceOptions:
+    rouge_variant: str = "paper"  # one of ROUGE_VARIANTS
+    rouge_l_file: Path | None = None  # headerless float32, or .npy
+    spice_file: Path | None = None  # the same, or the official program's -detailed JSON
+    spacy_model: str | None = None  # a folder or an installed package
+
+    def __post_init__(self) -> None:
+        check_choice("rouge_variant", self.rouge_variant, ROUGE_VARIANTS)
+        for name, file in (("rouge_l_file", self.rouge_l_file), ("spice_file", self.spice_file)):
+            if file is not None and not Path(file).is_file():
+                raise TernError(f"{name}: {file} is not a file. Correct the path, or leave it out.")
+        if self.rouge_l_file and self.rouge_variant != "paper":
+            raise TernError("rouge_variant has no effect on a rouge_l_file. Leave out one of the two.")
+        if self.spice_file and self.spacy_model:
+            raise TernError("spacy_model has no effect on a spice_file. Leave out one of the two.")
+
+
+@dataclass(frozen=True)
+class Relevance:
+    matrix: np.ndarray  # float32 [captions, images], read-only
+    variant: str  # the definition, parser or file behind the numbers
+
+
+def relevance(metric: str, collection: Collection, options: RelevanceOptions = RelevanceOptions()) -> Relevance:
+    """Score each caption against all captions of each image, itself included.
+
+    Raises `ParserUnavailable` if SPICE needs a spaCy model and none can be had.
+    """
+    check_choice("relevance", metric, METRICS)
+    if not collection.captions:
+        raise TernError("Relevance compares captions, and the data has none. Give a caption file.")
+    if file := options.rouge_l_file if metric == "rouge_l" else options.spice_file:
+        return _from_file(metric, collection, Path(file))
+    if metric == "rouge_l":
+        return _rouge_l(collection, options.rouge_variant)
+    return _spice(collection, options.spacy_model)
+
+
+def _rouge_l(collection: Collection, variant: str) -> Relevance:
+    references = [image.captions for image in collection.images]
+    matrix = cached_matrix(
+        "ROUGE-L",
+        inputs=[variant, references],
+        shape=_shape(collection),
+        compute=lambda: rouge_l_rows(collection.captions, references, variant),
+    )
+    return Relevance(matrix, variant)
+
+
+def _spice(collection: Collection, spacy_model: str | None) -> Relevance:
+    model = find_spacy_model(spacy_model)
+
+    def compute() -> Iterator[np.ndarray]:
+        captions = collection.captions
+        tuples = dict(zip(captions, parse_captions(captions, model.load()), strict=True))
+        candidates = [merge_tuples(tuples[caption]) for caption in captions]
+        references = [
+            merge_tuples(chain.from_iterable(tuples[caption] for caption in image.captions))
+            for image in collection.images
+        ]
+        return spice_rows(candidates, references)
+
+    inputs = [model.name, digest(model.files), [image.captions for image in collection.images]]
+    matrix = cached_matrix("SPICE", inputs=inputs, shape=_shape(collection), compute=compute)
+    return Relevance(matrix, f"tern {__version__} rules on {model.name}")
+
+
+def _from_file(metric: str, collection: Collection, file: Path) -> Relevance:
+    file_digest = digest([file])
+    origin = f"file {file.name} (sha256 {file_digest[:12]})"
+    if not is_detailed_json(file):
+        return Relevance(read_matrix(file, collection), origin)
+    if metric != "spice":
+        raise TernError(f"{file} is JSON, and ROUGE-L needs a matrix. If SPICE wrote it, give it as spice_file.")
+    matrix = cached_matrix(
+        "SPICE",
+        inputs=[file_digest, [(image.id, len(image.captions)) for image in collection.images]],
+        shape=_shape(collection),
+        compute=lambda: spice_rows(*read_detailed_json(file, collection)),
+    )
+    return Relevance(matrix, f"official parser, {origin}")
+
+
+def _shape(collection: Collection) -> tuple[int, int]:
+    return len(collection.captions), len(collection)

@@ -1,0 +1,67 @@
+"""Relevance matrices made elsewhere: true .npy files, or the authors', which have the name but no header."""
+
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from tern.data.collection import Collection
+from tern.errors import TernError
+
+_MISSING = -1  # the authors' scripts start from a matrix of these
+_ROWS_PER_CHECK = 1024
+_REMEDY = "Give the file made for these captions, or leave it out to compute the relevances."
+
+
+def read_matrix(file: Path, collection: Collection) -> np.ndarray:
+    """The file's read-only float32 [captions, images] matrix, once its size and every cell are checked."""
+    shape = len(collection.captions), len(collection)
+    with file.open("rb") as stream:
+        has_header = stream.read(np.lib.format.MAGIC_LEN).startswith(np.lib.format.MAGIC_PREFIX)
+    matrix = _map_npy(file, shape) if has_header else _map_headerless(file, shape)
+    _check_cells(matrix, file, collection)
+    matrix = matrix.astype(np.float32, copy=False)
+    matrix.flags.writeable = False
+    return matrix
+
+
+def _map_npy(file: Path, shape: tuple[int, int]) -> np.ndarray:
+    try:
+        matrix = np.load(file, mmap_mode="r")
+    except (ValueError, EOFError, SyntaxError, TokenError) as error:
+        raise TernError(f"{file} is cut short or damaged ({error}). {_REMEDY}") from None
+    if matrix.shape != shape:
+        remedy = "Transpose it." if matrix.shape == shape[::-1] else _REMEDY
+        found = " x ".join(f"{length:,}" for length in matrix.shape)
+        raise TernError(f"{file} is {found or 'one number'}, but the data has {_describe(shape)}. {remedy}")
+    if matrix.dtype.kind != "f":
+        raise TernError(f"{file} holds {matrix.dtype} values. Save the relevances as float32.")
+    return matrix
+
+
+def _map_headerless(file: Path, shape: tuple[int, int]) -> np.ndarray:
+    found, needed = file.stat().st_size, 4 * shape[0] * shape[1]
+    if found != needed:
+        raise TernError(
+            f"{file} has {found:,} bytes ({found // 4:,} float32 cells), but the data's {_describe(shape)} "
+            f"take {needed:,} ({needed // 4:,} cells). {_REMEDY}"
+        )
+    return np.memmap(file, "<f4", mode="r", shape=shape)
+
+
+def _check_cells(matrix: np.ndarray, file: Path, collection: Collection) -> None:
+    for start in range(0, len(matrix), _ROWS_PER_CHECK):
+        rows = matrix[start : start + _ROWS_PER_CHECK]
+        sound = np.isfinite(rows) & (rows >= 0)
+        if not sound.all():
+            row, column = divmod(start * len(collection) + int(sound.argmin()), len(collection))
+            value = matrix[row, column]
+            meaning = "marks a cell that was never computed" if value == _MISSING else "is not a relevance"
+            raise TernError(
+                f"{file} has {value:g} at row {row}, column {column} (image {collection.image_ids[column]}), "
+                f"which {meaning}. Give a complete file, or leave it out to compute the relevances."
+            )
+
+
+def _describe(shape: tuple[int, int]) -> str:
+    return f"{shape[0]:,} captions x {shape[1]:,} images"

@@ -1,0 +1,83 @@
+"""The graphs that the official SPICE program writes with `-detailed`."""
+
+import json
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tern.data.collection import Collection
+from tern.errors import TernError
+from tern.evaluation.relevance.spice.graph import Concept, Graph
+
+_LIST_OF_OBJECTS = re.compile(rb'(\xef\xbb\xbf)?\s*\[\s*\{\s*"')
+_REMEDY = (
+    "Run SPICE with -detailed on one entry per caption, in order, each with its image's id as image_id and "
+    "all of that image's captions as refs."
+)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    candidate: Graph
+    references: Graph
+
+
+def is_detailed_json(file: Path) -> bool:
+    """Whether the file opens as a JSON list of objects does. A lone "[" could be a byte of a float."""
+    with file.open("rb") as stream:
+        return bool(_LIST_OF_OBJECTS.match(stream.read(1024)))
+
+
+def read_detailed_json(file: Path, collection: Collection) -> tuple[list[Graph], list[Graph]]:
+    """The graph of each caption, and of each image's captions together.
+
+    An image's entries are its captions, in order. Entries of images outside the collection are passed over.
+    """
+    entries_by_image = _read_entries(file)
+    candidates: list[Graph] = []
+    references: list[Graph] = []
+    for image in collection.images:
+        entries = entries_by_image.get(image.id, [])
+        if len(entries) != len(image.captions):
+            raise TernError(
+                f"{file} has {len(entries)} entries for image {image.id}, which has "
+                f"{len(image.captions)} captions. {_REMEDY}"
+            )
+        if len({frozenset(entry.references) for entry in entries}) > 1:
+            raise TernError(f"The entries for image {image.id} in {file} differ in ref_tuples. {_REMEDY}")
+        candidates += (entry.candidate for entry in entries)
+        references.append(entries[0].references if entries else [])
+    return candidates, references
+
+
+def _read_entries(file: Path) -> dict[str, list[_Entry]]:
+    try:
+        records = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise TernError(f"{file} is cut short or is not JSON ({error}). {_REMEDY}") from None
+    entries = defaultdict(list)
+    for number, record in enumerate(records, start=1):
+        try:
+            entry = _Entry(_read_graph(record["test_tuples"]), _read_graph(record["ref_tuples"]))
+            entries[str(record["image_id"])].append(entry)
+        except (KeyError, TypeError, AttributeError):
+            raise TernError(
+                f"Entry {number} of {file} needs image_id, test_tuples and ref_tuples, with each tuple as "
+                f'{{"tuple": ["auto/car", "on", "road"]}}. {_REMEDY}'
+            ) from None
+    return entries
+
+
+def _read_graph(records: Any) -> Graph:
+    tuples = [record["tuple"] for record in records]
+    if not all(isinstance(concepts, list) and 1 <= len(concepts) <= 3 for concepts in tuples):
+        raise TypeError
+    return [tuple(map(_read_concept, concepts)) for concepts in tuples]
+
+
+@cache  # a file repeats a few thousand concepts a million times
+def _read_concept(words: str) -> Concept:
+    return frozenset(words.split("/"))
