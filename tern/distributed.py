@@ -57,5 +57,6 @@ def _exchange(work: Callable[[], R] | None) -> list[R]:
     dist.all_gather_object(outcomes, own)
     for outcome in outcomes:
         if isinstance(outcome, Exception):
+            outcome.on_all_ranks = True  # type: ignore[attr-defined]
             raise outcome
     return [result for outcome in outcomes for result in outcome]

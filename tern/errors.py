@@ -18,3 +18,16 @@ def abridge(names: Sequence[object], most: int = 5) -> str:
     """List the first few names for a message, and count the rest."""
     shown = ", ".join(map(str, names[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def check_at_least(name: str, value: float, least: float) -> None:
+    """Refuse a setting that is below `least`, or is not whole where `least` is."""
+    whole = isinstance(least, int)
+    if isinstance(value, bool) or not isinstance(value, int if whole else int | float) or not value >= least:
+        raise TernError(f"{name} must be a {'whole ' * whole}number of at least {least}; got {value!r}.")
+
+
+def check_share(name: str, value: float) -> None:
+    """Refuse a setting outside [0, 1)."""
+    if not isinstance(value, int | float) or not 0 <= value < 1:
+        raise TernError(f"{name} must be at least 0 and below 1; got {value!r}.")

@@ -1,9 +1,10 @@
 """Writes that a crash cannot tear: everything is made beside its target and renamed into place."""
 
+import glob
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -30,9 +31,11 @@ def replacing_file(target: Path) -> Iterator[Path]:
     """Yield a path to write, with `target`'s suffix. It becomes `target` if the block succeeds."""
     if target.is_dir():
         raise TernError(f"{target} is a folder; name a file to write.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.stem}.partial{target.suffix}")
-    with FileLock(_beside(target, "lock")):
+    prefix = f".{target.name}.partial-"
+    with _locked(target, wait=True):
+        for abandoned in target.parent.glob(f"{glob.escape(prefix)}*"):
+            abandoned.unlink(missing_ok=True)
+        draft = target.with_name(f"{prefix}{os.getpid()}{target.suffix}")
         try:
             yield draft
             flush_to_disk(draft)
@@ -41,47 +44,36 @@ def replacing_file(target: Path) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
 
 
-@contextmanager
-def sole_writer(target: Path) -> Iterator[None]:
+def sole_writer(target: Path) -> AbstractContextManager[None]:
     """Refuse to go on while another process writes `target`."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(_beside(target, "lock"), blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise TernError(f"Another process is writing {target}. Wait for it, or write elsewhere.") from None
-    try:
-        yield
-    finally:
-        lock.release()
+    return _locked(target.resolve(), wait=False)
 
 
 @contextmanager
 def replacing_folder(target: Path, *, resumable: bool = False) -> Iterator[Path]:
-    """Yield a folder to fill. It becomes `target` if the block succeeds.
+    """Yield a folder to fill. It becomes `target` if the block succeeds. Call it as the `sole_writer`.
 
     A `resumable` draft outlives a failure, and the next call yields it as it was left.
     """
     target = target.resolve()
     draft, previous = _beside(target, "partial"), _beside(target, "previous")
-    with sole_writer(target):
-        restore_folder(target)
+    restore_folder(target)
+    if not resumable:
+        shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(exist_ok=True)
+    try:
+        yield draft
+        for file in filter(Path.is_file, draft.rglob("*")):
+            flush_to_disk(file)
+    except BaseException:
         if not resumable:
             shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(exist_ok=True)
-        try:
-            yield draft
-            for file in filter(Path.is_file, draft.rglob("*")):
-                flush_to_disk(file)
-        except BaseException:
-            if not resumable:
-                shutil.rmtree(draft, ignore_errors=True)
-            raise
-        shutil.rmtree(previous, ignore_errors=True)
-        if target.exists():
-            target.rename(previous)
-        draft.rename(target)
-        shutil.rmtree(previous, ignore_errors=True)
+        raise
+    shutil.rmtree(previous, ignore_errors=True)
+    if target.exists():
+        target.rename(previous)
+    draft.rename(target)
+    shutil.rmtree(previous, ignore_errors=True)
 
 
 def restore_folder(target: Path) -> None:
@@ -89,6 +81,22 @@ def restore_folder(target: Path) -> None:
     previous = _beside(target.resolve(), "previous")
     if not target.exists() and previous.is_dir():
         previous.rename(target)
+
+
+@contextmanager
+def _locked(target: Path, *, wait: bool) -> Iterator[None]:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(_beside(target, "lock"), blocking=wait)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise TernError(f"Another process is writing {target}. Wait for it, or write elsewhere.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows cannot remove an open file
+            _beside(target, "lock").unlink()
+        lock.release()
 
 
 def _beside(target: Path, role: str) -> Path:

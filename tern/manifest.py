@@ -9,7 +9,7 @@ from typing import Any
 
 from tern import __version__
 from tern.errors import TernError
-from tern.files import restore_folder
+from tern.files import replacing_folder, restore_folder, sole_writer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +32,14 @@ class FolderFormat:
         """Refuse to write over anything but an empty folder or one of this kind."""
         if folder.exists() and not self.holds(folder) and (folder.is_file() or any(folder.iterdir())):
             raise TernError(f"{folder} exists and is not a tern {self.kind}. Choose a new or empty folder.")
+
+    @contextmanager
+    def replacing(self, folder: Path, *, resumable: bool = False) -> Iterator[Path]:
+        """`replacing_folder`, for one writer at a time and never over a folder of another kind."""
+        with sole_writer(folder):
+            self.check_replaceable(folder)
+            with replacing_folder(folder, resumable=resumable) as draft:
+                yield draft
 
     def write(self, folder: Path, fields: dict[str, Any]) -> None:
         header = {"format": f"tern-{self.kind}", "version": self.version, "tern": __version__}

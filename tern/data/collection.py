@@ -1,6 +1,7 @@
 """Images with their captions: what every reader returns and every later stage consumes."""
 
 import hashlib
+import json
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -48,6 +49,14 @@ class Collection:
     def caption_images(self) -> np.ndarray:
         """[captions]: the position of each caption's image."""
         return np.repeat(np.arange(len(self)), [len(image.captions) for image in self.images])
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes when any id, split or caption does."""
+        digest = hashlib.sha256()
+        for image in self.images:
+            digest.update(json.dumps([image.id, image.split, image.captions]).encode())
+        return digest.hexdigest()
 
     @property
     def has_splits(self) -> bool:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,7 @@ class Store:
         with STORE.opening(folder) as manifest:
             self.spec = FeatureSpec(**manifest["features"])
             self.collection = Collection(
-                images=_read_images(folder / "images.jsonl"),
+                images=read_images(folder / "images.jsonl"),
                 photo_folder=locate_folder(manifest["photo_folder"], folder),
             )
             self.counts = np.load(folder / "counts.npy")
@@ -48,10 +49,6 @@ class Store:
             self.boxes = self._map("boxes", (regions, 4)) if self.spec.has_boxes else None
             self.whole = self._map("whole", (images, self.spec.width)) if self.spec.has_whole else None
         self._rows = {image_id: row for row, image_id in enumerate(self.collection.image_ids)}
-
-    def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:
-        """A loader's worker opens the files again, where pickling would copy every feature."""
-        return Store, (self.folder,)
 
     def rows(self, images: Iterable[CaptionedImage]) -> np.ndarray:
         """[images]: where these images lie in the store."""
@@ -92,12 +89,14 @@ def write_images(file: Path, images: Iterable[CaptionedImage]) -> None:
         stream.writelines(json.dumps(asdict(image)) + "\n" for image in images)
 
 
-def _read_images(file: Path) -> tuple[CaptionedImage, ...]:
+def read_images(file: Path) -> tuple[CaptionedImage, ...]:
     with file.open(encoding="utf-8") as stream:
-        return tuple(
-            CaptionedImage(**{key: tuple(value) if type(value) is list else value for key, value in row.items()})
-            for row in map(json.loads, stream)
-        )
+        return tuple(json.loads(line, object_hook=_image) for line in stream)
+
+
+def _image(fields: dict[str, Any]) -> CaptionedImage:
+    tuples = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
+    return CaptionedImage(**fields | tuples)
 
 
 def record_folder(folder: Path | None, holder: Path) -> dict[str, str] | None:

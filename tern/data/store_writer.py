@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +17,9 @@ from tern.data.arrays import ArrayWriter
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.regions import Regions, RegionSource, Unreadable
 from tern.data.store import STORE, FeatureSpec, record_folder, write_images
-from tern.distributed import batches_of, from_leader, is_leader, sharded_map
+from tern.distributed import batches_of, from_leader, sharded_map
 from tern.errors import TernError, abridge
-from tern.files import replacing_file, replacing_folder
+from tern.files import replacing_file
 from tern.progress import progress
 
 log = logging.getLogger(__name__)
@@ -31,26 +32,16 @@ _FP16_MAX = float(np.finfo(np.float16).max)
 def write_store(collection: Collection, source: RegionSource, out: Path) -> None:
     """Store the regions that `source` gives for each image. Images that it cannot read are listed and left out."""
     with ExitStack() as stack:
-        draft: _Draft | None = None
-
-        def open_draft() -> int:
-            nonlocal draft
-            STORE.check_replaceable(out)
-            folder = stack.enter_context(replacing_folder(out, resumable=True))
-            draft = _Draft(folder, _fingerprint(collection, source), source.extractor, stack)
-            return draft.state.done
-
-        done = from_leader(open_draft)
+        draft = _Draft(stack, source.extractor)
+        done = from_leader(lambda: draft.open(out, _fingerprint(collection, source)))
         if done:
             log.info("Continuing after %d of %d images.", done, len(collection))
         batches = batches_of(collection.images[done:], _BATCH)
         with progress("Preparing", len(collection), done) as advance:
             for images, results in zip(batches, sharded_map(source.read, batches), strict=True):
-                if is_leader() and draft:
-                    draft.add(images, results)
+                from_leader(partial(draft.add, images, results))
                 advance(len(images))
-        if draft:
-            draft.finish(collection)
+        from_leader(partial(draft.finish, collection))
 
 
 def _fingerprint(collection: Collection, source: RegionSource) -> str:
@@ -75,18 +66,24 @@ class _State:
 class _Draft:
     """A store that is not finished yet."""
 
-    def __init__(self, folder: Path, fingerprint: str, extractor: str, stack: ExitStack) -> None:
-        self.folder, self.extractor, self.stack = folder, extractor, stack
-        self.journal = folder / "progress.json"
+    def __init__(self, stack: ExitStack, extractor: str) -> None:
+        self.stack, self.extractor = stack, extractor
         self.arrays: dict[str, ArrayWriter] = {}
         self.last_commit = time.monotonic()
+
+    def open(self, out: Path, fingerprint: str) -> int:
+        """Take up the draft of the same job, or start anew. Returns how many images are done."""
+        self.out = out
+        self.folder = self.stack.enter_context(STORE.replacing(out, resumable=True))
+        self.journal = self.folder / "progress.json"
         saved = json.loads(self.journal.read_bytes()) if self.journal.exists() else {}
         if saved.get("fingerprint") == fingerprint and saved["spec"]:
             self.state = _State(**saved | {"spec": FeatureSpec(**saved["spec"])})
         else:
             self.state = _State(fingerprint)
-            shutil.rmtree(folder)
-            folder.mkdir()
+            shutil.rmtree(self.folder)
+            self.folder.mkdir()
+        return self.state.done
 
     def add(self, images: Sequence[CaptionedImage], results: Sequence[Regions | Unreadable]) -> None:
         for image, result in zip(images, results, strict=True):
@@ -114,6 +111,8 @@ class _Draft:
         fields = {"images": len(kept), "captions": captions, "photo_folder": photo_folder}
         STORE.write(self.folder, {"features": asdict(spec), **fields, "skipped": skipped})
         self.journal.unlink()
+        self.stack.close()
+        log.info("Wrote %s: %d images and %d captions.", self.out, len(kept), captions)
         if skipped:
             listed = abridge([f"{image_id} ({reason.rstrip('.')})" for image_id, reason in skipped.items()])
             log.warning("Skipped %d unreadable images, all listed in store.json: %s.", len(skipped), listed)

@@ -38,9 +38,9 @@ def load_extractor(name: str, device: torch.device) -> Extractor:
 
     name = canonical_name(name)
     family = load_pretrained(AutoConfig, name).model_type
-    by_family = {"siglip": WindowRegions, "siglip_vision_model": WindowRegions, "detr": DetectedRegions}
-    extractor: Extractor = by_family.get(family, GridRegions)(name, device)
-    return extractor
+    if family in ("siglip", "siglip_vision_model"):
+        return WindowRegions(name, device)
+    return DetectedRegions(name, device) if family == "detr" else GridRegions(name, device)
 
 
 class PhotoSource:

@@ -25,7 +25,8 @@ class GridRegions:
         if self.model.main_input_name != "pixel_values":
             raise TernError(f"{name} is not a vision model. Use siglip2, detr or a vision backbone's name.")
         self.processor = load_pretrained(AutoImageProcessor, name)
-        self.size = self._prepare([Image.new("RGB", (224, 224))]).shape[:-3:-1]
+        *_, height, width = self._prepare([Image.new("RGB", (224, 224))]).shape
+        self.size = (width, height)
 
     @torch.inference_mode()
     def __call__(self, photos: Sequence[Image.Image]) -> list[Regions]:

@@ -57,13 +57,9 @@ class CollectionBuilder:
         )
         entry = self._entries.setdefault(name, new)
         if entry.split and new.split and entry.split != new.split:
-            raise TernError(
-                f"{where}: image {name} is in both {entry.split} and {new.split}. Keep it in one split."
-            )
+            raise TernError(f"{where}: image {name} is in both {entry.split} and {new.split}. Keep it in one split.")
         if entry.file and new.file and entry.file != new.file:
-            raise TernError(
-                f"{where}: image {name} is both {entry.file} and {new.file}. Give each photo its own id."
-            )
+            raise TernError(f"{where}: image {name} is both {entry.file} and {new.file}. Give each photo its own id.")
         entry.split = entry.split or new.split
         entry.file, entry.size = entry.file or new.file, entry.size or new.size
         return name

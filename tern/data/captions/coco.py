@@ -11,9 +11,7 @@ from tern.errors import TernError
 
 def read_coco(file: Path, document: dict[str, Any], split: str | None, builder: CollectionBuilder) -> None:
     annotations = document["annotations"]
-    if annotations and not any(
-        "caption" in item for _, item in objects_under(str(file), document, "annotations")
-    ):
+    if annotations and not any("caption" in item for _, item in objects_under(str(file), document, "annotations")):
         raise TernError(f"{file} has annotations but no captions. Use COCO's captions_*.json instead.")
     for where, image in objects_under(str(file), document, "images"):
         add_coco_image(file, where, image, split, builder)

@@ -16,9 +16,7 @@ ID_ARRAYS = {split: f"coco_{split}_ids.npy" for splits in _SPLITS_BY_FILE.values
 
 def read_id_arrays(folder: Path, builder: CollectionBuilder) -> None:
     for name, splits in _SPLITS_BY_FILE.items():
-        arrays = {
-            split: folder / ID_ARRAYS[split] for split in splits if (folder / ID_ARRAYS[split]).exists()
-        }
+        arrays = {split: folder / ID_ARRAYS[split] for split in splits if (folder / ID_ARRAYS[split]).exists()}
         if arrays:
             _read_listed(folder / name, arrays, builder)
 

@@ -97,9 +97,7 @@ def _holds_captions(file: Path) -> bool:
     telling_name = name.endswith(".txt") and re.search("caption|token", name) and "lemma" not in name
     if (name.endswith(_TABLE_SUFFIXES) or telling_name) and file.is_file():
         ends = peek(file)
-        return (
-            name in ("captions.csv", "metadata.csv") or is_token_text(ends) or bool(find_header(file, ends))
-        )
+        return name in ("captions.csv", "metadata.csv") or is_token_text(ends) or bool(find_header(file, ends))
     return False
 
 

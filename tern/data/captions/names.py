@@ -42,9 +42,7 @@ def match_names(namings: Iterable[Mapping[str, str]], offered: Iterable[str]) ->
         available = _unique({name: spell(name) for name in offered})
         for naming in namings:
             wanted = _unique({image_id: spell(name) for image_id, name in naming.items()})
-            attempts.append(
-                {image_id: available[key] for key, image_id in wanted.items() if key in available}
-            )
+            attempts.append({image_id: available[key] for key, image_id in wanted.items() if key in available})
             if naming and len(attempts[-1]) == len(naming):
                 return _strictest(attempts)
     return _strictest(attempts)

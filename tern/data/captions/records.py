@@ -80,9 +80,7 @@ def _find_columns(names: tuple[str, ...]) -> Columns | None:
     )
 
 
-def add_record(
-    where: str, values: Sequence[object], columns: Columns, part: Part, builder: CollectionBuilder
-) -> None:
+def add_record(where: str, values: Sequence[object], columns: Columns, part: Part, builder: CollectionBuilder) -> None:
     def value(position: int | None) -> object:
         return None if position is None else values[position]
 

@@ -23,9 +23,7 @@ def read_scan(file: Path, builder: CollectionBuilder) -> None:
 
 def without_test_subset(files: Sequence[Path]) -> list[Path]:
     """Leave out test_* where testall_* lies beside it: COCO's `test` is the first fifth of `testall`."""
-    subsets = {
-        file.with_name(file.name.replace("testall_", "test_")) for file in files if "testall_" in file.name
-    }
+    subsets = {file.with_name(file.name.replace("testall_", "test_")) for file in files if "testall_" in file.name}
     return [file for file in files if file not in subsets]
 
 

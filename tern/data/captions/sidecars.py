@@ -21,9 +21,7 @@ def find_sidecars(folder: Path) -> dict[str, Path | None]:
 def read_sidecars(sidecars: dict[str, Path | None], builder: CollectionBuilder) -> None:
     splits = {name: split_in_name(name.split("/")[0]) if "/" in name else None for name in sidecars}
     # Folders are splits only if all of them are: "train/" beside "boat/" is a kind of vehicle.
-    has_splits = (
-        all(splits[name] for name, file in sidecars.items() if file) and len(set(splits.values())) > 1
-    )
+    has_splits = all(splits[name] for name, file in sidecars.items() if file) and len(set(splits.values())) > 1
     for name, file in sidecars.items():
         builder.add_image(name, name, split=splits[name] if has_splits else None, file=name)
         if file:

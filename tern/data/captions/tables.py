@@ -38,16 +38,9 @@ def find_header(file: Path, text: str) -> Header | None:
     lines = text[:_HEADER_CHARACTERS].split("\n")[:_HEADER_LINES]
     for number, line in enumerate(lines):
         for separator in _SEPARATORS:
-            cells = [
-                cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            ]
+            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
             if any(map(is_photo_name, cells)):
-                if (
-                    len(cells) == 2
-                    and is_photo_name(cells[0])
-                    and " " in cells[1]
-                    and not any(lines[:number])
-                ):
+                if len(cells) == 2 and is_photo_name(cells[0]) and " " in cells[1] and not any(lines[:number]):
                     columns = Columns(image_id=0, file=0, captions=(1,))
                     return Header(separator=separator, columns=columns, names=["", ""], lines_above=number)
             elif found := find_columns(f"{file}, line {number + 1}", cells):

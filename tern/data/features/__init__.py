@@ -37,9 +37,7 @@ def find_features(source: Path) -> Path | None:
     roots = [home, home.resolve().parent] if home.resolve().name == "annotations" else [home]
     found = [folder for root in roots for folder in _attention_holders(root)]
     if source.is_dir():
-        captioned = [
-            folder for folder in (source, *subfolders(source)) if any(folder.glob(f"*{CAPS_SUFFIX}"))
-        ]
+        captioned = [folder for folder in (source, *subfolders(source)) if any(folder.glob(f"*{CAPS_SUFFIX}"))]
         found += [folder for folder in captioned[:1] if _arrays(folder)]
     if len(found) > 1:
         raise TernError(f"{source} has several sets of features: {abridge(found)}. Choose with --features.")

@@ -86,9 +86,7 @@ class ReadyFeatures:
             return Unreadable(f"It has {len(features)} regions but boxes of shape {boxes.shape}.")
         return raw
 
-    def _fractions(
-        self, image: CaptionedImage, boxes: np.ndarray, size: tuple[int, int] | None
-    ) -> np.ndarray | None:
+    def _fractions(self, image: CaptionedImage, boxes: np.ndarray, size: tuple[int, int] | None) -> np.ndarray | None:
         """[regions, 4], or None if the boxes are in pixels and the image's size is unknown."""
         boxes = boxes.astype(np.float32)
         if boxes.max() <= _OVERHANG:

@@ -65,11 +65,7 @@ class _ImageArray:
         readings = (images, order.names, [name for name in images for _ in range(CAPTIONS_PER_IMAGE)])
         owners = next((reading for reading in readings if len(reading) == rows), None)
         if owners is None or (owners is images and self._repeats_images()):
-            held = (
-                f"{rows:,} rows"
-                if owners is None
-                else f"{rows // CAPTIONS_PER_IMAGE:,} images five times each"
-            )
+            held = f"{rows:,} rows" if owners is None else f"{rows // CAPTIONS_PER_IMAGE:,} images five times each"
             raise TernError(
                 f"{self.file} has {held}, but {order.origin} has {len(images):,} images. "
                 "Use the captions that these features were made for."
@@ -84,9 +80,7 @@ class _ImageArray:
         if self.shape[0] % CAPTIONS_PER_IMAGE or self.shape[0] < 2 * CAPTIONS_PER_IMAGE:
             return False
         rows = [self._row(row).tobytes() for row in range(2 * CAPTIONS_PER_IMAGE)]
-        return (
-            len(set(rows)) == 2 and rows == [rows[0]] * CAPTIONS_PER_IMAGE + [rows[-1]] * CAPTIONS_PER_IMAGE
-        )
+        return len(set(rows)) == 2 and rows == [rows[0]] * CAPTIONS_PER_IMAGE + [rows[-1]] * CAPTIONS_PER_IMAGE
 
     def _row(self, row: int) -> np.ndarray:
         dtype, shape = self._header.dtype, self.shape[1:]
@@ -104,9 +98,7 @@ class _Stack:
         except TernError:
             raise
         except ValueError as error:
-            raise TernError(
-                f"{file} cannot be read: {error}. Fetch it again, or save it with np.save."
-            ) from None
+            raise TernError(f"{file} cannot be read: {error}. Fetch it again, or save it with np.save.") from None
         self.boxes = _open_companion(file, "bbx", order, (*self.features.shape[1:-1], 4))
         self.sizes = _open_companion(file, "size", order, (2,)) if self.boxes else None
 
@@ -173,9 +165,7 @@ def _assumed_order(file: Path, collection: Collection, *, alone: bool) -> _Order
     return _Order(names, f"the captions' {split} split" if split else "the caption file")
 
 
-def _open_companion(
-    features: Path, kind: str, order: _Order, row_shape: tuple[int, ...]
-) -> _ImageArray | None:
+def _open_companion(features: Path, kind: str, order: _Order, row_shape: tuple[int, ...]) -> _ImageArray | None:
     file = features.with_name(f"{features.stem}_{kind}.npy")
     if not file.exists():
         return None

@@ -22,9 +22,7 @@ def lay_out(tmp_path):
             if isinstance(content, np.ndarray):
                 np.save(file, content)
             else:
-                file.write_text(
-                    content if isinstance(content, str) else json.dumps(content), encoding="utf-8"
-                )
+                file.write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
         return tmp_path / "data set"
 
     return lay_out
@@ -53,9 +51,7 @@ def test_karpathy(lay_out):
     second = {"imgid": 0, "filename": "b.jpg", "split": "val", "sentences": [{"raw": "B", "sentid": 5}]}
     folder = lay_out({"dataset_coco.json": {"images": [first | {"sentences": sentences}, second]}})
     assert read_captions(folder).images == (
-        CaptionedImage(
-            id="9", captions=("A  dog.",), caption_ids=("0",), split="train", file="val2014/9.jpg"
-        ),
+        CaptionedImage(id="9", captions=("A  dog.",), caption_ids=("0",), split="train", file="val2014/9.jpg"),
         CaptionedImage(id="0", captions=("B",), caption_ids=("5",), split="val", file="b.jpg"),
     )
 
@@ -251,8 +247,6 @@ def test_real_flickr8k(shared):
 
 
 def test_real_coco(shared):
-    photos, test_split = (
-        read_captions(shared / "data" / name) for name in ("coco-photos", "coco-5k-captions")
-    )
+    photos, test_split = (read_captions(shared / "data" / name) for name in ("coco-photos", "coco-5k-captions"))
     assert (len(photos), len(photos.captions), photos.photo_folder.name) == (1000, 5004, "images")
     assert (len(test_split), len(test_split.captions), test_split.image_ids[1]) == (5000, 25_000, "60623")

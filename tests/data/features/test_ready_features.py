@@ -131,9 +131,7 @@ def test_size_comes_from_the_photo_as_shown(tmp_path):
 
 
 def test_boxes_without_a_size_are_left_out_and_stated(tmp_path, caplog):
-    assert [regions.boxes for regions in read(write_folders(tmp_path), collection_of(size=None))] == [
-        None
-    ] * 3
+    assert [regions.boxes for regions in read(write_folders(tmp_path), collection_of(size=None))] == [None] * 3
     assert "nothing gives the images' sizes" in caplog.text
 
 
@@ -190,9 +188,7 @@ def test_scan_folder_survives_a_dropped_image(tmp_path):
 
 def test_bare_arrays_follow_each_splits_order(tmp_path):
     splits = ("test", "train", "test")
-    images = (
-        replace(image, split=split) for image, split in zip(collection_of().images, splits, strict=True)
-    )
+    images = (replace(image, split=split) for image, split in zip(collection_of().images, splits, strict=True))
     np.save(tmp_path / "train_ims.npy", FEATURES[[1]])
     np.save(tmp_path / "test_ims.npy", FEATURES[[0, 2]])
     assert [regions.features[0, 0] for regions in read(tmp_path, Collection(images=tuple(images)))] == [

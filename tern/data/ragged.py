@@ -1,0 +1,107 @@
+"""Sequences of different lengths, laid end to end so that no work is spent on padding.
+
+Lengths stay on the host, so no operation here waits for a GPU. Gathers use `index_select`, whose backward
+pass is deterministic on a CPU; that of `tensor[indices]` is not.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tern.data.store import spans
+
+
+def on_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy a host array to `device` without waiting for the work queued there."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
+
+
+class Padding(NamedTuple):
+    """Moves values between [tokens, ...] and [sequences, longest, ...].
+
+    A padded slot repeats its sequence's last token, so a max over slots needs no mask.
+    """
+
+    slots: Tensor  # [sequences, longest]: the token in each slot
+    mask: Tensor  # [sequences, longest]: True where a slot is real
+    real: Tensor | None  # [tokens]: each token's slot, counted row by row; None where all slots are real
+
+    def pad(self, values: Tensor) -> Tensor:
+        padded = values if self.real is None else values.index_select(0, self.slots.flatten())
+        return padded.unflatten(0, self.slots.shape)
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        values = padded.flatten(0, 1)
+        return values if self.real is None else values.index_select(0, self.real)
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    values: Tensor  # [tokens, ...]
+    lengths: np.ndarray  # [sequences], each at least 1
+
+    @staticmethod
+    def cat(parts: Sequence["Ragged"]) -> "Ragged":
+        return Ragged(torch.cat([part.values for part in parts]), np.concatenate([part.lengths for part in parts]))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Ragged":
+        """Some of the sequences; a view for a slice."""
+        starts, lengths = self.starts[rows], self.lengths[rows]
+        if isinstance(rows, slice):
+            return Ragged(self.values[starts[0] : starts[-1] + lengths[-1]], lengths)
+        return Ragged(self._gather(spans(starts, lengths)), lengths)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """[sequences]: where each begins in `values`."""
+        return np.cumsum(self.lengths) - self.lengths
+
+    @cached_property
+    def padding(self) -> Padding:
+        steps = np.arange(self.lengths.max())
+        mask = steps < self.lengths[:, None]
+        slots = self.starts[:, None] + np.minimum(steps, self.lengths[:, None] - 1)
+        device = self.values.device
+        real = None if mask.all() else on_device(np.flatnonzero(mask), device)
+        return Padding(on_device(slots, device), on_device(mask, device), real)
+
+    def padded(self) -> Tensor:
+        """[sequences, longest, ...]"""
+        return self.padding.pad(self.values)
+
+    def with_values(self, values: Tensor) -> "Ragged":
+        return Ragged(values, self.lengths)
+
+    def to(self, device: torch.device) -> "Ragged":
+        return self.with_values(self.values.to(device, non_blocking=True))
+
+    def first(self) -> Tensor:
+        """[sequences, ...]: each one's first token."""
+        return self._gather(self.starts)
+
+    def sum(self) -> Tensor:
+        """[sequences, ...]: the sum of each one's tokens."""
+        owners = on_device(np.repeat(np.arange(len(self)), self.lengths), self.values.device)
+        return self.values.new_zeros(len(self), *self.values.shape[1:]).index_add(0, owners, self.values)
+
+    def prepend(self, heads: Tensor) -> "Ragged":
+        """Put one of `heads`, [sequences, ...], before each sequence."""
+        order = np.insert(np.arange(len(self.values)) + len(self), self.starts, np.arange(len(self)))
+        values = torch.cat([heads, self.values]).index_select(0, on_device(order, self.values.device))
+        return Ragged(values, self.lengths + 1)
+
+    def trim(self, leading: int, trailing: int) -> "Ragged":
+        """Cut tokens from both ends of each sequence, but always keep one."""
+        lengths = np.maximum(self.lengths - leading - trailing, 1)
+        return Ragged(self._gather(spans(self.starts + np.minimum(leading, self.lengths - 1), lengths)), lengths)
+
+    def _gather(self, tokens: np.ndarray) -> Tensor:
+        return self.values.index_select(0, on_device(tokens, self.values.device))

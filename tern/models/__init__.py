@@ -1,0 +1,1 @@
+"""TERN and TERAN as plain modules, and their scoring functions."""

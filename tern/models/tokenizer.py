@@ -1,0 +1,55 @@
+"""Captions to token ids."""
+
+import logging
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoTokenizer
+
+from tern.data.ragged import Ragged
+from tern.distributed import batches_of
+from tern.errors import TernError
+from tern.pretrained import load_pretrained
+
+log = logging.getLogger(__name__)
+
+
+class Tokenizer:
+    """A Hugging Face tokenizer that gives unpadded ids and knows where its special tokens stand."""
+
+    def __init__(self, name_or_folder: str, max_tokens: int) -> None:
+        self._tokenizer = load_pretrained(AutoTokenizer, name_or_folder)
+        if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):  # what transformers makes of no files
+            raise TernError(f"{name_or_folder} has no tokenizer files. Name a text model that has them.")
+        self.max_tokens = min(max_tokens, self._tokenizer.model_max_length)
+        special = self._tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+        self.leading, self.trailing = special.index(0), special[::-1].index(0)
+
+    @property
+    def mask_id(self) -> int | None:
+        """The token that hides a word."""
+        mask, unknown = self._tokenizer.mask_token_id, self._tokenizer.unk_token_id
+        return unknown if mask is None else mask
+
+    def __call__(self, texts: Sequence[str]) -> Ragged:
+        """[tokens] ids, with the special tokens."""
+        parts, truncated = [], 0
+        for chunk in batches_of(list(texts), 10_000):  # bounds the Python lists
+            # A caption that spells "[SEP]" is text like any other.
+            rows = self._tokenizer(chunk, verbose=False, split_special_tokens=True)["input_ids"]
+            truncated += sum(len(row) > self.max_tokens for row in rows)
+            rows = [row if len(row) <= self.max_tokens else self._truncate(row) for row in rows]
+            ids = torch.from_numpy(np.fromiter(chain.from_iterable(rows), dtype=np.int64))
+            parts.append(Ragged(ids, np.array([len(row) for row in rows])))
+        if truncated:
+            log.warning("Cut %d of %d texts to the limit of %d tokens.", truncated, len(texts), self.max_tokens)
+        return Ragged.cat(parts)
+
+    def save(self, folder: Path) -> None:
+        self._tokenizer.save_pretrained(folder)
+
+    def _truncate(self, ids: list[int]) -> list[int]:
+        return ids[: self.max_tokens - self.trailing] + ids[len(ids) - self.trailing :]

@@ -1,0 +1,105 @@
+import logging
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("the real data and golden files in ../shared are absent")
+    return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TERN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def text_model(tmp_path_factory):
+    from tests.support import save_text_model
+
+    return save_text_model(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    """Ragged toy data, with odd numbers of validation and test images."""
+    from tests.support import toy_store
+
+    return toy_store(tmp_path_factory.mktemp("data") / "store", ["train"] * 24 + ["val"] * 7 + ["test"] * 9)
+
+
+class Result(NamedTuple):
+    out: str
+    err: str
+
+
+@pytest.fixture
+def tern(capsys, monkeypatch):
+    """Runs the command in this process, and checks its exit status."""
+    from tern.cli.app import main
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["tern", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        result = Result(*capsys.readouterr())
+        assert (stop.value.code or 0) == status, result.err
+        return result
+
+    yield run
+    log = logging.getLogger("tern")
+    log.handlers.clear()
+    log.propagate = True
+    log.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def train(tern, text_model, store, tmp_path):
+    """Trains a tiny model into `tmp_path / out`."""
+    from tests.support import tiny_overrides
+
+    def run(*overrides, out="run", data=store.folder, status=0):
+        return tern("train", *tiny_overrides(text_model, data, tmp_path / out, *overrides), status=status)
+
+    return run
+
+
+@pytest.fixture
+def full_disk():
+    """Within the block, the system refuses to let any file grow past `after` bytes."""
+    resource = pytest.importorskip("resource")
+
+    @contextmanager
+    def limit(after):
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (after, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    return limit
+
+
+@pytest.fixture(scope="session")
+def siglip(tmp_path_factory):
+    """A tiny SigLIP with the real one's 14 x 14 patches."""
+    import torch
+    from transformers import SiglipImageProcessor, SiglipVisionConfig, SiglipVisionModel
+
+    folder = tmp_path_factory.mktemp("siglip")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    SiglipVisionModel(SiglipVisionConfig(image_size=56, patch_size=4, **sizes)).save_pretrained(folder)
+    SiglipImageProcessor(size={"height": 56, "width": 56}).save_pretrained(folder)
+    return folder

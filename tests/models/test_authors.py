@@ -1,0 +1,74 @@
+import argparse
+import json
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from tern.data.store import Store
+from tern.models.run import load_model
+from tern.training.loss import Pairs, hinge_loss
+from tests.support import all_images
+
+
+@pytest.fixture
+def golden(shared):
+    return shared / "golden" / "checkpoints"
+
+
+@pytest.mark.parametrize("name", ["tern", "teran"])
+def test_imported_models_give_the_authors_outputs(name, golden, tern, tmp_path):
+    run, store, expected = tmp_path / "run", tmp_path / "store", np.load(golden / f"{name}-expected.npz")
+    tern("import", golden / f"{name}.pth", "--out", run)
+    tern("prepare", golden / "captions.json", "--features", golden / "features", "--out", store)
+    tern("export", store, "--model", run, "--out", tmp_path / "vectors.npz")
+    tern("evaluate", f"checkpoint={run}", f"data.path={store}", f"out={tmp_path}", "save_scores=true", "relevance=[]")
+    found = dict(np.load(tmp_path / "vectors.npz"), scores=np.load(tmp_path / "scores.npy"))
+
+    model, store = load_model(run, torch.device("cpu")).requires_grad_(False), Store(store)
+    images = model.encode_images(all_images(store))
+    captions = model.encode_texts(model.text_backbone.tokenizer(store.collection.first_captions(1).captions))
+    pairs = Pairs(image_ids=np.arange(10), caption_counts=np.ones(10, int), region_counts=store.counts)
+    found["loss"] = hinge_loss(captions, images, pairs, pooling=model.config.pooling, margin=0.2).loss
+    found["regions"] = images.tokens and images.tokens.padded()
+    for key in expected:
+        np.testing.assert_allclose(found[key], expected[key], atol=1e-4, rtol=0, err_msg=key)
+
+
+def test_a_pickle_that_would_run_code_is_refused(tern, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    torch.save({"model": Trap()}, tmp_path / "trap.pth")
+    assert "mkdir" in tern("import", tmp_path / "trap.pth", "--out", tmp_path / "run", status=1).err
+    assert [path.name for path in tmp_path.iterdir()] == ["trap.pth"]
+
+
+@pytest.mark.parametrize("name", ["tern", "teran"])
+def test_a_cut_download_is_named(name, golden, tern, tmp_path):
+    (tmp_path / "cut.pth").write_bytes((golden / f"{name}.pth").read_bytes()[:50_000])
+    assert "cut.pth is cut short" in tern("import", tmp_path / "cut.pth", "--out", tmp_path / "run", status=1).err
+
+
+def test_another_bert_is_refused(golden, text_model, tern, tmp_path):
+    result = tern("import", golden / "teran.pth", "--out", tmp_path / "run", "--text-model", text_model, status=1)
+    assert "--text-model" in result.err
+
+
+def test_settings_that_would_change_the_scores_are_refused(golden, tern, tmp_path):
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        checkpoint = torch.load(golden / "teran.pth")
+    checkpoint["config"]["model"]["exclude-stopwords"] = True
+    torch.save(checkpoint, tmp_path / "odd.pth")
+    result = tern(
+        "import", tmp_path / "odd.pth", "--out", tmp_path / "run", "--text-model", golden / "tiny-bert", status=1
+    )
+    assert "exclude-stopwords" in result.err
+
+
+def test_a_trained_run_is_not_overwritten(golden, train, tern, tmp_path):
+    train("trainer.max_steps=1")
+    assert "trained run" in tern("import", golden / "tern.pth", "--out", tmp_path / "run", status=1).err
+    assert "id" in json.loads((tmp_path / "run" / "run.json").read_text())["origin"]

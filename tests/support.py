@@ -1,0 +1,232 @@
+"""Tiny models and data that tests build on."""
+
+import csv
+import io
+import os
+import socket
+import string
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tern.data.batches import ImageBatch
+from tern.data.collection import CaptionedImage, Collection
+from tern.data.ragged import Ragged
+from tern.data.regions import Regions, Unreadable
+from tern.data.store import FeatureSpec, Store
+from tern.data.store_writer import write_store
+from tern.models.config import ModelConfig
+from tern.models.dual_encoder import DualEncoder
+from tern.models.scoring import Encoding
+from tern.models.text import TextBackbone
+from tern.training.batches import TrainingBatches
+from tern.training.config import DataConfig
+from tern.training.module import batch_loss
+
+ROOT = Path(__file__).parents[1]
+WORDS = "red blue green white black dog cat horse bird boat car tree".split()  # noqa: SIM905
+WIDTH = 16
+SPEC = FeatureSpec(extractor="features", width=WIDTH, has_boxes=True, has_whole=False)
+UNPERTURBED = ["model.dropout=0", "data.region_dropout=0", "data.word_masking=0"]
+TINY_SIZES = {"width": 16, "reasoning_layers": 1, "final_layers": 1, "heads": 2, "feedforward": 24, "text_layers": 1}
+
+
+def save_text_model(folder):
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", "and", *WORDS, *string.ascii_lowercase]
+    pieces += [f"##{letter}" for letter in string.ascii_lowercase]
+    BertTokenizer({piece: number for number, piece in enumerate(pieces)}).save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+    still = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "initializer_range": 0.2}
+    BertModel(BertConfig(vocab_size=len(pieces), max_position_embeddings=64, **sizes, **still)).save_pretrained(folder)
+    return folder
+
+
+def tiny_model(text_model, pooling="MrSw", features=SPEC, **changes):
+    config = ModelConfig(
+        pooling=pooling, share_final=pooling == "cls", dropout=0.0, text_model=str(text_model), **TINY_SIZES
+    )
+    config = replace(config, **changes)
+    torch.manual_seed(0)
+    return DualEncoder(config, features, TextBackbone(config, config.text_model, pretrained=True))
+
+
+class ArraySource:
+    """Regions from a dict, by image id."""
+
+    extractor = "features"
+
+    def __init__(self, regions):
+        self.regions, self.asked = regions, []
+
+    def stamp(self, image):
+        return ""
+
+    def read(self, images):
+        self.asked += [image.id for image in images]
+        return [self.regions.get(image.id, Unreadable("It is absent.")) for image in images]
+
+
+def collection_of(captions, splits=None, ids=None):
+    """`captions` holds a list for each image."""
+    ids = ids or [str(number) for number in range(len(captions))]
+    images = (
+        CaptionedImage(
+            id=name, captions=tuple(own), caption_ids=tuple(f"{name}#{n}" for n in range(len(own))), split=split
+        )
+        for name, own, split in zip(ids, captions, splits or [None] * len(captions), strict=True)
+    )
+    return Collection(images=tuple(images))
+
+
+def toy_data(splits, seed=0):
+    """Images whose regions are noisy codes of the words in their captions; both come in varying numbers."""
+    random = np.random.default_rng(seed)
+    codes = random.normal(size=(len(WORDS), WIDTH))
+    captions, regions = [], {}
+    for number in range(len(splits)):
+        shown = random.choice(len(WORDS), size=random.integers(3, 6), replace=False)
+        corners = random.uniform(0, 0.5, size=(len(shown), 2))
+        features = codes[shown] + 0.1 * random.normal(size=(len(shown), WIDTH))
+        regions[str(number)] = Regions(features, np.hstack([corners, corners + 0.4]))
+        captions.append(
+            [" ".join(WORDS[word] for word in random.permutation(shown)) for _ in range(random.integers(2, 5))]
+        )
+    return collection_of(captions, splits), regions
+
+
+def toy_store(folder, splits, seed=0):
+    collection, regions = toy_data(splits, seed)
+    write_store(collection, ArraySource(regions), folder)
+    return Store(folder)
+
+
+def all_images(store):
+    return ImageBatch.read(store, np.arange(len(store.collection)))
+
+
+def random_encoding(lengths, width=8, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    vectors, tokens = (
+        torch.nn.functional.normalize(torch.randn(count, width, generator=generator), dim=1).requires_grad_()
+        for count in (len(lengths), sum(lengths))
+    )
+    return Encoding(vectors, Ragged(tokens, np.array(lengths)))
+
+
+def sequences(ragged):
+    return ragged.values.split(ragged.lengths.tolist())
+
+
+def looped_scores(captions, images, pooling):
+    """The papers' definitions, one pair at a time."""
+    if pooling == "cls":
+        return captions.vectors @ images.vectors.T
+
+    def score(words, regions):
+        cosines = words @ regions.T
+        mrsw, mwsr = cosines.max(1).values.sum(), cosines.max(0).values.sum()
+        return {"MrSw": mrsw, "MwSr": mwsr, "Symm": mrsw + mwsr, "MrAVGw": mrsw / len(words)}[pooling]
+
+    return torch.stack(
+        [torch.stack([score(w, r) for r in sequences(images.tokens)]) for w in sequences(captions.tokens)]
+    )
+
+
+def tiny_overrides(text_model, store, out, *more):
+    """Arguments for `tern train` that take well under a second an epoch."""
+    sizes = [f"model.{key}={value}" for key, value in TINY_SIZES.items()]
+    settings = ["data.batch_size=8", "data.captions_per_image=1", "trainer.max_epochs=2", "trainer.accelerator=cpu"]
+    rates = ["optim.lr=5e-3", "optim.warmup_steps=2", "model.freeze_text=false"]
+    return [f"data.path={store}", f"out={out}", f"model.text_model={text_model}", *sizes, *settings, *rates, *more]
+
+
+def start(*arguments, **environment):
+    """Start Python in a process of its own, with one thread."""
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)} | environment
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.Popen(
+        command, env=environment, cwd=ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    )
+
+
+def finish(process, *companions, status=0):
+    """Wait for a process and check its status. If that fails, those that work with it are ended too."""
+    try:
+        out, err = process.communicate(timeout=400)
+        assert process.returncode == status, err
+    except BaseException:
+        for started in (process, *companions):
+            started.terminate()
+        raise
+    return out, err
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def batches_for(model, store, seed=0, rank=0, ranks=1, **changes):
+    settings = {"batch_size": 8, "captions_per_image": 1, "region_dropout": 0, "word_masking": 0, "val_share": 0.1}
+    train, tokenizer = store.collection.split("train"), model.text_backbone.tokenizer
+    config = DataConfig(path="", **settings | changes)
+    return TrainingBatches(
+        store, train, tokenizer(train.captions), tokenizer, config, seed=seed, rank=rank, ranks=ranks
+    )
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: weight.grad.clone() for name, weight in model.named_parameters()}
+
+
+def weights_of(run):
+    """The latest weights of a run."""
+    return torch.load(Path(run) / "last.ckpt", weights_only=True)["state_dict"]
+
+
+def logged(run, column):
+    """A column of a run's CSV logs, by step."""
+    rows = (
+        row
+        for file in sorted(Path(run).glob("logs/*/metrics.csv"))
+        for row in csv.DictReader(io.StringIO(file.read_text()))
+    )
+    return {int(row["step"]): float(row[column]) for row in rows if row.get(column)}
+
+
+def assert_same_first_step(run, reference, tolerance=1e-4):
+    """After one step, Adam's first moment is a tenth of the gradient."""
+    found, expected = (
+        [
+            state["exp_avg"] * 10
+            for state in torch.load(folder / "last.ckpt", "cpu")["optimizer_states"][0]["state"].values()
+        ]
+        for folder in (run, reference)
+    )
+    largest = max(gradient.abs().max().item() for gradient in expected)
+    assert largest > 0.1
+    torch.testing.assert_close(found, expected, atol=tolerance * largest, rtol=0)
+    np.testing.assert_allclose(logged(run, "train/loss")[1], logged(reference, "train/loss")[1], rtol=tolerance)
+
+
+def assert_caching_repeats_dropout(model, store, monkeypatch):
+    """The second pass over a chunk must give the gradient of the first, which is found here without caching."""
+    batch = batches_for(model, store)[0].to(model.device)
+
+    def step():
+        torch.manual_seed(1)
+        return gradients(model, batch_loss(model, batch, margin=0.2, hardest=True, chunk_size=3).loss)
+
+    cached = step()
+    monkeypatch.setattr("tern.training.module.checkpoint", lambda function, *inputs, **_: function(*inputs))
+    torch.testing.assert_close(cached, step(), atol=1e-4, rtol=1e-4)
