@@ -1,0 +1,1 @@
+"""Ranks, nDCG, protocols and the report."""

@@ -1,0 +1,28 @@
+"""A run's single vectors for a split, as `embeddings.npz`."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from tern.data.store import Store
+from tern.distributed import from_leader
+from tern.evaluation.embeddings import write_embeddings
+from tern.models.inference import encode_captions, encode_store
+from tern.models.run import load_model, model_identity
+
+log = logging.getLogger(__name__)
+
+
+def export_embeddings(store_folder: Path, run: Path, out: Path, split: str, device: torch.device) -> None:
+    store = Store(store_folder)
+    collection, model = store.collection.split(split), load_model(run, device)
+    images = torch.cat([part.vectors for part in encode_store(model, store, collection)]).numpy()
+    captions = torch.cat([part.vectors for part in encode_captions(model, collection.captions)]).numpy()
+    from_leader(lambda: write_embeddings(out, images, captions, collection, model_identity(run)["sha256"]))
+    log.info("Wrote %s: %d images and %d captions.", out, len(images), len(captions))
+    if model.config.aligns:
+        log.warning(
+            "TERAN ranks by regions and words, not by these single vectors, which its loss does not train. "
+            "Evaluate it with checkpoint=RUN, and index its store."
+        )

@@ -1,0 +1,116 @@
+"""`report.html`: one file with the metrics, their curves, and the best and worst queries."""
+
+import base64
+import io
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+import jinja2
+import numpy as np
+
+from tern.data.photos import load_photo
+from tern.errors import TernError
+from tern.evaluation import tables
+from tern.evaluation.outcomes import DIRECTIONS, NDCG_DEPTH, Outcomes
+from tern.evaluation.protocols import Evaluation
+from tern.evaluation.ranking import top_items
+
+_EXAMPLES, _HITS = 4, 5
+_THUMBNAIL_PIXELS = 220
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    curves: dict[str, np.ndarray]  # by direction, at k = 1 .. NDCG_DEPTH
+    ceiling: float
+
+    @property
+    def ticks(self) -> np.ndarray:
+        """Round values that enclose the curves."""
+        values = np.concatenate(list(self.curves.values()))
+        steps = self.ceiling * np.array([0.01, 0.02, 0.05, 0.1, 0.2])
+        step = steps[np.searchsorted(5 * steps, np.ptp(values)).clip(max=len(steps) - 1)]
+        low = min(np.floor(values.min() / step), round(self.ceiling / step) - 1)
+        return step * np.arange(low, max(np.ceil(values.max() / step - 1e-9), low + 1) + 1)
+
+
+@dataclass(frozen=True)
+class Example:
+    """One query with what was found for it. Items are rows or columns of the score matrix."""
+
+    query: int
+    rank: int
+    hits: list[int]
+
+
+def render_report(evaluation: Evaluation) -> str:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    template = environment.from_string(files("tern.evaluation").joinpath("report.html.jinja").read_text("utf-8"))
+    collection = evaluation.collection
+
+    @cache
+    def thumbnail(image: int) -> str | None:
+        path = collection.photo(collection.images[image])
+        try:
+            photo = load_photo(path) if path else None
+        except TernError:  # the page shows the image's id in its place
+            photo = None
+        if photo is None:
+            return None
+        photo.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
+        photo.save(buffer := io.BytesIO(), "JPEG", quality=80)
+        return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+    return template.render(
+        summary=evaluation.summary,
+        tables=tables,
+        published=tables.PUBLISHED.get(evaluation.published_protocol or ""),
+        charts=_charts(evaluation),
+        examples={direction: best_and_worst(evaluation, direction) for direction in DIRECTIONS},
+        collection=collection,
+        thumbnail=thumbnail,
+    )
+
+
+def _charts(evaluation: Evaluation) -> list[Chart]:
+    def recalls(outcomes: Outcomes) -> np.ndarray:
+        return 100 * (outcomes.ranks[:, None] < np.arange(1, NDCG_DEPTH + 1)).mean(axis=0)
+
+    def ndcgs(outcomes: Outcomes, name: str) -> np.ndarray:
+        return np.ma.masked_invalid(outcomes.ndcg[name]).mean(axis=0).filled(0)
+
+    folds = evaluation.folds
+    charts = [Chart("Recall@k", {way: np.mean([recalls(fold[way]) for fold in folds], 0) for way in DIRECTIONS}, 100)]
+    for name in evaluation.relevances:
+        curves = {way: np.mean([ndcgs(fold[way], name) for fold in folds], 0) for way in DIRECTIONS}
+        charts.append(Chart(f"nDCG@k, {tables.RELEVANCE_LABELS[name]}", curves, 1))
+    return charts
+
+
+def best_and_worst(evaluation: Evaluation, direction: str) -> dict[str, list[Example]]:
+    """The queries with the lowest and highest ranks, one per image. nDCG orders those of equal rank."""
+    sides = [fold[direction] for fold in evaluation.folds]
+    ranks = np.concatenate([side.ranks for side in sides])
+    queries = np.concatenate([side.queries for side in sides])
+    fold_of = np.repeat(np.arange(len(sides)), [len(side.ranks) for side in sides])
+    merit = np.zeros(len(ranks))
+    for name in evaluation.relevances:
+        merit += np.nan_to_num(np.concatenate([side.ndcg[name][:, -1] for side in sides]))
+    owners = evaluation.collection.caption_images
+    images = owners[queries] if direction == "t2i" else queries
+
+    def example(place: int) -> Example:
+        query, gallery = queries[place], sides[fold_of[place]].gallery
+        scores = evaluation.scores[query, gallery] if direction == "t2i" else evaluation.scores[gallery, query]
+        right = (gallery if direction == "t2i" else owners[gallery]) == images[place]
+        hits = gallery[top_items(scores[None], right[None], min(_HITS, len(gallery)))[0]]
+        return Example(int(query), int(ranks[place]) + 1, hits.tolist())
+
+    def leading(order: np.ndarray) -> list[Example]:
+        firsts = np.sort(np.unique(images[order], return_index=True)[1])
+        return [example(place) for place in order[firsts[:_EXAMPLES]]]
+
+    order = np.lexsort((-merit, ranks))
+    return {"Best": leading(order), "Worst": leading(order[::-1])}

@@ -1,0 +1,107 @@
+import json
+import math
+
+import numpy as np
+import pytest
+from sklearn.metrics import ndcg_score
+
+import tern
+from tern.evaluation import outcomes
+from tern.evaluation.metrics import _weighted_median, checked_folds, intervals
+
+
+@pytest.mark.parametrize(("name", "folds"), [("full", 1), ("five_folds", 5)])
+def test_the_authors_figures_from_their_relevances(name, folds, shared):
+    golden = shared / "golden" / "evaluation"
+    vectors, relevance = np.load(golden / "embeddings.npz"), np.load(golden / "rouge-l.npz")["relevance"]
+    scores = vectors["captions"] @ vectors["images"].T
+    metrics = tern.evaluate(scores, np.arange(1250) // 5, relevance={"rouge_l": relevance}, folds=folds)
+    del metrics["rsum"]
+    assert metrics == pytest.approx(json.loads((golden / "expected.json").read_text())[name], abs=1e-6)
+
+
+def test_by_hand():
+    scores = [[0.9, 0.1, 0.2], [0.3, 0.4, 0.5], [0.8, 0.7, 0.1], [0.0, 0.2, 0.3]]
+    metrics = tern.evaluate(scores, [0, 0, 1, 2])  # 0-based ranks: captions 0, 2, 1, 0; images 0, 0, 1
+    assert [metrics[f"t2i/{key}"] for key in ("r1", "r5", "medr", "meanr")] == [50, 100, 1, 1.75]
+    assert [metrics[f"i2t/{key}"] for key in ("r1", "medr", "meanr")] == pytest.approx([200 / 3, 1, 4 / 3])
+    assert metrics["rsum"] == pytest.approx(450 + 200 / 3)
+
+
+def test_an_images_fifth_caption_counts():
+    scores = np.zeros((10, 2))
+    scores[:5, 0], scores[5:, 0], scores[4, 0], scores[5:, 1] = -1, 0.5, 1, 1
+    assert tern.evaluate(scores, [0] * 5 + [1] * 5)["i2t/r1"] == 100
+
+
+def test_constant_scores_get_no_credit():
+    owners = np.arange(150) // 5
+    relevance = owners[:, None] == np.arange(30)
+    metrics = tern.evaluate(np.ones((150, 30)), owners, relevance={"own": relevance})
+    assert metrics["rsum"] == metrics["t2i/ndcg_own"] == metrics["i2t/ndcg_own"] == 0
+    assert (metrics["t2i/medr"], metrics["i2t/medr"]) == (30, 146)
+
+
+def test_a_duplicate_caption_of_another_image_costs_the_rank_but_ones_own_does_not():
+    scores = [[0.9, 0.0], [0.9, 0.0], [0.1, 0.8]]
+    assert tern.evaluate(scores, [0, 1, 1])["i2t/r1"] == 50
+    assert tern.evaluate(scores, [0, 0, 1])["i2t/r1"] == 100
+
+
+@pytest.mark.parametrize("gain", ["exponential", "linear"])
+@pytest.mark.parametrize("block", [1, 1 << 21])
+def test_ndcg_equals_scikit_learns(gain, block, monkeypatch):
+    monkeypatch.setattr(outcomes, "_BLOCK_CELLS", block)
+    random = np.random.default_rng(0)
+    scores, relevance = random.normal(size=(90, 40)), random.random((90, 40))
+    metrics = tern.evaluate(scores, random.permutation(90) % 40, relevance={"x": relevance}, gain=gain)
+    gains = 2**relevance - 1 if gain == "exponential" else relevance
+    assert metrics["t2i/ndcg_x"] == pytest.approx(ndcg_score(gains, scores, k=25))
+    assert metrics["i2t/ndcg_x"] == pytest.approx(ndcg_score(gains.T, scores.T, k=25))
+
+
+def test_queries_with_nothing_relevant_count_as_zero_for_texts_and_are_left_out_for_images():
+    metrics = tern.evaluate([[0.1, 0.9], [0.5, 0.2]], [0, 1], relevance={"x": [[1, 0], [0, 0]]})
+    assert (metrics["t2i/ndcg_x"], metrics["i2t/ndcg_x"]) == pytest.approx((1 / math.log2(3) / 2, 1 / math.log2(3)))
+
+
+def test_the_order_of_captions_changes_nothing():
+    random = np.random.default_rng(1)
+    owners = np.repeat(np.arange(4), [5, 7, 1, 6])
+    scores, relevance, order = random.normal(size=(19, 4)), random.random((19, 4)), random.permutation(19)
+    expected = tern.evaluate(scores, owners, relevance={"x": relevance}, folds=2)
+    assert tern.evaluate(scores[order], owners[order], relevance={"x": relevance[order]}, folds=2) == pytest.approx(
+        expected
+    )
+
+
+def test_the_weighted_median_is_that_of_the_repeated_values():
+    random = np.random.default_rng(2)
+    values, counts = random.integers(0, 50, 12), random.integers(0, 4, (200, 12))
+    assert _weighted_median(values, counts).tolist() == [np.median(np.repeat(values, row)) for row in counts]
+
+
+@pytest.mark.parametrize("folds", [1, 4])
+def test_intervals_count_images_and_not_captions(folds):
+    """All five captions of half the images are found, so R@1 varies as 400 coin tosses do, not as 2,000."""
+    owners = np.arange(2000) // 5
+    scores = (owners[:, None] == np.arange(400)) * np.where(owners % 2, 1.0, -1.0)[:, None]
+    bounds = intervals(checked_folds(scores, owners, {}, folds, "exponential"))
+    assert bounds["t2i/r1"] == pytest.approx((50 - 1.96 * 2.5, 50 + 1.96 * 2.5), abs=0.6)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"scores": [[1, 0], [0, math.nan]]}, "caption 1 and image 1 is nan"),
+        ({"caption_images": [0, 0]}, "each of the 2 columns"),
+        ({"caption_images": [0, 1, 1]}, r"\(2, 2\) and \(3,\)"),
+        ({"relevance": {"x": np.ones((2, 3))}}, r"\(2, 3\).*\(2, 2\)"),
+        ({"relevance": {"x": [[1, -1], [0, 1]]}}, "caption 0 and image 1 is -1"),
+        ({"folds": 3}, "2 images do not make 3"),
+        ({"gain": "cubic"}, "exponential, linear"),
+    ],
+)
+def test_bad_arrays_are_refused(changes, message):
+    with pytest.raises(tern.TernError, match=message):
+        tern.evaluate(**{"scores": np.eye(2), "caption_images": [0, 1]} | changes)
