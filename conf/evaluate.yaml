@@ -1,0 +1,27 @@
+defaults:
+  - _self_
+  - command
+
+checkpoint: null  # a run, or its last.ckpt
+embeddings: null  # or any model's embeddings.npz
+data:
+  path: ???  # a store; with embeddings, any caption file or data set will do
+  images: null  # the photos for the report's thumbnails, where data.path does not lead to them
+out: ???  # the folder for metrics.json and report.html
+
+split: test  # train, val, test or all
+protocol: full  # full, or COCO's 1k or 5k
+folds: null  # with protocol=full, the mean over this many folds
+save_scores: false  # also write scores.npy
+
+relevance: [rouge_l, spice]  # nDCG by these; [] for none
+gain: exponential  # or linear
+rouge_variant: paper  # or rouge-score
+rouge_l_file: null  # read the relevance from here instead of computing it
+spice_file: null  # likewise, or from the official program's -detailed JSON
+spacy_model: null  # a package or folder in place of en_core_web_sm
+
+trainer:
+  accelerator: auto
+  devices: auto
+  num_nodes: 1

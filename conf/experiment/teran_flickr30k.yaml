@@ -1,0 +1,4 @@
+# @package _global_
+# The same sizes and settings as on COCO.
+defaults:
+  - teran_coco

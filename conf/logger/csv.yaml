@@ -1,0 +1,1 @@
+kind: csv  # logs/version_N/metrics.csv in the run, with a new N for each resume

@@ -1,0 +1,10 @@
+accelerator: auto  # cuda where there is a GPU, else cpu
+devices: auto  # processes a node: every GPU, one on a CPU, or what torchrun or SLURM started
+num_nodes: 1
+precision: auto  # bf16-mixed on GPUs that have it, else 32-true
+compile: false  # torch.compile the encoder layers
+chunk_size: null  # gradient caching: hold the activations of only so many images or captions at once
+max_epochs: 30
+max_steps: null  # stop early, with the schedule unchanged
+checkpoint_every_n_steps: 1000  # and after each epoch
+log_every_n_steps: 50

@@ -1,0 +1,1 @@
+"""Training on Lightning: batches, the loss, the module and its callbacks."""

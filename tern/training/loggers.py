@@ -1,0 +1,64 @@
+"""CSV files, or Weights & Biases."""
+
+import logging
+import netrc
+import os
+from pathlib import Path
+from urllib.parse import urlparse
+
+import numpy as np
+from pytorch_lightning.loggers import CSVLogger, Logger, WandbLogger
+
+from tern.data.collection import Collection
+from tern.evaluation.ranking import first_right_ranks, top_items
+from tern.training.config import LoggerConfig
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_QUERIES = 16
+
+
+def make_logger(config: LoggerConfig, run: Path, run_id: str) -> Logger:
+    if config.kind == "csv":
+        return CSVLogger(run, name="logs")
+    offline = config.offline
+    if offline is None:
+        offline = not _has_wandb_key()  # online, the client would stop to ask for one
+        if offline:
+            log.info("No W&B key was found, so W&B logs offline. Upload later with `wandb sync`.")
+    return WandbLogger(
+        project=config.project,
+        entity=config.entity,
+        name=config.name or run.resolve().name,
+        id=run_id,
+        save_dir=run,
+        offline=offline,
+    )
+
+
+def log_retrievals(logger: Logger, scores: np.ndarray, collection: Collection, step: int) -> None:
+    """Give W&B a table of what the same few validation captions find. `scores` is [captions, images]."""
+    if not isinstance(logger, WandbLogger):
+        return
+    queries = np.unique(np.linspace(0, len(scores) - 1, _SAMPLE_QUERIES).astype(int))
+    owners = collection.caption_images[queries]
+    right = owners[:, None] == np.arange(len(collection))
+    ranks, firsts = first_right_ranks(scores[queries], right), top_items(scores[queries], right, 1)[:, 0]
+    rows = [
+        [collection.captions[query], collection.image_ids[owner], int(rank) + 1, found.id, found.captions[0]]
+        for query, owner, rank, found in zip(
+            queries, owners, ranks, (collection.images[i] for i in firsts), strict=True
+        )
+    ]
+    logger.log_table("val/retrievals", ["query", "its image", "rank", "found", "a caption of that"], rows, step=step)
+
+
+def _has_wandb_key() -> bool:
+    """Looks where `wandb login` and the environment put it."""
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    try:
+        return host in netrc.netrc(os.environ.get("NETRC")).hosts
+    except (OSError, netrc.NetrcParseError):
+        return False

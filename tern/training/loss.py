@@ -1,0 +1,123 @@
+"""The hinge triplet loss, over the negatives of all ranks.
+
+Only images travel between ranks. Each rank scores its own captions against all of them, which is its rows of
+the step's [captions, images] matrix, and the ranks' losses add up to that of a single process.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tern.data.ragged import Ragged, on_device
+from tern.models.scoring import Encoding, score_all, score_pairs
+from tern.training.gather import gather
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pairs:
+    """Which captions go with which images in one step, on all ranks. Captions follow their images' order."""
+
+    image_ids: np.ndarray  # [images]; an image may come twice
+    caption_counts: np.ndarray  # [images]
+    region_counts: np.ndarray  # [images]
+    rank: int = 0
+    ranks: int = 1
+
+    def __len__(self) -> int:
+        return len(self.caption_images)
+
+    @cached_property
+    def caption_images(self) -> np.ndarray:
+        """[captions]: the place of each one's image."""
+        return np.repeat(np.arange(len(self.image_ids)), self.caption_counts)
+
+    @property
+    def own_images(self) -> slice:
+        return slice(*self._cuts[self.rank : self.rank + 2].tolist())
+
+    @property
+    def own_captions(self) -> slice:
+        return slice(*np.searchsorted(self.caption_images, self._cuts[self.rank : self.rank + 2]).tolist())
+
+    def per_rank(self, counts: np.ndarray) -> list[int]:
+        """Add up a count per image over each rank's images."""
+        return np.add.reduceat(counts, self._cuts[:-1]).tolist()
+
+    @property
+    def _cuts(self) -> np.ndarray:
+        return np.arange(self.ranks + 1) * len(self.image_ids) // self.ranks
+
+
+class Hinges(NamedTuple):
+    """This rank's part of a step."""
+
+    loss: Tensor  # the sum of its hinges
+    active: Tensor  # how many of them are above zero
+    total: Tensor  # how many there are
+
+
+def hinge_loss(
+    captions: Encoding,
+    own_images: Encoding,
+    pairs: Pairs,
+    *,
+    pooling: str,
+    margin: float,
+    hardest: bool = True,
+) -> Hinges:
+    """Each pair's hinges against the hardest other image and caption, or against all of them."""
+    device = captions.vectors.device
+    images = _gather_images(own_images, pairs)
+    owners, image_ids = on_device(pairs.caption_images, device), on_device(pairs.image_ids, device)
+    same_image = image_ids[owners[pairs.own_captions], None] == image_ids  # [own captions, images]
+    gaps = (_hardest_gaps if hardest else _all_gaps)(captions, images, pairs, owners, same_image, pooling)
+    hinges = (margin + gaps).relu()
+    return Hinges(hinges.sum(), (hinges > 0).sum(), (gaps != -torch.inf).sum())
+
+
+def _hardest_gaps(
+    captions: Encoding, images: Encoding, pairs: Pairs, owners: Tensor, same_image: Tensor, pooling: str
+) -> Tensor:
+    """[2 * own captions]: each hardest negative's score less the pair's own; -inf where there is no negative.
+
+    Few cells of the matrix carry gradient, so all are scored without it and those few are scored again.
+    """
+    with torch.no_grad():
+        scores = score_all(captions, images, pooling).masked_fill(same_image, -torch.inf)
+    owners = owners[pairs.own_captions]
+    each_caption, each_image = (torch.arange(size, device=scores.device) for size in scores.shape)
+    rows = torch.cat([each_caption, each_caption, scores.argmax(0)])
+    columns = torch.cat([owners, scores.argmax(1), each_image])
+    chosen = score_pairs(captions, images, (rows, columns), pooling)
+    positive = chosen[: len(captions)]
+    negatives = chosen.masked_fill(same_image[rows, columns], -torch.inf)[len(captions) :]
+    other_image, own_other_caption = negatives.split([len(captions), len(images)])
+    # Each rank has put up its hardest caption for every image; the hardest of those is the step's.
+    other_caption = gather(own_other_caption[None], [1] * pairs.ranks).max(0).values
+    return torch.cat([other_image - positive, other_caption.index_select(0, owners) - positive])
+
+
+def _all_gaps(
+    captions: Encoding, images: Encoding, pairs: Pairs, owners: Tensor, same_image: Tensor, pooling: str
+) -> Tensor:
+    """Every negative's score less its pair's own, for the negatives in this rank's rows; -inf for the rest."""
+    scores = score_all(captions, images, pooling)
+    positive = scores.gather(1, owners[pairs.own_captions, None])  # [own captions, 1]
+    negatives = scores.masked_fill(same_image, -torch.inf)
+    all_positives = gather(positive, pairs.per_rank(pairs.caption_counts))
+    return torch.cat([negatives - positive, negatives.index_select(1, owners) - all_positives.T], dim=1).flatten()
+
+
+def _gather_images(own: Encoding, pairs: Pairs) -> Encoding:
+    if pairs.ranks == 1:
+        return own
+    vectors = gather(own.vectors, pairs.per_rank(np.ones_like(pairs.image_ids)))
+    if own.tokens is None:
+        return Encoding(vectors)
+    return Encoding(
+        vectors, Ragged(gather(own.tokens.values, pairs.per_rank(pairs.region_counts)), pairs.region_counts)
+    )

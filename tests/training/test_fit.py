@@ -1,0 +1,216 @@
+import errno
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+
+import tern as library
+from tern.cli.hydra_program import conf_folder, structured
+from tern.data.store_writer import write_store
+from tern.training import module
+from tern.training.config import TrainConfig
+from tests.support import UNPERTURBED, ArraySource, collection_of, logged, toy_data, toy_store, weights_of
+
+
+def configured(*overrides):
+    with initialize_config_dir(str(conf_folder()), version_base="1.3"):
+        return structured(TrainConfig, OmegaConf.to_container(compose("train", ["out=o", "data.path=s", *overrides])))
+
+
+@pytest.mark.parametrize("data", ["coco", "flickr30k"])
+@pytest.mark.parametrize(
+    ("name", "expected"), [("tern", ("cls", True, 2e-6, 80, 1000, 30)), ("teran", ("MrSw", False, 1e-5, 40, 0, 20))]
+)
+def test_published_experiments_hold_the_published_settings(name, data, expected):
+    config = configured(f"experiment={name}_{data}")
+    model, optim = config.model, config.optim
+    assert (
+        model.pooling,
+        model.share_final,
+        optim.lr,
+        config.data.batch_size,
+        optim.warmup_steps,
+        optim.decay_epoch,
+    ) == expected
+    assert (model.width, model.reasoning_layers, model.final_layers, model.text_layers) == (1024, 4, 2, 6)
+    assert (model.heads, model.feedforward, model.dropout, optim.clip, config.loss.margin) == (4, 2048, 0.1, 2.0, 0.2)
+
+
+@pytest.mark.parametrize("experiment", [path.stem for path in conf_folder().glob("experiment/*.yaml")])
+def test_every_experiment_takes_either_model(experiment):
+    assert not configured(f"experiment={experiment}", "model=tern").model.aligns
+    assert configured(f"experiment={experiment}", "model=teran").model.aligns
+
+
+@pytest.mark.parametrize("model", ["tern", "teran"])
+def test_training_learns_and_keeps_its_best_weights(model, train, tern, tmp_path):
+    data = toy_store(tmp_path / "store", ["train"] * 200 + ["val"] * 30).folder
+    train(
+        f"model={model}",
+        "data.batch_size=64",
+        "data.captions_per_image=2",
+        "trainer.max_epochs=10",
+        "optim.lr=2e-2",
+        *UNPERTURBED,
+        data=data,
+    )
+    moved = shutil.move(tmp_path / "run", tmp_path / "moved")
+    tern("evaluate", f"checkpoint={moved}", f"data.path={data}", "split=val", f"out={moved}", "relevance=[]")
+    metrics = json.loads((moved / "metrics.json").read_text())["metrics"]
+    assert metrics["t2i/r1"] > 40  # chance is 3
+    assert metrics["rsum"] == pytest.approx(max(logged(moved, "val/rsum").values()))
+
+
+def test_the_best_weights_can_be_chosen_by_ndcg(train, tern, store, tmp_path):
+    run = tmp_path / "run"
+    train("validation.best_by=ndcg_rouge_l", "trainer.max_epochs=4", "optim.lr=0.1", "optim.schedule=step")
+    t2i, i2t = (logged(run, f"val/{direction}/ndcg_rouge_l") for direction in ("t2i", "i2t"))
+    best = max(t2i, key=lambda step: t2i[step] + i2t[step])
+    for checkpoint, step in ((run, best), (run / "last.ckpt", max(t2i))):
+        tern(
+            "evaluate",
+            f"checkpoint={checkpoint}",
+            f"data.path={store.folder}",
+            "split=val",
+            f"out={run}",
+            "relevance=[rouge_l]",
+        )
+        assert json.loads((run / "metrics.json").read_text())["metrics"]["t2i/ndcg_rouge_l"] == pytest.approx(t2i[step])
+
+
+def test_seed_zero_is_a_seed(train, tmp_path):
+    for out, seed in (("a", 0), ("b", 0), ("c", 1)):
+        train(f"seed={seed}", "trainer.max_steps=3", out=out)
+    a, b, c = ((tmp_path / out / "model.safetensors").read_bytes() for out in "abc")
+    assert a == b != c
+
+
+@pytest.mark.parametrize("frozen", ["true", "false"])
+def test_a_run_continued_from_any_step_ends_alike(frozen, train, tmp_path):
+    train(f"model.freeze_text={frozen}", out="whole")
+    an_epoch = min(logged(tmp_path / "whole", "val/rsum"))
+    for stop in (3, an_epoch - 1, an_epoch, an_epoch + 1, "null"):
+        train(f"model.freeze_text={frozen}", f"trainer.max_steps={stop}", out="pieces")
+    torch.testing.assert_close(weights_of(tmp_path / "pieces"), weights_of(tmp_path / "whole"), atol=0, rtol=0)
+    assert "already" in train(f"model.freeze_text={frozen}", out="pieces").err
+
+
+def test_a_run_is_never_continued_or_replaced_by_another(train, tmp_path):
+    train("trainer.max_steps=2")
+    weights = (tmp_path / "run" / "model.safetensors").read_bytes()
+    assert "loss.margin=0.2 (now 0.3)" in train("loss.margin=0.3", status=1).err
+    assert "other images" in train(data=toy_store(tmp_path / "other", ["train"] * 9, seed=1).folder, status=1).err
+    (tmp_path / "run" / "last.ckpt").unlink()
+    assert "no last.ckpt" in train(status=1).err
+    assert (tmp_path / "run" / "model.safetensors").read_bytes() == weights
+
+
+def test_data_without_splits_is_split_and_says_so(train, tern, tmp_path):
+    data = toy_store(tmp_path / "store", [None] * 30).folder
+    assert "held out by a seeded hash" in train("trainer.max_steps=1", data=data).err
+    result = tern("evaluate", f"checkpoint={tmp_path / 'run'}", f"data.path={data}", f"out={tmp_path}", "relevance=[]")
+    assert "30 images" in result.out
+    assert "was trained on it" in result.err
+
+
+def test_collapse_is_warned_of_once(train, tmp_path):
+    _, regions = toy_data([None])
+    alike = collection_of([["red dog"]] * 20, ["train"] * 19 + ["val"])
+    write_store(alike, ArraySource(dict.fromkeys(alike.image_ids, regions["0"])), tmp_path / "store")
+    still = [
+        *UNPERTURBED,
+        "data.batch_size=2",
+        "trainer.max_epochs=8",
+    ]
+    err = train(*still, data=tmp_path / "store").err
+    assert err.count("collapsed") == 1
+    assert "loss.warmup_epochs" in err
+    assert "collapsed" not in train(*still[:-1], out="healthy").err
+
+
+@pytest.mark.parametrize(("row", "value"), [(5, np.nan), (5, np.inf), (26, np.nan)])
+def test_a_broken_feature_names_its_image_and_keeps_the_checkpoint(row, value, train, store, tmp_path):
+    data = shutil.copytree(store.folder, tmp_path / "store")
+    train("data.region_dropout=0", "trainer.max_steps=2", data=data)
+    before = weights_of(tmp_path / "run")
+    np.load(data / "features.npy", mmap_mode="r+")[store.starts[row], 0] = value
+    assert f"Image {row} " in train("data.region_dropout=0", data=data, status=1).err
+    torch.testing.assert_close(weights_of(tmp_path / "run"), before, atol=0, rtol=0)
+
+
+def test_a_nan_loss_names_its_step_and_keeps_the_checkpoint(train, tmp_path, monkeypatch):
+    real, calls = module.hinge_loss, []
+
+    def spoiled(*arguments, **options):
+        calls.append(hinges := real(*arguments, **options))
+        return hinges._replace(loss=hinges.loss * torch.nan) if len(calls) == 5 else hinges
+
+    monkeypatch.setattr(module, "hinge_loss", spoiled)
+    assert "nan at step 5" in train("trainer.checkpoint_every_n_steps=3", status=1).err
+    assert torch.load(tmp_path / "run" / "last.ckpt", weights_only=True)["global_step"] == 3
+    assert all(weight.isfinite().all() for weight in weights_of(tmp_path / "run").values())
+
+
+def test_a_full_disk_keeps_the_checkpoint_and_a_rerun_continues(train, tmp_path, full_disk):
+    train(out="whole")
+    train("trainer.max_steps=2")
+    with full_disk(after=(tmp_path / "run" / "last.ckpt").stat().st_size // 2):
+        err = train(status=1).err
+    assert os.strerror(errno.EFBIG) in err
+    assert torch.load(tmp_path / "run" / "last.ckpt", weights_only=True)["global_step"] == 2
+    train()
+    torch.testing.assert_close(weights_of(tmp_path / "run"), weights_of(tmp_path / "whole"), atol=0, rtol=0)
+    assert not list((tmp_path / "run").glob(".*"))
+
+
+def test_mixed_precision_trains_with_clipping_and_the_fused_optimiser(train, tmp_path):
+    for out, precision in (("half", "bf16-mixed"), ("full", "32-true")):
+        train(f"trainer.precision={precision}", "trainer.max_steps=2", "model.dropout=0", out=out)
+    half, full = (logged(tmp_path / out, "train/loss")[2] for out in ("half", "full"))
+    assert half != full
+    assert half == pytest.approx(full, rel=0.05)
+
+
+def test_a_sweep_gives_each_job_its_own_run(train, tmp_path):
+    train("--multirun", "seed=0,1", "trainer.max_steps=1", out="a, sweep")
+    runs = sorted((tmp_path / "a, sweep").iterdir())
+    assert [(run.name, yaml.safe_load((run / "config.yaml").read_text())["seed"]) for run in runs] == [
+        ("seed=0", 0),
+        ("seed=1", 1),
+    ]
+
+
+def test_awkward_paths_need_no_quoting(train, store, tmp_path):
+    data = shutil.copytree(store.folder, tmp_path / "my data, v=2 [é] (it's)")
+    train("trainer.max_steps=1", data=data, out="索引 {1}, a=b")
+    assert library.load(tmp_path / "索引 {1}, a=b").encode_texts(["red dog"]).vectors.shape == (1, 16)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.pooling=max", "cls, MrSw, MwSr, Symm, MrAVGw"),
+        ("model.heads=3", "does not divide"),
+        ("model.text_layers=9", "has 2 layers"),
+        ("model.freeze_text=maybe", "true or false"),
+        ("model.use_whole_image=true", "no whole-image vector"),
+        ("data.batch_size=many", "data.batch_size must be a whole number"),
+        ("data.region_dropout=1", "below 1"),
+        ("+trainer.gpus=2", "trainer.devices"),
+        ("trainer.devices=0", "devices must be"),
+        ("data.path=nowhere", "nowhere is not a tern store"),
+        ("optim.rate=1", "optim.rate"),
+        ("experiment=huge", "teran_coco"),
+    ],
+)
+def test_bad_settings_get_one_message_and_leave_nothing(override, message, train, tmp_path):
+    err = train(override, status=1).err
+    assert message in err
+    assert "Traceback" not in err
+    assert not list(tmp_path.iterdir())

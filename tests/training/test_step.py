@@ -1,0 +1,129 @@
+import numpy as np
+import pytest
+import torch
+
+from tern.training.config import OptimConfig
+from tern.training.module import batch_loss
+from tern.training.optim import make_optimizer, rate_factor
+from tern.training.text_cache import frozen_states
+from tests.support import assert_caching_repeats_dropout, batches_for, gradients, sequences, tiny_model
+
+
+@pytest.mark.parametrize("captions_per_image", [1, 2, 5])
+def test_an_epoch_pairs_each_caption_once_with_its_own_image(captions_per_image, text_model, store):
+    model, train = tiny_model(text_model), store.collection.split("train")
+    ids = model.text_backbone.tokenizer(train.captions)
+    expected = sorted(zip(train.caption_images.tolist(), (row.tolist() for row in sequences(ids)), strict=True))
+    batches = batches_for(model, store, batch_size=2 * captions_per_image, captions_per_image=captions_per_image)
+    seen = []
+    for batch in batches.stream(range(batches.steps_an_epoch)):
+        rows = batch.pairs.image_ids
+        assert batch.pairs.caption_counts.max() <= captions_per_image
+        assert np.array_equal(batch.images.features.values, store.features[store.region_rows(rows)])
+        seen += zip(
+            rows[batch.pairs.caption_images].tolist(), (row.tolist() for row in sequences(batch.texts)), strict=True
+        )
+    for pair in seen:
+        expected.remove(pair)
+    assert len(expected) <= captions_per_image  # an odd group is left over
+
+
+def test_the_order_changes_with_epoch_and_seed_alone(text_model, store):
+    model = tiny_model(text_model)
+    batches, again, other = (batches_for(model, store, seed=seed) for seed in (0, 0, 1))
+    first = batches.store_rows(1).tolist()
+    assert first == again.store_rows(1).tolist()
+    assert first != other.store_rows(1).tolist()
+    assert first != batches.store_rows(1 + batches.steps_an_epoch).tolist()
+
+
+def test_region_dropout_keeps_features_with_their_boxes(text_model, store):
+    batch = batches_for(tiny_model(text_model), store, region_dropout=0.4)[0]
+    left = {3: 2, 4: 2, 5: 3}
+    assert batch.images.features.lengths.tolist() == [left[count] for count in store.counts[batch.pairs.image_ids]]
+    stored = np.hstack([store.features, store.boxes]).tolist()
+    assert all(
+        row in stored for row in torch.hstack([batch.images.features.values, batch.images.boxes.values]).tolist()
+    )
+
+
+def test_word_masking_spares_the_special_tokens(text_model, store):
+    model = tiny_model(text_model)
+    plain, masked = (batches_for(model, store, batch_size=64, word_masking=share)[0].texts for share in (0, 0.5))
+    hidden = masked.values == model.text_backbone.tokenizer.mask_id
+    assert torch.equal(masked.values[~hidden], plain.values[~hidden])
+    assert not any(row[0] or row[-1] for row in sequences(masked.with_values(hidden)))
+    assert 0.4 < hidden.sum() / (len(hidden) - 2 * len(masked)) < 0.6
+
+
+def test_a_frozen_backbone_reads_each_caption_once(text_model, store):
+    model = tiny_model(text_model, freeze_text=True)
+    backbone, calls = model.text_backbone, []
+    ids = backbone.tokenizer(store.collection.captions[:20])
+    expected = model.encode_texts(ids).vectors
+    backbone.register_forward_hook(lambda *_: calls.append(1))
+    frozen_states(backbone, ids)
+    states = frozen_states(backbone, ids)
+    torch.testing.assert_close(model.encode_texts(states).vectors, expected, atol=1e-3, rtol=0)
+    assert len(calls) == 1
+
+    next(backbone.parameters()).mul_(2)
+    assert not torch.equal(frozen_states(backbone, ids).values, states.values)
+
+
+@pytest.mark.parametrize("hardest", [True, False])
+@pytest.mark.parametrize("pooling", ["cls", "MrSw"])
+def test_gradient_caching_gives_the_plain_gradients(pooling, hardest, text_model, store):
+    model = tiny_model(text_model, pooling)
+    batch = batches_for(model, store)[0]
+    plain, cached = (
+        gradients(model, batch_loss(model, batch, margin=0.2, hardest=hardest, chunk_size=size).loss)
+        for size in (None, 3)
+    )
+    torch.testing.assert_close(cached, plain, atol=1e-4, rtol=1e-4)
+
+
+def test_gradient_caching_repeats_each_chunks_dropout(text_model, store, monkeypatch):
+    assert_caching_repeats_dropout(tiny_model(text_model, dropout=0.3), store, monkeypatch)
+
+
+def test_gradient_caching_holds_few_activations(text_model, store):
+    model = tiny_model(text_model, "cls")
+    batch = batches_for(model, store, batch_size=48)[0]
+
+    def held(chunk_size):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+            batch_loss(model, batch, margin=0.2, hardest=True, chunk_size=chunk_size)
+        return sum(sizes)
+
+    assert held(8) < held(None) / 10
+
+
+@pytest.mark.parametrize("hardest", [True, False])
+@pytest.mark.parametrize("pooling", ["cls", "Symm"])
+def test_a_step_never_reads_a_value_back_from_the_device(pooling, hardest, text_model, store):
+    """Meta tensors have no values, so whatever would make a GPU wait raises here."""
+    model = tiny_model(text_model, pooling, dropout=0.1)
+    batch = batches_for(model, store, captions_per_image=2, region_dropout=0.2, word_masking=0.2)[0]
+    meta = torch.device("meta")
+    batch_loss(model.to(meta), batch.to(meta), margin=0.2, hardest=hardest, chunk_size=None).loss.backward()
+    assert all(weight.grad.is_meta for weight in model.parameters())
+
+
+def optim(**changes):
+    settings = {"lr": 1.0, "text_lr_scale": 0.1, "weight_decay": 0.0, "clip": None, "warmup_steps": 4}
+    return OptimConfig(**settings | {"schedule": "step", "decay_epoch": 2} | changes)
+
+
+def test_schedules_by_hand():
+    assert [rate_factor(optim(), step, 10, 3) for step in (0, 3, 19, 20)] == [0.25, 1, 1, 0.1]
+    assert rate_factor(optim(schedule="cosine"), 10, 10, 3) == pytest.approx(0.75)
+
+
+def test_the_text_backbone_has_its_own_rate(text_model):
+    model = tiny_model(text_model)
+    rates = {weight: group["lr"] for group in make_optimizer(model, optim()).param_groups for weight in group["params"]}
+    assert all(
+        rates[weight] == (0.1 if name.startswith("text_backbone") else 1) for name, weight in model.named_parameters()
+    )
