@@ -1,0 +1,6 @@
+"""The same program as `tern evaluate`."""
+
+from tern.cli.app import run_script
+
+if __name__ == "__main__":
+    run_script("evaluate")

@@ -1,0 +1,198 @@
+"""The `tern` command. Each subcommand imports what it needs when it runs, so that `--help` answers at once."""
+
+import json
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tern import __version__
+from tern.cli.terminal import log, printable, reporting
+from tern.errors import TernError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Source = Annotated[Path, Argument(help="A caption file or a data set's folder.")]
+Run = Annotated[Path, Option(metavar="RUN", help="A folder made by `tern train` or `tern import`.")]
+Split = Annotated[str, Option(help="train, val, test or all.")]
+Devices = Annotated[int | None, Option(min=1, help="Share the work between so many GPUs, or CPU processes.")]
+
+
+def main() -> None:
+    with reporting():
+        app(prog_name="tern")
+
+
+def run_script(name: str) -> None:
+    """train.py and evaluate.py."""
+    with reporting():
+        _run_hydra_program(name, sys.argv[1:], command=[])
+
+
+def _run_hydra_program(name: str, arguments: list[str], command: list[str]) -> None:
+    from tern.cli.hydra_program import run_program
+
+    run_program(name, lambda config: import_module(f"tern.cli.{name}").run(config), arguments, command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Train, evaluate and search with image-text retrieval models."""
+
+
+@app.command()
+def demo(folder: Annotated[Path, Argument(metavar="[DIR]")] = Path("tern-demo")) -> None:
+    """Draw captioned scenes and take them through every stage."""
+    from tern.cli.demo import run_demo
+
+    run_demo(folder, lambda arguments: app(arguments, standalone_mode=False))
+
+
+@app.command()
+def prepare(
+    source: Source,
+    out: Annotated[Path, Option(metavar="STORE")],
+    images: Annotated[Path | None, Option(metavar="DIR", help="The photos, if not beside the captions.")] = None,
+    extractor: Annotated[
+        str | None, Option(help="siglip2 (the default), detr, or a Hugging Face vision backbone.")
+    ] = None,
+    features: Annotated[
+        Path | None, Option(help="Ready features instead: bu_att + bu_box, bottom-up TSV or *_ims.npy.")
+    ] = None,
+    devices: Devices = None,
+) -> None:
+    """Turn captions with photos or features into a store."""
+    from tern.data.captions import read_captions
+    from tern.data.features import find_features, open_features
+
+    if extractor and features:
+        raise TernError("Give --extractor for photos or --features for ready features, not both.")
+    collection = read_captions(source, images)
+    if not (extractor or features) and (features := find_features(source)):
+        log.info("Using the features in %s. Give --extractor to start from the photos instead.", features)
+
+    from tern.cli.ranks import on_devices
+    from tern.data.store_writer import write_store
+    from tern.regions.extractor import DEFAULT_EXTRACTOR, PhotoSource
+
+    with on_devices(devices) as device:
+        if features:
+            write_store(collection, open_features(features, collection), out)
+        else:
+            write_store(collection, PhotoSource(collection, extractor or DEFAULT_EXTRACTOR, device), out)
+
+
+_HYDRA = {
+    "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
+    "add_help_option": False,
+}
+
+
+@app.command(**_HYDRA)  # type: ignore[arg-type]
+def train(context: typer.Context) -> None:
+    """Train a model on a store."""
+    _run_hydra_program("train", context.args, command=["train"])
+
+
+@app.command(**_HYDRA)  # type: ignore[arg-type]
+def evaluate(context: typer.Context) -> None:
+    """Measure a run, or any model's embeddings."""
+    _run_hydra_program("evaluate", context.args, command=["evaluate"])
+
+
+@app.command()
+def relevance(
+    source: Source,
+    metric: Annotated[str, Option(help="rouge_l or spice.")],
+    out: Annotated[Path, Option(metavar="FILE.npy")],
+    split: Split = "test",
+) -> None:
+    """Write the [captions, images] relevances behind nDCG."""
+    import numpy as np
+
+    from tern.data.sources import open_collection
+    from tern.evaluation.relevance import relevance
+    from tern.files import replacing_file
+
+    found = relevance(metric, open_collection(source).split(split))
+    with replacing_file(out) as draft, draft.open("wb") as stream:
+        np.save(stream, found.matrix)
+    log.info("Wrote %s: %d captions by %d images; %s.", out, *found.matrix.shape, found.variant)
+
+
+@app.command("import")
+def import_(
+    file: Annotated[Path, Argument(metavar="FILE.pth")],
+    out: Annotated[Path, Option(metavar="RUN")],
+    text_model: Annotated[
+        str | None, Option(metavar="NAME_OR_DIR", help="Its BERT, if not the one that it names.")
+    ] = None,
+) -> None:
+    """Turn one of the authors' checkpoints into a run."""
+    from tern.models.authors import import_checkpoint
+
+    import_checkpoint(file, out, text_model)
+    log.info("Wrote %s.", out)
+
+
+@app.command()
+def export(
+    store: Path,
+    model: Run,
+    out: Annotated[Path, Option(metavar="FILE.npz")],
+    split: Split = "test",
+    devices: Devices = None,
+) -> None:
+    """Write a split's image and caption vectors."""
+    from tern.cli.ranks import on_devices
+    from tern.evaluation.export import export_embeddings
+
+    with on_devices(devices) as device:
+        export_embeddings(store, model, out, split, device)
+
+
+@app.command()
+def index(
+    source: Annotated[Path, Argument(help="A folder of photos, a store, or an exported .npz file.")],
+    out: Annotated[Path, Option(metavar="INDEX")],
+    model: Run,
+    devices: Devices = None,
+) -> None:
+    """Make images searchable."""
+    from tern.cli.ranks import on_devices
+    from tern.index.build import build_index
+
+    with on_devices(devices) as device:
+        log.info("Wrote %s: %d images.", out, build_index(source, out, model, device))
+
+
+@app.command()
+def search(
+    index: Path,
+    text: Annotated[str | None, Argument(help="What to look for.")] = None,
+    image: Annotated[Path | None, Option(metavar="FILE", help="Search by this photo instead.")] = None,
+    k: Annotated[int, Option("-k", min=1, help="How many results.")] = 10,
+    as_json: Annotated[bool, Option("--json", help="Print a list of {id, score, path}.")] = False,
+) -> None:
+    """Find images by a sentence or a photo."""
+    if (text is None) == (image is None):
+        raise TernError("Give either a sentence or --image FILE.")
+    from tern.index.search import Index
+
+    opened = Index.open(index)
+    hits = opened.search_by_image(image, k) if image else opened.search(text or "", k)
+    if as_json:
+        print(json.dumps([{"id": hit.id, "score": hit.score, "path": hit.path} for hit in hits], indent=2, default=str))
+    else:
+        print("\n".join(f"{hit.score:8.3f}  {printable(str(hit.path or hit.id))}" for hit in hits))

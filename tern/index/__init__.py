@@ -1,0 +1,1 @@
+"""Search: a FAISS shortlist, then exact rescoring."""

@@ -1,0 +1,52 @@
+import json
+
+import pytest
+
+from tern.cli.terminal import printable
+from tests.support import finish, start
+
+
+def test_help_imports_nothing_heavy():
+    _, imports = finish(start("-X", "importtime", "-m", "tern", "--help"))
+    loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "typer" in loaded
+    assert not loaded & {"torch", "numpy", "hydra", "faiss"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train"], "Give data.path=... and out=..."),
+        (["evaluate", "data.path=x", "out=y"], "either checkpoint=RUN or embeddings"),
+        (["prepare", ".", "--out", "store"], "Karpathy"),
+        (["prepare", "c.csv", "--out", "store", "--extractor", "detr", "--features", "f"], "not both"),
+        (["import", "absent.pth", "--out", "run"], "absent.pth"),
+        (["export", "absent", "--model", "run", "--out", "x.npz"], "absent is not a tern store"),
+        (["search", "index"], "either a sentence or --image"),
+        (["search", ".", "dog"], "has no index.json"),
+    ],
+)
+def test_bad_input_gets_one_message_and_leaves_nothing(arguments, message, tern, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    out, err = tern(*arguments, status=1)
+    assert err.startswith("error: ")
+    assert message in err
+    assert not out
+    assert not list(tmp_path.iterdir())
+
+
+def test_hydras_help_lists_the_experiments(tern):
+    assert "teran_coco" in tern("train", "--help").out
+
+
+def test_control_characters_do_not_reach_the_terminal():
+    assert printable("é\x1b[2J.jpg") == "é\\x1b[2J.jpg"
+
+
+@pytest.mark.hub
+def test_the_demo_finds_unseen_scenes(tern, tmp_path):
+    out = tern("demo", tmp_path / "demo").out
+    summary = json.loads((tmp_path / "demo" / "results" / "metrics.json").read_text())
+    assert (summary["split"], summary["counts"]["images"]) == ("test", 200)
+    assert summary["metrics"]["t2i/r1"] >= 50
+    assert "tern prepare captions.csv" in out
