@@ -1,0 +1,45 @@
+"""Timing and peak memory, for all benchmarks."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from statistics import median
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    core_seconds: float
+    peak_megabytes: float = float("nan")
+
+
+def race(entrants: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Cost]:
+    """Each entrant's median cost. They take turns, after one untimed round, so that a slow spell hits all."""
+    costs: dict[str, list[tuple[float, float]]] = {name: [] for name in entrants}
+    for _ in range(rounds + 1):
+        for name, work in entrants.items():
+            wall, cpu = time.perf_counter(), time.process_time()
+            work()
+            costs[name].append((time.perf_counter() - wall, time.process_time() - cpu))
+    return {name: Cost(*map(median, zip(*own[1:], strict=True))) for name, own in costs.items()}
+
+
+def run_tern(*arguments: object, **environment: str) -> Cost:
+    """The cost of a whole command, from the start of Python. Its output goes to standard error."""
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "tern", *map(str, arguments)]
+    process = subprocess.Popen(command, env=os.environ | environment, stdout=sys.stderr)
+    _, process.returncode, usage = os.wait4(process.pid, 0)
+    if process.returncode:
+        sys.exit(f"tern {arguments[0]} failed")
+    peak = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak)
+
+
+def print_table(headings: list[str], rows: list[list[str]]) -> None:
+    for row in (headings, ["---"] * len(headings), *rows):
+        print(f"| {' | '.join(row)} |")
+    print(flush=True)

@@ -1,0 +1,65 @@
+"""TERAN as one would first write it: padded batches, a broadcast product and a dense backward pass."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AutoModel
+
+from tern.models.dual_encoder import DualEncoder
+from tern.pretrained import load_pretrained
+
+
+@dataclass(frozen=True)
+class PaddedBatch:
+    features: Tensor  # [pairs, regions, width]
+    boxes: Tensor  # [pairs, regions, 4]
+    ids: Tensor  # [pairs, longest]
+    is_token: Tensor  # [pairs, longest]
+    image_ids: Tensor  # [pairs]
+
+
+def plain_loss(regions: Tensor, words: Tensor, is_word: Tensor, image_ids: Tensor, margin: float) -> Tensor:
+    """From unit vectors: [pairs, regions, width] and [pairs, words, width]."""
+    cosines = regions[:, None] @ words[None].mT  # [images, captions, regions, words]
+    scores = (cosines.max(2).values * is_word).sum(2)
+    positive, same_image = scores.diagonal(), image_ids[:, None] == image_ids
+    against_captions = (margin + scores - positive[:, None]).relu().masked_fill(same_image, 0)
+    against_images = (margin + scores - positive).relu().masked_fill(same_image, 0)
+    return against_captions.max(1).values.sum() + against_images.max(0).values.sum()
+
+
+class PlainTeran(nn.Module):
+    """PyTorch's and transformers' own modules, with a copy of `model`'s weights."""
+
+    def __init__(self, model: DualEncoder) -> None:
+        super().__init__()
+        config, tower = model.config, model.image_tower
+
+        def encoder(ours: nn.Module, width: int) -> nn.Module:
+            layer = nn.TransformerEncoderLayer(
+                width, config.heads, config.feedforward, config.dropout, batch_first=True
+            )
+            stack = nn.TransformerEncoder(layer, len(ours.layers), enable_nested_tensor=False)
+            stack.load_state_dict(ours.state_dict())
+            return stack
+
+        self.position, self.image_projection = copy.deepcopy((tower.position_mlp, tower.projection))
+        self.reasoning = encoder(tower.reasoning, model.features.width)
+        self.image_final = encoder(model.image_final, config.width)
+        self.bert = load_pretrained(
+            AutoModel, config.text_model, num_hidden_layers=config.text_layers, add_pooling_layer=False
+        )
+        self.text_projection = copy.deepcopy(model.text_projection)
+        self.text_final = encoder(model.text_final, config.width)
+
+    def forward(self, batch: PaddedBatch, margin: float) -> Tensor:
+        areas = (batch.boxes[..., 2:] - batch.boxes[..., :2]).prod(-1, keepdim=True)
+        inputs = F.pad(torch.cat([batch.features, batch.boxes, areas], dim=-1), (0, 0, 1, 0))
+        regions = self.image_final(self.image_projection(self.reasoning(self.position(inputs))))
+        states = self.bert(batch.ids, attention_mask=batch.is_token).last_hidden_state
+        words = self.text_final(self.text_projection(states), src_key_padding_mask=~batch.is_token)
+        regions, words = F.normalize(regions[:, 1:], dim=-1), F.normalize(words[:, 1:-1], dim=-1)
+        return plain_loss(regions, words, batch.is_token[:, 2:], batch.image_ids, margin)

@@ -1,0 +1,194 @@
+"""TERAN's loss, step and loading at the published sizes, beside the plain implementation in plain.py.
+
+Usage: python benchmarks/training.py ../shared/data/coco-5k-captions [--device cuda] [--profile]
+
+The captions are real and the features synthetic. Before it is timed, each rival must give tern's result.
+On a GPU tern runs as `tern train` does there, in bf16 and TF32, and the plain implementation in fp32.
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from measure import Cost, print_table, race
+from plain import PaddedBatch, PlainTeran, plain_loss
+from synthetic import published_teran, random_store, untrained
+
+from tern.data.captions import read_captions
+from tern.data.ragged import Ragged
+from tern.models.scoring import Encoding
+from tern.training.batches import Batch, TrainingBatches
+from tern.training.loss import hinge_loss
+from tern.training.module import batch_loss
+from tern.training.optim import make_optimizer
+
+IMAGES, LOSS_BATCH, SHARED_CAPTIONS = 1000, 128, 5
+
+
+class Bench:
+    def __init__(self, source: Path, scratch: Path, device: torch.device) -> None:
+        self.config, self.scratch, self.device = published_teran(), scratch, device
+        self.on_gpu = device.type == "cuda"
+        self.store = random_store(read_captions(source).head(IMAGES), scratch / "store")
+        self.model = untrained(self.config, self.store.spec).to(device)
+        self.margin = self.config.loss.margin
+
+    def batches(self, **changes: int) -> TrainingBatches:
+        collection, tokenizer = self.store.collection, self.model.text_backbone.tokenizer
+        data = replace(self.config.data, **changes)
+        return TrainingBatches(self.store, collection, tokenizer(collection.captions), tokenizer, data, seed=0)
+
+    def typical_batch(self, **changes: int) -> Batch:
+        """The median batch of an epoch, by how much of its text is padding."""
+        batches = self.batches(**changes)
+        epoch = sorted(batches.stream(range(batches.steps_an_epoch)), key=lambda b: b.texts.padding.mask.float().mean())
+        return epoch[len(epoch) // 2].to(self.device)
+
+    def finished(self, work: Callable[[], object]) -> Callable[[], object]:
+        return (lambda: (work(), torch.cuda.synchronize())) if self.on_gpu else work
+
+    def losses(self) -> dict[str, Callable[[], object]]:
+        """Forward and backward, from random unit vectors."""
+        batch = self.typical_batch(batch_size=LOSS_BATCH)
+        lengths = (batch.texts.lengths - 2, batch.images.features.lengths)
+        leaves = [
+            F.normalize(torch.randn(own.sum(), self.config.model.width, device=self.device)).requires_grad_()
+            for own in lengths
+        ]
+        image_ids = torch.from_numpy(batch.pairs.image_ids).to(self.device)
+
+        def ours() -> tuple[torch.Tensor, ...]:
+            captions, images = (Encoding(tokens.first(), tokens) for tokens in map(Ragged, leaves, lengths))
+            loss = hinge_loss(captions, images, batch.pairs, pooling="MrSw", margin=self.margin).loss
+            return loss, *torch.autograd.grad(loss, leaves)
+
+        def plain() -> tuple[torch.Tensor, ...]:
+            words, regions = map(Ragged, leaves, lengths)
+            loss = plain_loss(regions.padded(), words.padded(), words.padding.mask, image_ids, self.margin)
+            return loss, *torch.autograd.grad(loss, leaves)
+
+        torch.testing.assert_close(ours(), plain(), atol=1e-4, rtol=1e-4)
+        return {"plain": self.finished(plain), "tern": self.finished(ours)}
+
+    def steps(self) -> dict[str, Callable[[], object]]:
+        """Forward, backward, clipping and the update."""
+        model, optim = self.model, self.config.optim
+        batch, shared = self.typical_batch(), self.typical_batch(captions_per_image=SHARED_CAPTIONS)
+        images, image_ids = batch.images, torch.from_numpy(batch.pairs.image_ids).to(self.device)
+        padded = PaddedBatch(
+            images.features.padded().float(),
+            images.boxes.padded(),
+            batch.texts.padded(),
+            batch.texts.padding.mask,
+            image_ids,
+        )
+        rival = PlainTeran(model).to(self.device)
+        optimizer, adam = make_optimizer(model, optim), torch.optim.Adam(rival.parameters(), optim.lr)
+
+        def loss(batch: Batch) -> torch.Tensor:
+            return batch_loss(model, batch, margin=self.margin, hardest=True, chunk_size=None).loss
+
+        def ours(batch: Batch) -> None:
+            torch.set_float32_matmul_precision("high" if self.on_gpu else "highest")
+            optimizer.zero_grad()
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.on_gpu):
+                total = loss(batch)
+            total.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip, foreach=True)
+            optimizer.step()
+
+        def plain() -> None:
+            torch.set_float32_matmul_precision("highest")
+            adam.zero_grad()
+            rival(padded, self.margin).backward()
+            torch.nn.utils.clip_grad_norm_(rival.parameters(), optim.clip)
+            adam.step()
+
+        with torch.no_grad():
+            model.eval()
+            torch.testing.assert_close(loss(batch), rival.eval()(padded, self.margin), atol=0, rtol=1e-3)
+        model.train()
+        rival.train()
+        entrants = {"plain": plain, "tern": lambda: ours(batch), "shared": lambda: ours(shared)}
+        return {name: self.finished(work) for name, work in entrants.items()}
+
+    def loaders(self) -> dict[str, Callable[[], object]]:
+        """Ten batches, each read in one thread from files in the page cache, and ending as fp32 tensors."""
+        store, batches = self.store, self.batches()
+        steps = range(10)
+        for row in np.unique([batches.store_rows(step) for step in steps]):
+            regions = store.region_rows(row[None])
+            np.savez_compressed(self.scratch / f"{row}.npz", feat=store.features[regions].astype(np.float32))
+            np.save(self.scratch / f"{row}.npy", store.boxes[regions])
+
+        def plain(step: int) -> tuple[torch.Tensor, torch.Tensor]:
+            files = [self.scratch / str(row) for row in batches.store_rows(step)]
+            features = torch.stack([torch.from_numpy(np.load(f"{file}.npz")["feat"]) for file in files])
+            return features, torch.stack([torch.from_numpy(np.load(f"{file}.npy")) for file in files])
+
+        def ours(step: int) -> tuple[torch.Tensor, torch.Tensor]:
+            images = batches[step].images
+            return images.features.padded().float(), images.boxes.padded()
+
+        torch.testing.assert_close(ours(0), plain(0))
+        return {"plain": lambda: all(map(plain, steps)), "tern": lambda: all(map(ours, steps))}
+
+
+def compared(label: str, plain: Cost, ours: Cost) -> list[str]:
+    costs = (f"{cost.seconds:.3g} ({cost.core_seconds:.3g})" for cost in (plain, ours))
+    return [label, *costs, f"{plain.seconds / ours.seconds:.2f}x"]
+
+
+def gpu_use(step: Callable[[], object]) -> list[str]:
+    """Utilisation as the driver reports it over five seconds of steps, and the peak of allocated memory."""
+    torch.cuda.reset_peak_memory_stats()
+    start, samples = time.perf_counter(), []
+    while (elapsed := time.perf_counter() - start) < 6:
+        step()
+        samples += [torch.cuda.utilization()] * (elapsed > 1)  # the driver averages over up to a second
+    return [f"{np.mean(samples):.0f}%", f"{torch.cuda.max_memory_allocated() / 2**30:.1f}"]
+
+
+def profile(step: Callable[[], object], on_gpu: bool) -> list[list[str]]:
+    with torch.profiler.profile() as profiler:
+        step()
+    times = {e.key: e.self_device_time_total if on_gpu else e.self_cpu_time_total for e in profiler.key_averages()}
+    ranked = sorted((key for key in times if key.startswith("aten::")), key=times.get, reverse=True)
+    return [[key, f"{times[key] / sum(map(times.get, ranked)):.1%}"] for key in ranked[:10]]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", type=Path, help="any captions, five an image")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--profile", action="store_true", help="also show where tern's steps spend their time")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(arguments.source, Path(scratch), arguments.device)
+        loss, loading = race(bench.losses(), arguments.rounds), race(bench.loaders(), arguments.rounds)
+        steps = bench.steps()
+        step, size = race(steps, arguments.rounds), bench.config.data.batch_size
+        print(f"On {torch.cuda.get_device_name() if bench.on_gpu else f'{torch.get_num_threads()} threads'}\n")
+        rows = [
+            compared(f"loss, batch {LOSS_BATCH}", loss["plain"], loss["tern"]),
+            compared(f"step, the same batch of {size}", step["plain"], step["tern"]),
+            compared(f"step, {size} pairs with {SHARED_CAPTIONS} captions an image", step["plain"], step["shared"]),
+            compared(f"loading {10 * size} images", loading["plain"], loading["tern"]),
+        ]
+        print_table(["", "plain: seconds (core-seconds)", "tern", "ratio"], rows)
+        if bench.on_gpu:
+            uses = [[name, *gpu_use(work)] for name, work in steps.items()]
+            print_table(["step", "utilisation", "peak GB, with both models and optimisers"], uses)
+        for name in ("tern", "shared") if arguments.profile else ():
+            print_table([f"operator in the {name} step", "share"], profile(steps[name], bench.on_gpu))
+
+
+if __name__ == "__main__":
+    main()
