@@ -13,4 +13,4 @@ optim:
   warmup_steps: 10
 trainer:
   devices: 1
-  max_epochs: 6
+  max_epochs: 12

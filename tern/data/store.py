@@ -95,7 +95,7 @@ def read_images(file: Path) -> tuple[CaptionedImage, ...]:
 
 
 def _image(fields: dict[str, Any]) -> CaptionedImage:
-    tuples = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
+    tuples: dict[str, Any] = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
     return CaptionedImage(**fields | tuples)
 
 

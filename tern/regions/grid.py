@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -24,15 +25,18 @@ class GridRegions:
         self.model = getattr(model, "vision_model", model).to(device).eval()
         if self.model.main_input_name != "pixel_values":
             raise TernError(f"{name} is not a vision model. Use siglip2, detr or a vision backbone's name.")
-        self.processor = load_pretrained(AutoImageProcessor, name)
-        *_, height, width = self._prepare([Image.new("RGB", (224, 224))]).shape
-        self.size = (width, height)
+        # Processors crop, each in its own way, and the grid should cover the whole photo. So photos are squeezed
+        # here, to the size and with the colour scaling that the processor gives four plain swatches.
+        swatches = [Image.new("RGB", (224, 224), colour) for colour in ("#000", "#f00", "#0f0", "#00f")]
+        pixels = load_pretrained(AutoImageProcessor, name)(images=swatches, return_tensors="pt").pixel_values
+        height, width = pixels.shape[-2:]
+        colours = pixels[:, :, height // 2, width // 2]
+        self.size, self.black, self.primaries = (width, height), colours[0], (colours[1:] - colours[0]) / 255
 
     @torch.inference_mode()
     def __call__(self, photos: Sequence[Image.Image]) -> list[Regions]:
-        # Squeezed rather than cropped, so that the grid covers the whole photo.
-        squeezed = [photo.resize(self.size, Image.Resampling.BICUBIC) for photo in photos]
-        pixels = self._prepare(squeezed, do_resize=False, do_center_crop=False)
+        squeezed = np.stack([photo.resize(self.size, Image.Resampling.BICUBIC) for photo in photos])
+        pixels = (self.black + torch.from_numpy(squeezed).float() @ self.primaries).permute(0, 3, 1, 2)
         maps = _as_map(self.model(pixel_values=pixels.to(self.model.device)).last_hidden_state).cpu()
         side = min(_CELLS_A_SIDE, maps.shape[-1])
         cells = F.adaptive_avg_pool2d(maps, side).flatten(2).mT
@@ -40,9 +44,6 @@ class GridRegions:
         boxes = (torch.cat([corners, corners + 1], dim=1) / side).numpy()
         wholes = maps.mean((2, 3))
         return [Regions(own.numpy(), boxes, whole.numpy()) for own, whole in zip(cells, wholes, strict=True)]
-
-    def _prepare(self, photos: list[Image.Image], **options: bool) -> Tensor:
-        return self.processor(images=photos, return_tensors="pt", **options).pixel_values
 
 
 def _as_map(states: Tensor) -> Tensor:

@@ -50,6 +50,9 @@ def test_grid_cells_lie_where_their_boxes_say(family, tmp_path):
     changed = np.linalg.norm(after.features - before.features, axis=1).argmax()
     assert after.features.shape == (36, 8)
     np.testing.assert_allclose(after.boxes[changed] * 6, [5, 1, 6, 2], atol=1e-5)
+    own = transformers.AutoModel.from_pretrained(tmp_path)(**processor(plain, return_tensors="pt")).last_hidden_state
+    expected = own[0, 1:].mean(0) if family == "vit" else own[0].mean((1, 2))
+    np.testing.assert_allclose(before.whole, expected.detach(), atol=1e-4)
 
 
 @pytest.mark.hub

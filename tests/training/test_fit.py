@@ -53,10 +53,10 @@ def test_training_learns_and_keeps_its_best_weights(model, train, tern, tmp_path
     data = toy_store(tmp_path / "store", ["train"] * 200 + ["val"] * 30).folder
     train(
         f"model={model}",
-        "data.batch_size=64",
+        "data.batch_size=32",
         "data.captions_per_image=2",
         "trainer.max_epochs=10",
-        "optim.lr=2e-2",
+        "optim.lr=5e-3",
         *UNPERTURBED,
         data=data,
     )
