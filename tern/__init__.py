@@ -10,14 +10,14 @@ from tern.errors import TernError
 
 if TYPE_CHECKING:
     from tern.evaluation.metrics import evaluate
-    from tern.index.search import Index
+    from tern.index.api import Index
     from tern.retriever import load
 
 __version__ = "0.1.0"
 __all__ = ["Index", "TernError", "evaluate", "load"]
 
 # Imported on first use: torch takes seconds to load, and FAISS must stay out of training and evaluation.
-_HOMES = {"Index": "tern.index.search", "evaluate": "tern.evaluation.metrics", "load": "tern.retriever"}
+_HOMES = {"Index": "tern.index.api", "evaluate": "tern.evaluation.metrics", "load": "tern.retriever"}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,7 @@ import glob
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -44,9 +44,12 @@ def replacing_file(target: Path) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
 
 
-def sole_writer(target: Path) -> AbstractContextManager[None]:
+@contextmanager
+def sole_writer(target: Path) -> Iterator[None]:
     """Refuse to go on while another process writes `target`."""
-    return _locked(target.resolve(), wait=False)
+    with _locked(target.resolve(), wait=False):
+        _restore(target.resolve())
+        yield
 
 
 @contextmanager
@@ -57,7 +60,6 @@ def replacing_folder(target: Path, *, resumable: bool = False) -> Iterator[Path]
     """
     target = target.resolve()
     draft, previous = _beside(target, "partial"), _beside(target, "previous")
-    restore_folder(target)
     if not resumable:
         shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(exist_ok=True)
@@ -78,9 +80,15 @@ def replacing_folder(target: Path, *, resumable: bool = False) -> Iterator[Path]
 
 def restore_folder(target: Path) -> None:
     """Put back a folder whose writer was killed between the two renames that replace it."""
-    previous = _beside(target.resolve(), "previous")
-    if not target.exists() and previous.is_dir():
-        previous.rename(target)
+    target = target.resolve()
+    if not target.exists() and _beside(target, "previous").is_dir():
+        with _locked(target, wait=True):  # the writer may only be slow
+            _restore(target)
+
+
+def _restore(target: Path) -> None:
+    if not target.exists() and _beside(target, "previous").is_dir():
+        _beside(target, "previous").rename(target)
 
 
 @contextmanager

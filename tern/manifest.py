@@ -9,7 +9,7 @@ from typing import Any
 
 from tern import __version__
 from tern.errors import TernError
-from tern.files import replacing_folder, restore_folder, sole_writer
+from tern.files import replacing_file, replacing_folder, restore_folder, sole_writer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,8 @@ class FolderFormat:
 
     def write(self, folder: Path, fields: dict[str, Any]) -> None:
         header = {"format": f"tern-{self.kind}", "version": self.version, "tern": __version__}
-        self._path(folder).write_text(json.dumps(header | fields, indent=2) + "\n", encoding="utf-8")
+        with replacing_file(self._path(folder)) as file:
+            file.write_text(json.dumps(header | fields, indent=2) + "\n", encoding="utf-8")
 
     @contextmanager
     def opening(self, folder: Path) -> Iterator[dict[str, Any]]:

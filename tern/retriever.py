@@ -1,6 +1,7 @@
 """A trained model, as Python programs use it."""
 
 import os
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -36,6 +37,7 @@ class Retriever:
 
     def __init__(self, model: DualEncoder) -> None:
         self._model = model
+        self._extracting = threading.Lock()  # extractors keep state between their steps
 
     @torch.no_grad()
     def encode_images(self, photos: Sequence[Photo]) -> Encoding:
@@ -44,7 +46,9 @@ class Retriever:
         parts = []
         for batch in batches_of(list(photos), 8):
             loaded = [as_shown(photo) if isinstance(photo, Image.Image) else load_photo(Path(photo)) for photo in batch]
-            parts.append(self._model.encode_images(ImageBatch.stack(self._extract(loaded)).to(self._model.device)))
+            with self._extracting:
+                regions = self._extract(loaded)
+            parts.append(self._model.encode_images(ImageBatch.stack(regions).to(self._model.device)))
         return Encoding.cat(parts)
 
     @torch.no_grad()

@@ -11,4 +11,5 @@ text_model: google-bert/bert-base-uncased  # any Hugging Face text encoder, by n
 text_layers: 6  # its first so many; null for all
 freeze_text: false  # a frozen one reads each caption once, into the cache
 max_tokens: 128  # longer captions are cut, and counted
+distill: false  # TERAN also trains its single vector to rank as it does, which makes a better shortlist
 drop_last_word: false  # as the authors' TERAN does; set by `tern import`

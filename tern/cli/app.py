@@ -1,6 +1,5 @@
 """The `tern` command. Each subcommand imports what it needs when it runs, so that `--help` answers at once."""
 
-import json
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -10,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from tern import __version__
-from tern.cli.terminal import log, printable, reporting
+from tern.cli.terminal import log, reporting
 from tern.errors import TernError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -166,33 +165,51 @@ def export(
 def index(
     source: Annotated[Path, Argument(help="A folder of photos, a store, or an exported .npz file.")],
     out: Annotated[Path, Option(metavar="INDEX")],
-    model: Run,
+    model: Annotated[Path | None, Option(metavar="RUN", help="A run; an update may leave it out.")] = None,
+    factory: Annotated[str | None, Option(help="A FAISS factory string, in place of the choice by size.")] = None,
+    recall: Annotated[float, Option(help="What an approximate index is tuned to reach.")] = 0.95,
     devices: Devices = None,
 ) -> None:
-    """Make images searchable."""
+    """Make images searchable, or update an index."""
     from tern.cli.ranks import on_devices
-    from tern.index.build import build_index
+    from tern.cli.search import print_index
+    from tern.index.build import IndexOptions, build_index
 
+    options = IndexOptions(factory=factory, recall=recall)
     with on_devices(devices) as device:
-        log.info("Wrote %s: %d images.", out, build_index(source, out, model, device))
+        print_index(out, build_index(source, out, model, options, device))
 
 
 @app.command()
 def search(
     index: Path,
-    text: Annotated[str | None, Argument(help="What to look for.")] = None,
-    image: Annotated[Path | None, Option(metavar="FILE", help="Search by this photo instead.")] = None,
+    texts: Annotated[list[str] | None, Argument(help="What to look for; each in quotes.")] = None,
+    image: Annotated[list[Path] | None, Option(metavar="FILE", help="Search by a photo; may be repeated.")] = None,
+    queries: Annotated[Path | None, Option(metavar="FILE", help="Search by each line of a file.")] = None,
+    captions: Annotated[bool, Option("--captions", help="Find a photo's captions instead of images.")] = False,
     k: Annotated[int, Option("-k", min=1, help="How many results.")] = 10,
     as_json: Annotated[bool, Option("--json", help="Print a list of {id, score, path}.")] = False,
 ) -> None:
     """Find images by a sentence or a photo."""
-    if (text is None) == (image is None):
-        raise TernError("Give either a sentence or --image FILE.")
-    from tern.index.search import Index
+    if sum(map(bool, (texts, image, queries))) != 1:
+        raise TernError("Give either a sentence or --image FILE or --queries FILE.")
+    from tern.cli.search import print_hits, read_queries
+    from tern.index.api import Index
 
-    opened = Index.open(index)
-    hits = opened.search_by_image(image, k) if image else opened.search(text or "", k)
-    if as_json:
-        print(json.dumps([{"id": hit.id, "score": hit.score, "path": hit.path} for hit in hits], indent=2, default=str))
-    else:
-        print("\n".join(f"{hit.score:8.3f}  {printable(str(hit.path or hit.id))}" for hit in hits))
+    asked = read_queries(queries) if queries else texts or image or []
+    results = Index.open(index).search_batch(asked, k, captions=captions)
+    print_hits(asked, results, as_json=as_json, batched=bool(queries) or len(asked) > 1)
+
+
+@app.command()
+def serve(
+    index: Path,
+    port: Annotated[int, Option(min=0, max=65535)] = 8000,
+    host: Annotated[
+        str, Option(help="The address to listen on. There is no login, so widen it with care.")
+    ] = "127.0.0.1",
+) -> None:
+    """Search an index from the browser, or over HTTP."""
+    from tern.web.server import serve
+
+    serve(index, host, port)

@@ -1,5 +1,6 @@
-"""`.npy` files that grow a few rows at a time."""
+"""`.npy` files that are written and read a few rows at a time."""
 
+import mmap
 import os
 from pathlib import Path
 
@@ -49,3 +50,18 @@ class ArrayWriter:
         shape = (self.rows, *self.row_shape)
         header = {"descr": npy.dtype_to_descr(self.dtype), "fortran_order": False, "shape": shape}
         npy.write_array_header_1_0(self._stream, header)
+
+
+def map_array(path: Path) -> np.ndarray:
+    """A read-only view of a `.npy` file, whose rows are read when they are used."""
+    return np.asarray(np.load(path, mmap_mode="r"))
+
+
+def release_pages(*arrays: np.ndarray | None) -> None:
+    """Drop what has been read of mapped arrays from this process, so that a pass over a large file stays small."""
+    for array in arrays:
+        owner: object = array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            owner.madvise(mmap.MADV_DONTNEED)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tern.data.arrays import map_array
 from tern.data.collection import CaptionedImage, Collection
 from tern.errors import TernError
 from tern.manifest import FolderFormat
@@ -37,7 +38,7 @@ class Store:
         with STORE.opening(folder) as manifest:
             self.spec = FeatureSpec(**manifest["features"])
             self.collection = Collection(
-                images=read_images(folder / "images.jsonl"),
+                images=_read_images(folder / "images.jsonl"),
                 photo_folder=locate_folder(manifest["photo_folder"], folder),
             )
             self.counts = np.load(folder / "counts.npy")
@@ -69,10 +70,10 @@ class Store:
                 )
 
     def _map(self, name: str, shape: tuple[int, int]) -> np.ndarray:
-        array = np.load(self.folder / f"{name}.npy", mmap_mode="r")
+        array = map_array(self.folder / f"{name}.npy")
         if array.shape != shape:
             raise ValueError(f"{name}.npy has shape {array.shape}, not {shape}")
-        return np.asarray(array)
+        return array
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -89,7 +90,7 @@ def write_images(file: Path, images: Iterable[CaptionedImage]) -> None:
         stream.writelines(json.dumps(asdict(image)) + "\n" for image in images)
 
 
-def read_images(file: Path) -> tuple[CaptionedImage, ...]:
+def _read_images(file: Path) -> tuple[CaptionedImage, ...]:
     with file.open(encoding="utf-8") as stream:
         return tuple(json.loads(line, object_hook=_image) for line in stream)
 

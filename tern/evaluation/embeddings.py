@@ -1,10 +1,15 @@
 """`embeddings.npz`: any model's single vectors for a collection's images and captions."""
 
 import zipfile
+import zlib
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
+from numpy.lib import format as npy
 
 from tern.data.collection import Collection
 from tern.errors import TernError, abridge
@@ -22,83 +27,114 @@ def write_embeddings(
         np.savez(stream, images=images, captions=captions, model_sha256=model_hash, allow_pickle=False, **ids)
 
 
-def read_image_vectors(file: Path) -> tuple[list[str], np.ndarray, str | None]:
-    """The images' ids (else their row numbers), unit vectors [images, width], and the hash of the model if given."""
-    arrays = _read(file)
-    count = len(_vectors(file, arrays, "image"))
-    ids = _ids(file, arrays.get("image_ids", np.arange(count)), "image", count)
-    made_by = str(arrays["model_sha256"]) if "model_sha256" in arrays else None
-    return ids, _unit(_aligned(file, arrays, "image", ids, ids)).astype(np.float32), made_by
+class EmbeddingsFile:
+    """Reads the vectors of one `kind`, "image" or "caption", a block at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._archive() as archive:
+            self._names = {name.removesuffix(".npy") for name in archive.namelist()}
+        self.model_hash = str(self._array("model_sha256")) if "model_sha256" in self._names else None
+
+    def holds(self, kind: str) -> bool:
+        return f"{kind}s" in self._names
+
+    def shape(self, kind: str) -> tuple[int, ...]:
+        with self._vectors(kind) as (_, shape, _, _):
+            return shape
+
+    def ids(self, kind: str) -> list[str] | None:
+        if f"{kind}_ids" not in self._names:
+            return None
+        array, count = self._array(f"{kind}_ids"), self.shape(kind)[0]
+        if array.shape != (count,):
+            raise TernError(f"{self.path} has {count:,} {kind}s but `{kind}_ids` of shape {array.shape}.")
+        ids: list[str] = array.astype(str).tolist()
+        if repeated := [item for item, times in Counter(ids).items() if times > 1]:
+            raise TernError(
+                f"`{kind}_ids` in {self.path} repeats {abridge(repeated)}. Give each {kind} its own id, once."
+            )
+        return ids
+
+    def unit_blocks(self, kind: str, ids: list[str] | None = None) -> Iterator[tuple[list[str], np.ndarray]]:
+        """Ids with their vectors, [rows, width] in fp64 and of unit length. The ids default to the file's, or else
+        to row numbers."""
+        ids = ids or self.ids(kind) or [str(row) for row in range(self.shape(kind)[0])]
+        with self._vectors(kind) as (stream, (count, width), by_columns, dtype):
+            whole = self._array(f"{kind}s") if by_columns else None
+            for start in range(0, count, _ROWS_AT_ONCE):
+                own = ids[start : start + _ROWS_AT_ONCE]
+                if whole is None:
+                    block = np.frombuffer(stream.read(len(own) * width * dtype.itemsize), dtype).reshape(
+                        len(own), width
+                    )
+                else:
+                    block = whole[start : start + _ROWS_AT_ONCE]
+                block = block.astype(np.float64)
+                lengths = np.linalg.norm(block, axis=1, keepdims=True)
+                if (broken := np.flatnonzero(~np.isfinite(lengths) | (lengths == 0))).size:
+                    raise TernError(
+                        f"In {self.path}, the vector of {kind} {own[broken[0]]} is all zero, NaN or infinite."
+                    )
+                yield own, block / lengths
+
+    @contextmanager
+    def _archive(self) -> Iterator[zipfile.ZipFile]:
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                yield archive
+        except TernError:
+            raise
+        except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, KeyError) as error:
+            raise TernError(
+                f"{self.path} is not a readable .npz file ({error}). Save plain arrays with numpy.savez."
+            ) from error
+
+    def _array(self, name: str) -> np.ndarray:
+        with self._archive() as archive, archive.open(f"{name}.npy") as stream:
+            return npy.read_array(stream, allow_pickle=False)
+
+    @contextmanager
+    def _vectors(self, kind: str) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype]]:
+        """The stream at the first value, the shape, whether values go by columns, and their type."""
+        refusal = TernError(f"{self.path} needs an array `{kind}s` of numbers, with shape [{kind}s, width].")
+        if not self.holds(kind):
+            raise refusal
+        with self._archive() as archive, archive.open(f"{kind}s.npy") as stream:
+            read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+            shape, by_columns, dtype = read_header(stream)
+            if len(shape) != 2 or 0 in shape or dtype.kind not in "fiu":
+                raise refusal
+            yield stream, shape, by_columns, dtype
 
 
-def score_embeddings(file: Path, split: Collection, evaluated: Collection) -> np.ndarray:
+def score_embeddings(path: Path, split: Collection, evaluated: Collection) -> np.ndarray:
     """[captions, images]: the cosines for `evaluated`, which is `split` or a protocol's part of it."""
-    arrays = _read(file)
-    images = _aligned(file, arrays, "image", evaluated.image_ids, split.image_ids)
-    captions = _aligned(file, arrays, "caption", evaluated.caption_ids, split.caption_ids)
+    file = EmbeddingsFile(path)
+    images = _aligned(file, "image", evaluated.image_ids, split.image_ids)
+    captions = _aligned(file, "caption", evaluated.caption_ids, split.caption_ids)
     if images.shape[1] != captions.shape[1]:
-        raise TernError(f"In {file}, images have width {images.shape[1]} but captions {captions.shape[1]}.")
+        raise TernError(f"In {path}, images have width {images.shape[1]} but captions {captions.shape[1]}.")
     # Summed in fp64, so that equal vectors get equal scores wherever they fall in a matrix product.
-    unit_images = _unit(images)
     scores = np.empty((len(captions), len(images)), dtype=np.float32)
     for start in range(0, len(captions), _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        scores[rows] = _unit(captions[rows]) @ unit_images.T
+        scores[start : start + _ROWS_AT_ONCE] = captions[start : start + _ROWS_AT_ONCE] @ images.T
     return scores
 
 
-def _read(file: Path) -> dict[str, np.ndarray]:
-    try:
-        with file.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
-            names = ("images", "captions", "image_ids", "caption_ids", "model_sha256")
-            return {name: archive[name] for name in names if name in archive}
-    except (zipfile.BadZipFile, ValueError, EOFError) as error:
-        raise TernError(
-            f"{file} is not a readable .npz file ({error}). Save plain arrays of numbers or text with numpy.savez."
-        ) from error
-
-
-def _aligned(
-    file: Path, arrays: dict[str, np.ndarray], kind: str, wanted: list[str], in_split: list[str]
-) -> np.ndarray:
+def _aligned(file: EmbeddingsFile, kind: str, wanted: list[str], in_split: list[str]) -> np.ndarray:
     """[wanted, width]: matched by the file's ids, or else by its order."""
-    vectors = _vectors(file, arrays, kind)
-    if f"{kind}_ids" in arrays:
-        ids = _ids(file, arrays[f"{kind}_ids"], kind, len(vectors))
-    elif len(vectors) in (len(wanted), len(in_split)):
-        ids = wanted if len(vectors) == len(wanted) else in_split
-    else:
+    (count, width), ids = file.shape(kind), file.ids(kind)
+    if ids is None and count not in (len(wanted), len(in_split)):
         raise TernError(
-            f"{file} has {len(vectors):,} {kind}s, but the split has {len(wanted):,}. "
+            f"{file.path} has {count:,} {kind}s, but the split has {len(wanted):,}. "
             f"Choose the right split, or add `{kind}_ids` to the file."
         )
-    if ids != wanted:
-        rows = {item: row for row, item in enumerate(ids)}
-        if missing := [item for item in wanted if item not in rows]:
-            raise TernError(f"`{kind}_ids` in {file} lacks {len(missing):,} of the split's: {abridge(missing)}.")
-        vectors = vectors[[rows[item] for item in wanted]]
-    broken = np.flatnonzero(~(np.isfinite(vectors).all(axis=1) & vectors.any(axis=1)))
-    if broken.size:
-        raise TernError(f"In {file}, the vector of {kind} {wanted[broken[0]]} is all zero, NaN or infinite.")
+    ids = ids or (wanted if count == len(wanted) else in_split)
+    places = {item: place for place, item in enumerate(wanted)}
+    if missing := sorted(places.keys() - ids, key=places.__getitem__):
+        raise TernError(f"`{kind}_ids` in {file.path} lacks {len(missing):,} of the split's: {abridge(missing)}.")
+    vectors = np.empty((len(wanted), width))
+    for own, block in file.unit_blocks(kind, ids):
+        vectors[[places[item] for item in own if item in places]] = block[[item in places for item in own]]
     return vectors
-
-
-def _vectors(file: Path, arrays: dict[str, np.ndarray], kind: str) -> np.ndarray:
-    vectors = arrays.get(f"{kind}s")
-    if vectors is None or vectors.ndim != 2 or not vectors.size or vectors.dtype.kind not in "fiu":
-        raise TernError(f"{file} needs an array `{kind}s` of numbers, with shape [{kind}s, width].")
-    return vectors
-
-
-def _ids(file: Path, array: np.ndarray, kind: str, count: int) -> list[str]:
-    if array.shape != (count,):
-        raise TernError(f"{file} has {count:,} {kind}s but `{kind}_ids` of shape {array.shape}.")
-    ids: list[str] = array.astype(str).tolist()
-    if repeated := [item for item, times in Counter(ids).items() if times > 1]:
-        raise TernError(f"`{kind}_ids` in {file} repeats {abridge(repeated)}. Give each {kind} its own id, once.")
-    return ids
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    vectors = vectors.astype(np.float64)
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)

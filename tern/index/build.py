@@ -1,128 +1,190 @@
-"""Writes an index. See docs/formats.md."""
+"""Writes or updates an index. See docs/formats.md.
+
+Each build writes a new generation beside the current one, and then points `index.json` at it. So a reader sees
+one generation or the other, and the rows of a build that died can still be reused.
+"""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from tern.data.arrays import ArrayWriter
-from tern.data.batches import ImageBatch
-from tern.data.collection import CaptionedImage, Collection
-from tern.data.photos import photo_collection
-from tern.data.regions import Regions, Unreadable
-from tern.data.store import STORE, Store, record_folder, write_images
-from tern.distributed import batches_of, from_leader, sharded_map
-from tern.errors import TernError, abridge
-from tern.evaluation.embeddings import read_image_vectors
-from tern.index.shortlist import Shortlist, shortlist_vectors
+from tern.data.store import record_folder
+from tern.distributed import from_leader
+from tern.errors import TernError
+from tern.files import flush_to_disk, replacing_folder, sole_writer
+from tern.index.gallery import Entries, Gallery, GalleryWriter
+from tern.index.sentences import stock_sentences
+from tern.index.shortlist import default_factory, empty_index, filled_index, write_index
+from tern.index.sources import Source, for_search, open_source
+from tern.index.tuning import tune
 from tern.manifest import FolderFormat
 from tern.models.dual_encoder import DualEncoder
-from tern.models.inference import encode_store
 from tern.models.run import describe_model, load_model, model_identity, save_weights
-from tern.models.scoring import Encoding
-from tern.progress import progress
-from tern.regions.extractor import PhotoSource
-from tern.retriever import photo_extractor
 
 log = logging.getLogger(__name__)
 
 INDEX = FolderFormat(kind="index", version=1, made_by="`tern index`")
+TERAN_SHORTLIST, TERN_SHORTLIST = 100, 10
+_TUNING_QUERIES = 1000
+_SECONDS_BETWEEN_COMMITS = 30.0
 
-Encoded = Iterator[tuple[Sequence[CaptionedImage], Encoding]]
+
+@dataclass(frozen=True, kw_only=True)
+class IndexOptions:
+    factory: str | None = None  # a FAISS factory string; chosen by size if None
+    recall: float = 0.95
+
+    def __post_init__(self) -> None:
+        if not 0 < self.recall <= 1:
+            raise TernError(f"recall must be above 0 and at most 1; got {self.recall!r}.")
 
 
-def build_index(source: Path, out: Path, run: Path, device: torch.device) -> int:
-    """Index a folder of photos, a store or exported embeddings. Returns how many images it holds."""
+def shortlist_length(model: DualEncoder) -> int:
+    """How many candidates a search takes from FAISS at least, and so the depth at which recall is measured."""
+    return TERAN_SHORTLIST if model.config.aligns else TERN_SHORTLIST
+
+
+def build_index(path: Path, out: Path, run: Path | None, options: IndexOptions, device: torch.device) -> dict[str, Any]:
+    """Index photos, a store or exported embeddings, and return the manifest. `run` defaults to the index's own."""
+    if run is None and not INDEX.holds(out):
+        raise TernError("A new index needs a model. Give --model RUN.")
+    run = run or out / "model"
     model, identity = load_model(run, device), model_identity(run)
-    photo_folder, encoded = _encode(source, model, identity["sha256"])
+    return write_generation(open_source(path, model, identity["sha256"]), out, model, identity, options)
+
+
+def write_generation(
+    source: Source, out: Path, model: DualEncoder, identity: dict[str, str], options: IndexOptions
+) -> dict[str, Any]:
+    empty_index(options.factory or "Flat", model.config.width)  # a misspelt factory should not cost the encoding
     with ExitStack() as stack:
-        draft = _Draft(stack, model)
-        from_leader(partial(draft.open, out))
-        for images, encoding in encoded:
-            from_leader(partial(draft.add, images, encoding))
-        return from_leader(partial(draft.finish, photo_folder, identity))
-
-
-def _encode(source: Path, model: DualEncoder, model_hash: str) -> tuple[Path | None, Encoded]:
-    if not source.exists():
-        raise TernError(f"{source} does not exist. Give a folder of photos, a store or an exported .npz file.")
-    if source.is_file():
-        return None, _from_embeddings(source, model, model_hash)
-    if STORE.holds(source):
-        store = Store(source)
-        return store.collection.photo_folder, _from_store(store, model)
-    return source, _from_photos(photo_collection(source), model)
-
-
-def _from_store(store: Store, model: DualEncoder) -> Encoded:
-    done = 0
-    for encoding in encode_store(model, store, store.collection):
-        yield store.collection.images[done : done + len(encoding)], encoding
-        done += len(encoding)
-
-
-def _from_embeddings(file: Path, model: DualEncoder, model_hash: str) -> Encoded:
-    if model.config.aligns:
-        raise TernError(f"TERAN searches by regions, which {file} does not hold. Index the store or the photos.")
-    ids, vectors, made_by = read_image_vectors(file)
-    if vectors.shape[1] != model.config.width:
-        raise TernError(f"{file} has vectors of width {vectors.shape[1]}, but the model's have {model.config.width}.")
-    if made_by not in (None, model_hash):
-        raise TernError(f"{file} was exported by the model {made_by:.12}, not by this one, {model_hash:.12}.")
-    yield [CaptionedImage(id=image_id) for image_id in ids], Encoding(torch.from_numpy(vectors))
-
-
-def _from_photos(photos: Collection, model: DualEncoder) -> Encoded:
-    source, skipped = PhotoSource(photos, photo_extractor(model), model.device), []
-    batches = batches_of(photos.images, 8)
-    with progress("Indexing", len(photos)) as advance:
-        for images, results in zip(batches, sharded_map(source.read, batches), strict=True):
-            skipped += [result.reason.rstrip(".") for result in results if isinstance(result, Unreadable)]
-            read = {image: found for image, found in zip(images, results, strict=True) if isinstance(found, Regions)}
-            if read:
-                with torch.no_grad():
-                    encoding = model.encode_images(ImageBatch.stack(list(read.values())).to(model.device))
-                yield list(read), encoding.to(torch.device("cpu"))
-            advance(len(images))
-    if len(skipped) == len(photos):
-        raise TernError(f"None of the photos could be read: {abridge(skipped)}.")
-    for reason in skipped:
-        log.warning("Skipped: %s.", reason)
+        draft = _Draft(stack, out, model)
+        from_leader(partial(draft.open, identity))
+        for entries in source.images(draft.earlier):
+            draft.add("images", entries)
+        for entries in source.captions():
+            draft.add("captions", entries)
+        return from_leader(partial(draft.finish, source.photo_folder, options))
 
 
 class _Draft:
-    """An index that is not finished yet."""
+    """A generation that is not finished yet. It is opened on the first rank alone."""
 
-    def __init__(self, stack: ExitStack, model: DualEncoder) -> None:
-        self.stack, self.model = stack, model
-        self.images: list[CaptionedImage] = []
-        self.shortlist = Shortlist.empty(model.config.width)
+    def __init__(self, stack: ExitStack, out: Path, model: DualEncoder) -> None:
+        self.stack, self.out, self.model = stack, out, model
+        self.folder: Path | None = None
+        self.earlier: list[Gallery] = []
+        self.writers: dict[str, GalleryWriter] = {}
+        self.last_commit = time.monotonic()
 
-    def open(self, out: Path) -> None:
-        self.folder = self.stack.enter_context(INDEX.replacing(out))
-        if self.model.config.aligns:
-            regions = ArrayWriter(self.folder / "regions.npy", np.float16, (self.model.config.width,))
-            self.regions = self.stack.enter_context(regions)
-            self.counts = self.stack.enter_context(ArrayWriter(self.folder / "counts.npy", np.int64))
+    def open(self, identity: dict[str, str]) -> None:
+        self.stack.enter_context(sole_writer(self.out))
+        INDEX.check_replaceable(self.out)
+        self.identity = self._adopt(identity)
+        self.files = self.stack.enter_context(ExitStack())
+        generations = self._generations()
+        for number in generations:
+            with suppress(OSError, ValueError, EOFError, IndexError):  # a build that died before it saved a row
+                self.earlier.append(self._gallery(self.out / f"generation-{number}", "images"))
+        self.number = max(generations, default=0) + 1
+        self.folder = self.out / f"generation-{self.number}"
 
-    def add(self, images: Sequence[CaptionedImage], encoding: Encoding) -> None:
-        self.images += images
-        self.shortlist.add(shortlist_vectors(encoding))
-        if encoding.tokens is not None:
-            self.regions.append(encoding.tokens.values.numpy())
-            self.counts.append(encoding.tokens.lengths)
+    def add(self, side: str, entries: Entries) -> None:
+        if self.folder is None:
+            return
+        if not entries.encoding.vectors.isfinite().all():
+            raise TernError(f"The model gives vectors that are not finite, near {entries.items[0].id}.")
+        if side not in self.writers:
+            self.writers[side] = GalleryWriter(self.folder / side, self.files)
+        self.writers[side].add(entries)
+        if time.monotonic() - self.last_commit > _SECONDS_BETWEEN_COMMITS:
+            self.writers[side].commit()
+            self.last_commit = time.monotonic()
 
-    def finish(self, photo_folder: Path | None, identity: dict[str, str]) -> int:
-        self.shortlist.write(self.folder / "shortlist.faiss")
-        write_images(self.folder / "images.jsonl", self.images)
-        # Its own copy of the model, so that training on, or moving the run, cannot change what a query means.
-        describe_model(self.folder / "model", self.model, {"copied_from": identity})
-        save_weights(self.folder / "model", self.model)
-        photos = record_folder(photo_folder, self.folder)
-        INDEX.write(self.folder, {"images": len(self.images), "model": identity, "photo_folder": photos})
-        self.stack.close()
-        return len(self.images)
+    def finish(self, photo_folder: Path | None, options: IndexOptions) -> dict[str, Any]:
+        assert self.folder is not None
+        for writer in self.writers.values():
+            writer.commit()
+        self.files.close()
+        self.earlier.clear()
+        galleries = {side: self._gallery(self.folder, side) for side in self.writers}
+        manifest = {"generation": self.number, "model": self.identity}
+        manifest["photo_folder"] = record_folder(photo_folder, self.out)
+        for side, gallery in galleries.items():
+            queries = partial(self._queries, side, galleries)
+            manifest[side] = self._write_shortlist(self.folder / side, gallery.vectors, queries, options)
+        INDEX.write(self.out, manifest)
+        self.folder = None
+        for number in set(self._generations()) - {self.number}:
+            shutil.rmtree(self.out / f"generation-{number}", ignore_errors=True)  # Windows keeps what is open
+        return manifest
+
+    def _adopt(self, identity: dict[str, str]) -> dict[str, str]:
+        """Begin the folder with its own copy of the model, so that training on cannot change what a query means."""
+        if INDEX.holds(self.out):
+            with INDEX.opening(self.out) as manifest:
+                own = manifest["model"]
+                if identity["sha256"] in (own["sha256"], model_identity(self.out / "model")["sha256"]):
+                    return own
+                if manifest["generation"] is not None:
+                    raise TernError(
+                        f"{self.out} was built with the model {own['path']} ({own['sha256']:.12}), not with "
+                        f"{identity['path']} ({identity['sha256']:.12}). Leave out --model, or choose a new folder."
+                    )
+        with replacing_folder(self.out) as folder:
+            describe_model(folder / "model", self.model, {"copied_from": identity})
+            save_weights(folder / "model", self.model)
+            INDEX.write(folder, {"generation": None, "model": identity})
+        self.stack.push(self._discard_if_refused)
+        return identity
+
+    def _discard_if_refused(self, failure: type[BaseException] | None, *_: object) -> None:
+        """Bad input that was refused before any row was written leaves no empty index behind."""
+        if failure is TernError and not self._generations():
+            shutil.rmtree(self.out)
+
+    def _generations(self) -> list[int]:
+        return sorted(int(folder.name.partition("-")[2]) for folder in self.out.glob("generation-[0-9]*"))
+
+    def _gallery(self, generation: Path, side: str) -> Gallery:
+        return Gallery(generation / side, has_tokens=self.model.config.aligns)
+
+    @torch.no_grad()
+    def _queries(self, side: str, galleries: dict[str, Gallery]) -> tuple[str, np.ndarray]:
+        """What kind of queries this side will get, and a sample of them, [queries, width]."""
+        other = "captions" if side == "images" else "images"
+        if other in galleries:
+            vectors = galleries[other].vectors
+            rows = np.random.default_rng(0).choice(len(vectors), min(len(vectors), _TUNING_QUERIES), replace=False)
+            return other, vectors[rows].astype(np.float32)
+        ids = self.model.text_backbone.tokenizer(stock_sentences(_TUNING_QUERIES)).to(self.model.device)
+        return "stock sentences", for_search(self.model.encode_texts(ids), self.model).vectors.numpy()
+
+    def _write_shortlist(
+        self, folder: Path, vectors: np.ndarray, queries: Callable[[], tuple[str, np.ndarray]], options: IndexOptions
+    ) -> dict[str, Any]:
+        factory = options.factory or default_factory(*vectors.shape)
+        index, facts = filled_index(factory, vectors), {"count": len(vectors), "factory": factory}
+        if factory != "Flat":
+            (kind, sample), depth = queries(), shortlist_length(self.model)
+            tuning = tune(index, vectors, sample, depth, options.recall)
+            facts |= asdict(tuning) | {"depth": depth, "queries": kind}
+            if tuning.recall < options.recall:
+                log.warning(
+                    "The %s' shortlist reaches a recall of %.3f, short of %g.",
+                    folder.name,
+                    tuning.recall,
+                    options.recall,
+                )
+        write_index(index, folder / "shortlist.faiss")
+        flush_to_disk(folder / "shortlist.faiss")
+        return facts

@@ -1,85 +1,174 @@
-"""An open index."""
+"""Searches one generation of an index: a shortlist from FAISS, then the model's own scores."""
 
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
-from tern.data.collection import Collection
 from tern.data.ragged import Ragged
-from tern.data.store import locate_folder, read_images
+from tern.data.store import locate_folder
 from tern.devices import default_device
 from tern.errors import TernError, check_at_least
-from tern.index.build import INDEX, build_index
-from tern.index.shortlist import Shortlist, shortlist_vectors
+from tern.index.build import INDEX, shortlist_length
+from tern.index.gallery import Gallery, Item
+from tern.index.shortlist import Shortlist
+from tern.index.sources import for_search
+from tern.models.dual_encoder import DualEncoder
 from tern.models.run import load_model
 from tern.models.scoring import Encoding, score_all
-from tern.retriever import Photo, Retriever
+from tern.retriever import Retriever
 
-PathLike = str | os.PathLike[str]
-
-_RESCORED = 1000  # the length of TERAN's shortlist
+Query = str | Path | Image.Image
 
 
 @dataclass(frozen=True)
 class Hit:
     id: str
     score: float
-    path: Path | None  # None where the index was not told where the photos are
+    path: Path | None  # the photo, or a caption's photo; None where the index does not know it
+    caption: str | None = None  # the text, where captions were searched
 
 
-class Index:
-    """Images that can be searched by a sentence or by a photo. Make one with `Index.build` or `Index.open`."""
+@dataclass(frozen=True)
+class WordMatch:
+    word: str
+    box: tuple[float, ...]  # x1, y1, x2, y2 of the word's best region, as fractions of the photo
+    cosine: float
 
-    def __init__(self, folder: Path) -> None:
-        with INDEX.opening(folder) as manifest:
-            photo_folder = locate_folder(manifest["photo_folder"], folder)
-            self._collection = Collection(images=read_images(folder / "images.jsonl"), photo_folder=photo_folder)
-            self._shortlist = Shortlist.read(folder / "shortlist.faiss")
-            if not len(self._collection) == len(self._shortlist) == manifest["images"]:
-                raise ValueError(f"it should hold {manifest['images']} images")
-            model = load_model(folder / "model", default_device())
-            self._retriever, self._pooling, self._regions = Retriever(model), model.config.pooling, None
-            if model.config.aligns:
-                regions = torch.from_numpy(np.load(folder / "regions.npy", mmap_mode="c"))
-                self._regions = Ragged(regions, np.load(folder / "counts.npy"))
 
-    @classmethod
-    def build(cls, source: PathLike, out: PathLike, *, model: PathLike) -> "Index":
-        """Index a folder of photos, a store or an exported `.npz` file with a run, into the folder `out`."""
-        build_index(Path(source), Path(out), Path(model), default_device())
-        return cls.open(out)
+class Searcher:
+    """Keeps answering from its generation while the index is updated. Threads may share it."""
 
-    @classmethod
-    def open(cls, folder: PathLike) -> "Index":
-        return cls(Path(folder))
+    def __init__(self, folder: Path, earlier: "Searcher | None" = None) -> None:
+        self.folder = folder
+        while not self._open(earlier):
+            pass  # an update removed the generation while it was being opened, so there is a newer one
+
+    def refreshed(self) -> "Searcher":
+        """Itself, or a searcher of the newer generation."""
+        return self if self._is_current() else Searcher(self.folder, self)
 
     def __len__(self) -> int:
-        return len(self._collection)
+        return len(self.galleries["images"])
 
-    def search(self, text: str, k: int = 10) -> list[Hit]:
-        """The `k` images that best match a sentence, best first."""
-        return self._nearest(self._retriever.encode_texts([text]), self._pooling, k)
+    def encode(self, queries: Sequence[Query]) -> Encoding:
+        """Texts, or photos; not a mixture."""
+        texts = [query for query in queries if isinstance(query, str)]
+        if texts and len(texts) < len(queries):
+            raise TernError("A batch holds texts or photos, not both.")
+        encoding = self.retriever.encode_texts(texts) if texts else self.retriever.encode_images(queries)
+        return for_search(encoding, self.model)
 
-    def search_by_image(self, photo: Photo, k: int = 10) -> list[Hit]:
-        """The `k` images most like a photo. In TERAN, the photo's regions take the place of words."""
-        return self._nearest(self._retriever.encode_images([photo]), "MrAVGw", k)
+    def search(self, queries: Sequence[Query], k: int, *, captions: bool = False) -> list[list[Hit]]:
+        by_text = bool(queries) and isinstance(queries[0], str)
+        if by_text and captions:
+            raise TernError("Captions are searched by a photo, not by a text.")
+        self._check_side(captions)
+        return self.nearest(self.encode(queries), k, by_text=by_text, captions=captions)
 
-    def _nearest(self, query: Encoding, pooling: str, k: int) -> list[Hit]:
+    def similar(self, image_id: str, k: int, *, captions: bool = False) -> list[Hit]:
+        """Search by an image that is in the index, without reading its photo. It is left out of its own results."""
+        self._check_side(captions)
         check_at_least("k", k, 1)
-        query = query.to(torch.device("cpu"))
-        (vector,) = shortlist_vectors(query)
-        if not np.isfinite(vector).all():
+        (hits,) = self.nearest(self._stored(image_id), k + 1, by_text=False, captions=captions)
+        return [hit for hit in hits if captions or hit.id != image_id][:k]
+
+    def nearest(self, queries: Encoding, k: int, *, by_text: bool, captions: bool = False) -> list[list[Hit]]:
+        check_at_least("k", k, 1)
+        vectors = queries.vectors.numpy()
+        if not np.isfinite(vectors).all():
             raise TernError("The query's vector is not finite. The model's weights may be damaged.")
-        rows, scores = self._shortlist.nearest(vector, k if self._regions is None else max(k, _RESCORED))
-        if self._regions is not None:
-            regions = self._regions[rows]
-            scores = score_all(query, Encoding(regions.first(), regions), pooling)[0].numpy()
-        best = np.lexsort((rows, -scores))[:k]
-        images = [self._collection.images[row] for row in rows[best]]
-        return [
-            Hit(image.id, float(score), self._collection.photo(image))
-            for image, score in zip(images, scores[best], strict=True)
-        ]
+        side = "captions" if captions else "images"
+        gallery, pooling, results = self.galleries[side], self.model.config.pooling, []
+        if self.model.config.aligns and not (by_text or captions):
+            pooling = "MrAVGw"  # the query's regions take the place of words
+        # In step with k, so that the last results are as reliable as the tenth is.
+        length = max(k, shortlist_length(self.model) * max(k, 10) // 10)
+        for place, rows in enumerate(self.shortlists[side].nearest(vectors, length)):
+            if not len(rows):
+                results.append([])
+                continue
+            pair = queries[place : place + 1], gallery.encoding(rows)
+            scores = score_all(*(pair[::-1] if captions else pair), pooling).flatten().numpy()
+            best = np.lexsort((rows, -scores))[:k]
+            items = gallery.items(rows[best])
+            results.append(
+                [
+                    Hit(item.id, float(score), self._path(item), item.text)
+                    for item, score in zip(items, scores[best], strict=True)
+                ]
+            )
+        return results
+
+    def word_matches(self, text: str, image_ids: Sequence[str]) -> list[list[WordMatch]]:
+        """For each image, the region that each word of the text matched. Empty for TERN, or without boxes."""
+        gallery, pieces = self.galleries["images"], self.encode([text]).tokens
+        if pieces is None or not gallery.has_boxes:
+            return [[] for _ in image_ids]
+        words, lengths = self.model.text_backbone.tokenizer.words(text, len(pieces.values))
+        vectors = (Ragged(pieces.values, lengths).sum() / torch.from_numpy(lengths)[:, None]).numpy()
+        matches = []
+        for image_id in image_ids:
+            entries = gallery.entries(self._row(image_id))
+            assert entries.encoding.tokens is not None and entries.boxes is not None
+            cosines = vectors @ entries.encoding.tokens.values.numpy().T  # [words, regions]
+            best = zip(words, entries.boxes[cosines.argmax(1)].tolist(), cosines.max(1).tolist(), strict=True)
+            matches.append([WordMatch(word, tuple(box), cosine) for word, box, cosine in best])
+        return matches
+
+    def photo(self, image_id: str) -> Path | None:
+        """The file of an indexed image; None for any other id, or where the index knows no file."""
+        row = self.galleries["images"].find(image_id)
+        return None if row is None else self._path(*self.galleries["images"].items(np.array([row])))
+
+    def _open(self, earlier: "Searcher | None") -> bool:
+        with INDEX.opening(self.folder) as manifest:
+            self.manifest: dict[str, Any] = manifest
+            if manifest["generation"] is None:
+                raise TernError(f"{self.folder} is not finished. Run `tern index` again; it continues.")
+            if earlier is not None and earlier.manifest["model"] == manifest["model"]:
+                self.model: DualEncoder = earlier.model
+                self.retriever: Retriever = earlier.retriever
+            else:
+                self.model = load_model(self.folder / "model", default_device())
+                self.retriever = Retriever(self.model)
+            self.photo_folder = locate_folder(manifest["photo_folder"], self.folder)
+            generation = self.folder / f"generation-{manifest['generation']}"
+            sides = [side for side in ("images", "captions") if side in manifest]
+            try:
+                self.galleries = {s: Gallery(generation / s, has_tokens=self.model.config.aligns) for s in sides}
+                self.shortlists = {side: Shortlist(generation / side / "shortlist.faiss") for side in sides}
+            except FileNotFoundError:
+                if self._is_current():
+                    raise
+                return False
+            if any(not len(self.galleries[s]) == len(self.shortlists[s]) == manifest[s]["count"] for s in sides):
+                raise ValueError("its files disagree on how many rows there are")
+            return self._is_current()
+
+    def _is_current(self) -> bool:
+        with INDEX.opening(self.folder) as manifest:
+            return manifest == self.manifest
+
+    def _check_side(self, captions: bool) -> None:
+        if captions and "captions" not in self.galleries:
+            raise TernError(f"{self.folder} holds no captions. Index a store to search them.")
+
+    def _row(self, image_id: str) -> np.ndarray:
+        if (row := self.galleries["images"].find(image_id)) is None:
+            raise NotIndexed(f"There is no image {image_id!r} in the index.")
+        return np.array([row])
+
+    def _stored(self, image_id: str) -> Encoding:
+        return self.galleries["images"].encoding(self._row(image_id))
+
+    def _path(self, item: Item) -> Path | None:
+        return self.photo_folder / item.file if self.photo_folder and item.file else None
+
+
+class NotIndexed(TernError):
+    """An id that the index does not hold."""

@@ -25,6 +25,7 @@ class ModelConfig:
     position: str = "mlp"
     use_whole_image: bool = False
     drop_last_word: bool = False
+    distill: bool = False
 
     def __post_init__(self) -> None:
         check_choice("model.pooling", self.pooling, POOLINGS)
@@ -42,8 +43,12 @@ class ModelConfig:
             check_at_least(f"model.{name}", getattr(self, name), minimum)
         if self.text_layers is not None:
             check_at_least("model.text_layers", self.text_layers, 1)
-        if not (self.aligns or self.use_whole_image or self.reasoning_layers or self.final_layers):
-            raise TernError("TERN's I-CLS never sees the image without a layer. Set model.final_layers to 1 or more.")
+        if self.distill and not self.aligns:
+            raise TernError("model.distill teaches TERAN's single vector; TERN's is trained already. Set it to false.")
+        if not (
+            (self.aligns and not self.distill) or self.use_whole_image or self.reasoning_layers or self.final_layers
+        ):
+            raise TernError("I-CLS never sees the image without a layer. Set model.final_layers to 1 or more.")
 
     @property
     def aligns(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from tern.data.arrays import release_pages
 from tern.data.batches import ImageBatch
 from tern.data.collection import Collection
 from tern.data.ragged import Ragged
@@ -28,6 +29,7 @@ def encode_store(model: DualEncoder, store: Store, collection: Collection) -> It
         encoding = model.encode_images(ImageBatch.read(store, rows).to(model.device)).to(_CPU)
         if not encoding.vectors.isfinite().all():
             store.check_finite(rows)
+        release_pages(store.features, store.boxes, store.whole)
         return encoding
 
     with progress("Encoding images", len(collection)) as advance:

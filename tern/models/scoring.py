@@ -33,6 +33,9 @@ class Encoding:
     def __len__(self) -> int:
         return len(self.vectors)
 
+    def __getitem__(self, rows: slice) -> "Encoding":
+        return Encoding(self.vectors[rows], None if self.tokens is None else self.tokens[rows])
+
     def to(self, device: torch.device) -> "Encoding":
         tokens = None if self.tokens is None else self.tokens.with_values(self.tokens.values.to(device))
         return Encoding(self.vectors.to(device), tokens)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +47,14 @@ class Tokenizer:
         if truncated:
             log.warning("Cut %d of %d texts to the limit of %d tokens.", truncated, len(texts), self.max_tokens)
         return Ragged.cat(parts)
+
+    def words(self, text: str, pieces: int) -> tuple[list[str], np.ndarray]:
+        """The words, as typed, that the text's first `pieces` tokens spell, and how many tokens each has."""
+        encoded = self._tokenizer(text, verbose=False, split_special_tokens=True)
+        numbers = encoded.word_ids()[self.leading : self.leading + pieces]
+        runs = [(number, len(list(run))) for number, run in groupby(numbers)]
+        words = ["" if number is None else text[slice(*encoded.word_to_chars(number))].strip() for number, _ in runs]
+        return words, np.array([length for _, length in runs])
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)

@@ -4,17 +4,21 @@ Only images travel between ranks. Each rank scores its own captions against all 
 the step's [captions, images] matrix, and the ranks' losses add up to that of a single process.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tern.data.ragged import Ragged, on_device
 from tern.models.scoring import Encoding, score_all, score_pairs
 from tern.training.gather import gather
+
+_TEACHER_SHARPNESS, _STUDENT_SHARPNESS, _DISTILLATION_WEIGHT = 2.0, 15.0, 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +62,7 @@ class Hinges(NamedTuple):
     loss: Tensor  # the sum of its hinges
     active: Tensor  # how many of them are above zero
     total: Tensor  # how many there are
+    distillation: Tensor  # to be added to the loss; 0 unless the model distils
 
 
 def hinge_loss(
@@ -68,44 +73,59 @@ def hinge_loss(
     pooling: str,
     margin: float,
     hardest: bool = True,
+    distill: bool = False,
 ) -> Hinges:
     """Each pair's hinges against the hardest other image and caption, or against all of them."""
     device = captions.vectors.device
     images = _gather_images(own_images, pairs)
     owners, image_ids = on_device(pairs.caption_images, device), on_device(pairs.image_ids, device)
     same_image = image_ids[owners[pairs.own_captions], None] == image_ids  # [own captions, images]
-    gaps = (_hardest_gaps if hardest else _all_gaps)(captions, images, pairs, owners, same_image, pooling)
+    # Under hardest negatives few cells carry gradient, so all are scored without it and those few are scored again.
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not hardest):
+        scores = score_all(captions, images, pooling)
+    if hardest:
+        gaps = _hardest_gaps(scores, pairs, owners, same_image, partial(score_pairs, captions, images, pooling=pooling))
+    else:
+        gaps = _all_gaps(scores, pairs, owners, same_image)
     hinges = (margin + gaps).relu()
-    return Hinges(hinges.sum(), (hinges > 0).sum(), (gaps != -torch.inf).sum())
+    distillation = (
+        distillation_loss(score_all(captions, images, "cls"), scores.detach()) if distill else hinges.new_zeros(())
+    )
+    return Hinges(hinges.sum(), (hinges > 0).sum(), (gaps != -torch.inf).sum(), distillation)
+
+
+def distillation_loss(cosines: Tensor, scores: Tensor) -> Tensor:
+    """How far the single vectors' `cosines` are from ranking each caption's images as `scores` do.
+
+    Both are [captions, images]. The scores are standardised, since their scale grows with a caption's length.
+    """
+    spread = scores.std(1, correction=0, keepdim=True).clamp(min=1e-6)
+    teacher = (_TEACHER_SHARPNESS * scores / spread).log_softmax(1)
+    student = (_STUDENT_SHARPNESS * cosines).log_softmax(1)
+    return _DISTILLATION_WEIGHT * F.kl_div(student, teacher, reduction="sum", log_target=True)
 
 
 def _hardest_gaps(
-    captions: Encoding, images: Encoding, pairs: Pairs, owners: Tensor, same_image: Tensor, pooling: str
+    scores: Tensor, pairs: Pairs, owners: Tensor, same_image: Tensor, rescore: Callable[[tuple[Tensor, Tensor]], Tensor]
 ) -> Tensor:
-    """[2 * own captions]: each hardest negative's score less the pair's own; -inf where there is no negative.
-
-    Few cells of the matrix carry gradient, so all are scored without it and those few are scored again.
-    """
-    with torch.no_grad():
-        scores = score_all(captions, images, pooling).masked_fill(same_image, -torch.inf)
+    """[2 * own captions]: each hardest negative's score less the pair's own; -inf where there is no negative."""
+    captions, images = scores.shape
+    scores = scores.masked_fill(same_image, -torch.inf)
     owners = owners[pairs.own_captions]
     each_caption, each_image = (torch.arange(size, device=scores.device) for size in scores.shape)
     rows = torch.cat([each_caption, each_caption, scores.argmax(0)])
     columns = torch.cat([owners, scores.argmax(1), each_image])
-    chosen = score_pairs(captions, images, (rows, columns), pooling)
-    positive = chosen[: len(captions)]
-    negatives = chosen.masked_fill(same_image[rows, columns], -torch.inf)[len(captions) :]
-    other_image, own_other_caption = negatives.split([len(captions), len(images)])
+    chosen = rescore((rows, columns))
+    positive = chosen[:captions]
+    negatives = chosen.masked_fill(same_image[rows, columns], -torch.inf)[captions:]
+    other_image, own_other_caption = negatives.split([captions, images])
     # Each rank has put up its hardest caption for every image; the hardest of those is the step's.
     other_caption = gather(own_other_caption[None], [1] * pairs.ranks).max(0).values
     return torch.cat([other_image - positive, other_caption.index_select(0, owners) - positive])
 
 
-def _all_gaps(
-    captions: Encoding, images: Encoding, pairs: Pairs, owners: Tensor, same_image: Tensor, pooling: str
-) -> Tensor:
+def _all_gaps(scores: Tensor, pairs: Pairs, owners: Tensor, same_image: Tensor) -> Tensor:
     """Every negative's score less its pair's own, for the negatives in this rank's rows; -inf for the rest."""
-    scores = score_all(captions, images, pooling)
     positive = scores.gather(1, owners[pairs.own_captions, None])  # [own captions, 1]
     negatives = scores.masked_fill(same_image, -torch.inf)
     all_positives = gather(positive, pairs.per_rank(pairs.caption_counts))

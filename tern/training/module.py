@@ -35,7 +35,15 @@ def batch_loss(model: DualEncoder, batch: Batch, *, margin: float, hardest: bool
         return Encoding.cat([checkpoint(lambda x, _: tower(x), x, marker, use_reentrant=False) for x in chunks])
 
     images, captions = encode(model.encode_images, batch.images), encode(model.encode_texts, batch.texts)
-    return hinge_loss(captions, images, batch.pairs, pooling=model.config.pooling, margin=margin, hardest=hardest)
+    return hinge_loss(
+        captions,
+        images,
+        batch.pairs,
+        pooling=model.config.pooling,
+        margin=margin,
+        hardest=hardest,
+        distill=model.config.distill,
+    )
 
 
 class RetrievalModule(pl.LightningModule):
@@ -78,7 +86,7 @@ class RetrievalModule(pl.LightningModule):
             chunk_size=self.config.trainer.chunk_size,
         )
         # The loss is a sum over all ranks' pairs, and DDP averages.
-        return {"loss": hinges.loss * batch.pairs.ranks, "hinges": torch.stack(hinges).detach()}
+        return {"loss": (hinges.loss + hinges.distillation) * batch.pairs.ranks, "hinges": torch.stack(hinges).detach()}
 
     def configure_optimizers(self) -> Any:
         optim, epochs = self.config.optim, self.config.trainer.max_epochs

@@ -58,7 +58,9 @@ class Monitor(pl.Callback):
         if not self.hinges:
             return
         module, pairs = self.module, torch.tensor(self.pair_counts)
-        losses, active, counts = module.trainer.strategy.reduce(torch.stack(self.hinges), reduce_op="sum").cpu().T
+        losses, active, counts, distillation = (
+            module.trainer.strategy.reduce(torch.stack(self.hinges), reduce_op="sum").cpu().T
+        )
         seconds = time.perf_counter() - self.started
         self.hinges, self.pair_counts = [], []
         for step, loss in enumerate(losses / pairs, module.global_step - len(pairs)):
@@ -73,6 +75,8 @@ class Monitor(pl.Callback):
             "train/lr": module.trainer.optimizers[0].param_groups[0]["lr"],
             "epoch": module.global_step / module.batches.steps_an_epoch,
         }
+        if module.config.model.distill:
+            figures["train/distillation"] = float(distillation.sum() / pairs.sum())
         for logger in module.loggers:
             logger.log_metrics(figures, module.global_step)
             logger.save()

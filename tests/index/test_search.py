@@ -4,49 +4,110 @@ import shutil
 import faiss
 import numpy as np
 import pytest
+import torch
 
 import tern as library
-from tern.data.scenes import draw_scenes
+from tern.data.store import Store
+from tern.index.search import Searcher
+from tern.models.scoring import Encoding
+from tests.support import toy_store
+
+MODELS = ["model=tern", "model=teran", "model.distill=true"]
+EIGHT_BITS = 2e-2  # on a sum of a dozen cosines between 16-wide vectors
 
 
-@pytest.fixture(params=["tern", "teran"])
-def trained(request, siglip, tern, train, tmp_path):
-    """A folder with scenes, their store, and a run."""
-    draw_scenes(tmp_path / "scenes", {"train": 8, "val": 3, "test": 3})
-    tern("prepare", tmp_path / "scenes", "--extractor", siglip, "--out", tmp_path / "store")
-    train(f"model={request.param}", "trainer.max_steps=2", data=tmp_path / "store")
-    return tmp_path
-
-
-def test_search_ranks_as_the_model_scores_from_photos_or_a_store(trained, tern):
-    photos, retriever = sorted(trained.glob("scenes/*.jpg")), library.load(trained / "run")
-    (scores,) = retriever.score(retriever.encode_texts(["a red boat"]), retriever.encode_images(photos))
-    for source in ("scenes", "store"):
-        tern("index", trained / source, "--model", trained / "run", "--out", trained / "index")
-        hits = json.loads(tern("search", trained / "index", "a red boat", "-k", 99, "--json").out)
+@pytest.mark.parametrize("model", MODELS)
+def test_search_scores_as_the_model_does_from_photos_or_a_store(model, trained, tern):
+    scenes, store, run, index = trained(model)
+    photos, retriever = sorted(scenes.glob("*.jpg")), library.load(run)
+    (scores,) = retriever.score(retriever.encode_texts(["red boat"]), retriever.encode_images(photos))
+    for source in (scenes, store):
+        assert "14 images, searched exactly" in tern("index", source, "--model", run, "--out", index).out
+        hits = json.loads(tern("search", index, "red boat", "-k", 99, "--json").out)
         found = {hit["path"]: hit["score"] for hit in hits}
-        assert found == pytest.approx(dict(zip(map(str, photos), scores, strict=True)), abs=2e-3)
+        assert found == pytest.approx(dict(zip(map(str, photos), scores, strict=True)), abs=EIGHT_BITS)
         assert list(found.values()) == sorted(found.values(), reverse=True)
         assert [list(hit) for hit in hits] == [["id", "score", "path"]] * 14
 
 
-def test_an_index_stands_alone_and_a_photo_finds_itself(trained, tern):
-    library.Index.build(trained / "store", trained / "index", model=trained / "run")
-    shutil.rmtree(trained / "run")
-    shutil.rmtree(trained / "store")
-    moved = shutil.move(trained / "index", trained / "索引 é")
-    (hit,) = library.Index.open(moved).search_by_image(trained / "scenes" / "0005.jpg", k=1)
-    assert (hit.id, hit.score) == ("0005.jpg", pytest.approx(1, abs=1e-3))
-    assert faiss.deserialize_index(np.fromfile(moved / "shortlist.faiss", np.uint8)).ntotal == 14
-    assert "empty" in tern("search", moved, " ", status=1).err
-    (moved / "shortlist.faiss").write_bytes(b"torn")
-    assert "is damaged" in tern("search", moved, "boat", status=1).err
+@pytest.mark.parametrize("model", MODELS[:2])
+def test_a_photo_finds_captions_as_the_model_scores_them(model, trained, tern):
+    scenes, store, run, index = trained(model, "model.max_tokens=12")
+    collection, retriever, photo = Store(store).collection, library.load(run), scenes / "0003.jpg"
+    scores = retriever.score(retriever.encode_texts(collection.captions), retriever.encode_images([photo]))[:, 0]
+    tern("index", store, "--model", run, "--out", index)
+    hits = json.loads(tern("search", index, "--image", photo, "--captions", "-k", 99, "--json").out)
+    assert {hit["id"]: hit["caption"] for hit in hits} == dict(
+        zip(collection.caption_ids, collection.captions, strict=True)
+    )
+    assert {hit["id"]: hit["score"] for hit in hits} == pytest.approx(
+        dict(zip(collection.caption_ids, scores, strict=True)), abs=EIGHT_BITS
+    )
+    tern("index", scenes, "--out", index)
+    assert "holds no captions" in tern("search", index, "--image", photo, "--captions", status=1).err
 
 
-def test_a_broken_photo_is_named_and_skipped(trained, tern):
-    (trained / "scenes" / "0002.jpg").write_bytes(b"not a photo")
-    assert "0002.jpg" in tern("index", trained / "scenes", "--model", trained / "run", "--out", trained / "index").err
-    assert len(library.Index.open(trained / "index")) == 13
+@pytest.mark.parametrize("model", MODELS[:2])
+def test_an_index_stands_alone_and_a_photo_finds_itself(model, trained):
+    scenes, store, run, index = trained(model)
+    library.Index.build(store, index, model=run)
+    shutil.rmtree(run)
+    shutil.rmtree(store)
+    moved = shutil.move(index, index.with_name("索引 é"))
+    first, *others = library.Index.open(moved).search(scenes / "0005.jpg", k=4)
+    assert (first.id, first.score) == ("0005.jpg", pytest.approx(1, abs=1e-3))
+    alike = Searcher(moved).similar("0005.jpg", 3)
+    assert [hit.score for hit in alike] == pytest.approx([hit.score for hit in others], abs=2e-3)
+    assert "0005.jpg" not in [hit.id for hit in alike]
+
+
+def test_a_batch_gives_what_its_queries_give_alone(train, tern, store, tmp_path):
+    train("trainer.max_steps=2")
+    index, texts = (
+        library.Index.build(store.folder, tmp_path / "index", model=tmp_path / "run"),
+        ["red dog", "a cat and bird"],
+    )
+    alone = [[hit.id for hit in index.search(text, 5)] for text in texts]
+    assert alone[0] != alone[1]
+    (tmp_path / "queries.txt").write_text("red dog\r\n\r\na cat and bird\r\n", encoding="utf-16")
+    for arguments in (texts, ["--queries", tmp_path / "queries.txt"]):
+        batch = json.loads(tern("search", tmp_path / "index", *arguments, "-k", 5, "--json").out)
+        assert [[hit["id"] for hit in hits] for hits in batch] == alone
+
+
+def test_each_word_is_matched_with_its_best_region(train, store, tmp_path):
+    train("trainer.max_steps=2")
+    library.Index.build(store.folder, tmp_path / "index", model=tmp_path / "run")
+    searcher = Searcher(tmp_path / "index")
+    ((hit,),) = searcher.search(["Red zebra dog"], 1)
+    (matches,) = searcher.word_matches("Red zebra dog", [hit.id])
+    assert [match.word for match in matches] == ["Red", "zebra", "dog"]
+    boxes = store.boxes[store.region_rows(np.array([int(hit.id)]))]
+    words, regions = (
+        searcher.encode(["Red zebra dog"]).tokens.values,
+        searcher.galleries["images"].encoding(np.array([int(hit.id)])).tokens.values,
+    )
+    best = (regions @ words[-1]).max(0)
+    assert (*matches[2].box, matches[2].cosine) == pytest.approx((*boxes[best.indices], best.values.item()), abs=1e-3)
+
+
+def test_empty_and_nan_queries_are_refused(train, tern, store, tmp_path):
+    train("model=tern", "trainer.max_steps=1")
+    index = library.Index.build(store.folder, tmp_path / "index", model=tmp_path / "run")
+    assert "empty" in tern("search", tmp_path / "index", " ", status=1).err
+    with pytest.raises(library.TernError, match="not finite"):
+        Searcher(tmp_path / "index").nearest(Encoding(torch.full((1, 16), torch.nan)), 3, by_text=True)
+    with pytest.raises(library.TernError, match="k must be"):
+        index.search("dog", k=0)
+
+
+def test_a_probe_that_finds_too_few_gives_only_real_hits(train, tmp_path):
+    train("model=tern", "trainer.max_steps=1")
+    data = toy_store(tmp_path / "store", ["test"] * 200).folder
+    index = library.Index.build(data, tmp_path / "index", model=tmp_path / "run", factory="IVF16,Flat", recall=0.01)
+    ids = [hit.id for hit in index.search("red dog", k=200)]
+    assert 0 < len(ids) == len(set(ids)) < 200
+    assert faiss.read_index(str(next(tmp_path.glob("index/*/images/shortlist.faiss")))).ntotal == 200
 
 
 def test_exported_vectors_are_indexed_with_their_own_model_only(train, tern, store, tmp_path):
@@ -70,13 +131,36 @@ def test_exported_vectors_are_indexed_with_their_own_model_only(train, tern, sto
         ("narrow", "width 16, but the model's have 8"),
         ("teran", "regions"),
     ):
-        assert message in tern("index", file, "--model", tmp_path / run, "--out", tmp_path / "index", status=1).err
+        assert message in tern("index", file, "--model", tmp_path / run, "--out", tmp_path / "new", status=1).err
+    err = tern("index", store.folder, "--model", tmp_path / "other", "--out", tmp_path / "index", status=1).err
+    assert str(tmp_path / "run") in err
+    assert str(tmp_path / "other") in err
     assert len(library.Index.open(tmp_path / "index")) == 9
 
 
-def test_a_model_of_ready_features_cannot_read_photos(train, tern, tmp_path):
+def test_other_features_than_the_models_are_refused(trained, train, tern, store, tmp_path):
+    scenes, _, run, index = trained()
+    assert "holds features (width 16)" in tern("index", store.folder, "--model", run, "--out", index, status=1).err
+    train("trainer.max_steps=1", out="ready")
+    assert (
+        "trained on ready features"
+        in tern("index", scenes, "--model", tmp_path / "ready", "--out", index, status=1).err
+    )
+    assert (
+        "FAISS cannot make 'IVF,Oops'"
+        in tern("index", scenes, "--model", run, "--out", index, "--factory", "IVF,Oops", status=1).err
+    )
+    assert not index.exists()
+
+
+def test_a_damaged_index_is_refused(train, store, tmp_path):
     train("trainer.max_steps=1")
-    draw_scenes(tmp_path / "scenes", {"test": 1})
-    result = tern("index", tmp_path / "scenes", "--model", tmp_path / "run", "--out", tmp_path / "index", status=1)
-    assert "trained on ready features" in result.err
-    assert not (tmp_path / "index").exists()
+    library.Index.build(store.folder, tmp_path / "index", model=tmp_path / "run")
+    files = [*tmp_path.glob("index/*/images/*"), tmp_path / "index" / "model" / "model.safetensors"]
+    assert len(files) == 8
+    for file in files:
+        whole = file.read_bytes()
+        file.write_bytes(whole[:-20])
+        with pytest.raises(library.TernError, match="is damaged"):
+            library.Index.open(tmp_path / "index")
+        file.write_bytes(whole)

@@ -31,7 +31,7 @@ def test_by_hand(hardest, loss, active, count):
     hinges = hinge_loss(
         Encoding(scores), Encoding(torch.eye(3)), pairs_of([0, 1, 2]), pooling="cls", margin=0.2, hardest=hardest
     )
-    assert [float(value) for value in hinges] == pytest.approx([loss, active, count])
+    assert [float(value) for value in hinges[:3]] == pytest.approx([loss, active, count])
 
 
 @pytest.mark.parametrize("hardest", [True, False])

@@ -1,0 +1,133 @@
+"""One side of an index, its images or its captions, as memory-mapped rows. See docs/formats.md."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from tern.data.arrays import ArrayWriter, map_array, release_pages
+from tern.data.ragged import Ragged
+from tern.data.store import spans
+from tern.models.scoring import Encoding
+
+
+class Item(NamedTuple):
+    id: str
+    file: str | None = None  # the photo, relative to the index's photo folder
+    stamp: str | None = None  # changes when the photo does
+    text: str | None = None  # of a caption
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Some rows of a gallery. The encoding's single vectors are those of the shortlist."""
+
+    items: Sequence[Item]
+    encoding: Encoding
+    boxes: np.ndarray | None = None  # [regions, 4]
+
+
+class GalleryWriter:
+    """Appends rows in constant memory. After a crash, the rows up to the last `commit` can still be read."""
+
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        folder.mkdir(parents=True)
+        self._folder, self._stack = folder, stack
+        self._lines = stack.enter_context((folder / "items.jsonl").open("wb"))
+        self._arrays: dict[str, ArrayWriter] = {}
+        self._tokens = 0
+
+    def add(self, entries: Entries) -> None:
+        tokens = entries.encoding.tokens
+        lines = [_line(item) for item in entries.items]
+        line_ends = self._lines.tell() + np.cumsum([len(line) for line in lines])
+        token_ends = self._tokens + np.cumsum(np.zeros_like(line_ends) if tokens is None else tokens.lengths)
+        self._lines.writelines(lines)
+        self._tokens = token_ends[-1]
+        self._write("vectors", entries.encoding.vectors.half().numpy())
+        if tokens is not None:
+            # Each vector fills the 8-bit range. Its scale need not be kept, since its length is known to be 1.
+            scales = 127 / tokens.values.abs().amax(1, keepdim=True).clamp(min=1e-12)
+            self._write("codes", (tokens.values * scales).round_().to(torch.int8).numpy())
+        if tokens is not None and entries.boxes is not None:
+            self._write("boxes", entries.boxes.astype(np.float16))
+        self._write("hashes", np.array([_hash(item.id) for item in entries.items], dtype=np.uint64))
+        self._write("ends", np.stack([line_ends, token_ends], axis=1).astype(np.int64))  # last: it counts the rows
+
+    def commit(self) -> None:
+        self._lines.flush()
+        os.fsync(self._lines.fileno())
+        for array in self._arrays.values():
+            array.commit()
+
+    def _write(self, name: str, rows: np.ndarray) -> None:
+        if name not in self._arrays:
+            writer = ArrayWriter(self._folder / f"{name}.npy", rows.dtype, rows.shape[1:])
+            self._arrays[name] = self._stack.enter_context(writer)
+        self._arrays[name].append(rows)
+
+
+class Gallery:
+    """Opening reads none of the rows, and an open gallery outlives the removal of its files."""
+
+    def __init__(self, folder: Path, *, has_tokens: bool) -> None:
+        self._ends, self._hashes, self.vectors = (map_array(folder / f"{n}.npy") for n in ("ends", "hashes", "vectors"))
+        self._lines = np.asarray(np.memmap(folder / "items.jsonl", np.uint8, "r"))
+        self._codes = map_array(folder / "codes.npy") if has_tokens else None
+        self._boxes = map_array(folder / "boxes.npy") if (folder / "boxes.npy").exists() else None
+        line_end, token_end = self._ends[-1]
+        needed = [(self._lines, line_end), (self._hashes, len(self)), (self.vectors, len(self))]
+        needed += [(array, token_end) for array in (self._codes, self._boxes) if array is not None]
+        if any(len(array) < rows for array, rows in needed):
+            raise ValueError(f"a file in {folder.name}/ is cut short")
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    @property
+    def has_boxes(self) -> bool:
+        return self._boxes is not None
+
+    def find(self, item_id: str) -> int | None:
+        rows = np.flatnonzero(self._hashes[: len(self)] == np.uint64(_hash(item_id)))
+        return next((int(row) for row, item in zip(rows, self.items(rows), strict=True) if item.id == item_id), None)
+
+    def items(self, rows: np.ndarray) -> list[Item]:
+        starts, ends = self._bounds(rows)[:, :, 0]
+        return [Item(**json.loads(self._lines[a:b].tobytes())) for a, b in zip(starts, ends, strict=True)]
+
+    def encoding(self, rows: np.ndarray) -> Encoding:
+        vectors = torch.from_numpy(self.vectors[rows]).float()
+        if self._codes is None:
+            return Encoding(vectors)
+        starts, ends = self._bounds(rows)[:, :, 1]
+        tokens = torch.from_numpy(self._codes.take(spans(starts, ends - starts), axis=0)).float()
+        return Encoding(vectors, Ragged(F.normalize(tokens, dim=1, out=tokens), ends - starts))
+
+    def entries(self, rows: np.ndarray) -> Entries:
+        starts, ends = self._bounds(rows)[:, :, 1]
+        boxes = None if self._boxes is None else self._boxes[spans(starts, ends - starts)]
+        return Entries(self.items(rows), self.encoding(rows), boxes)
+
+    def release(self) -> None:
+        release_pages(self.vectors, self._codes, self._boxes, self._lines)
+
+    def _bounds(self, rows: np.ndarray) -> np.ndarray:
+        """[start or end, rows, byte or token]"""
+        return np.stack([self._ends[rows - 1] * (rows > 0)[:, None], self._ends[rows]])
+
+
+def _line(item: Item) -> bytes:
+    return json.dumps({key: value for key, value in item._asdict().items() if value is not None}).encode() + b"\n"
+
+
+def _hash(item_id: str) -> int:
+    return int.from_bytes(hashlib.blake2b(item_id.encode(errors="surrogatepass"), digest_size=8).digest())

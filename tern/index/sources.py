@@ -1,0 +1,165 @@
+"""What goes into an index, encoded batch by batch: photos, a store, or exported embeddings."""
+
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from tern.data.batches import ImageBatch
+from tern.data.photos import photo_collection
+from tern.data.regions import Regions, Unreadable
+from tern.data.store import STORE, Store
+from tern.distributed import batches_of, from_leader, sharded_map
+from tern.errors import TernError, abridge
+from tern.evaluation.embeddings import EmbeddingsFile
+from tern.index.gallery import Entries, Gallery, Item
+from tern.models.dual_encoder import DualEncoder
+from tern.models.inference import encode_captions, encode_store
+from tern.models.scoring import Encoding
+from tern.progress import progress
+from tern.regions.extractor import PhotoSource
+from tern.retriever import photo_extractor
+
+log = logging.getLogger(__name__)
+
+
+class Source(Protocol):
+    photo_folder: Path | None
+
+    def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
+        """`earlier` holds images that the same model has encoded before; only the first rank has them."""
+
+    def captions(self) -> Iterator[Entries]: ...
+
+
+def open_source(path: Path, model: DualEncoder, model_hash: str) -> Source:
+    if STORE.holds(path):
+        return _FromStore(Store(path), model)
+    if path.is_file():
+        return _FromEmbeddings(EmbeddingsFile(path), model, model_hash)
+    if path.is_dir():
+        return _FromPhotos(path, model)
+    raise TernError(f"{path} does not exist. Give a folder of photos, a store or an exported .npz file.")
+
+
+def for_search(encoding: Encoding, model: DualEncoder) -> Encoding:
+    """On the CPU, with the single vectors that make a good shortlist.
+
+    A TERAN trains its position-0 vector only if it distils; otherwise its words or regions are averaged.
+    """
+    encoding = encoding.to(torch.device("cpu"))
+    if encoding.tokens is None or model.config.distill:
+        return encoding
+    return Encoding(F.normalize(encoding.tokens.sum(), dim=1), encoding.tokens)
+
+
+class _FromStore:
+    def __init__(self, store: Store, model: DualEncoder) -> None:
+        model.check_accepts(store.spec, store.folder)
+        self.store, self.model, self.photo_folder = store, model, store.collection.photo_folder
+
+    def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
+        store, done = self.store, 0
+        for encoding in encode_store(self.model, store, store.collection):
+            rows = np.arange(done, done := done + len(encoding))
+            items = [Item(image.id, image.file) for image in store.collection.images[rows[0] : done]]
+            boxes = None if store.boxes is None else store.boxes[store.region_rows(rows)]
+            yield Entries(items, for_search(encoding, self.model), boxes)
+
+    def captions(self) -> Iterator[Entries]:
+        items = (
+            Item(caption_id, image.file, text=text)
+            for image in self.store.collection.images
+            for caption_id, text in zip(image.caption_ids, image.captions, strict=True)
+        )
+        for encoding in encode_captions(self.model, self.store.collection.captions):
+            yield Entries(list(itertools.islice(items, len(encoding))), for_search(encoding, self.model))
+
+
+class _FromEmbeddings:
+    photo_folder: Path | None = None
+
+    def __init__(self, file: EmbeddingsFile, model: DualEncoder, model_hash: str) -> None:
+        if model.config.aligns:
+            raise TernError(
+                f"TERAN searches by regions, which {file.path} does not hold. Index the store or the photos."
+            )
+        for kind in ("image", "caption"):
+            if (kind == "image" or file.holds(kind)) and (width := file.shape(kind)[1]) != model.config.width:
+                raise TernError(f"{file.path} has vectors of width {width}, but the model's have {model.config.width}.")
+        if file.model_hash not in (None, model_hash):
+            raise TernError(
+                f"{file.path} was exported by the model {file.model_hash:.12}, not by this one, {model_hash:.12}."
+            )
+        self.file = file
+
+    def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
+        return self._entries("image")
+
+    def captions(self) -> Iterator[Entries]:
+        return self._entries("caption") if self.file.holds("caption") else iter(())
+
+    def _entries(self, kind: str) -> Iterator[Entries]:
+        for ids, vectors in self.file.unit_blocks(kind):
+            yield Entries([Item(item_id) for item_id in ids], Encoding(torch.from_numpy(vectors).float()))
+
+
+class _FromPhotos:
+    def __init__(self, folder: Path, model: DualEncoder) -> None:
+        self.photos, self.model = photo_collection(folder), model
+        self.photo_folder: Path | None = folder
+        self.regions = PhotoSource(self.photos, photo_extractor(model), model.device)
+
+    def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
+        # Stamped before they are read: a photo that changes in between is then encoded again next time.
+        items = from_leader(lambda: [Item(p.id, p.file, self.regions.stamp(p)) for p in self.photos.images])
+        wanted = set(items)
+        for gallery in earlier:
+            yield from _reused(gallery, wanted)
+        places = from_leader(lambda: [place for place, item in enumerate(items) if item in wanted])
+        if len(places) < len(items):
+            log.info("Kept %d unchanged photos; %d are new or changed.", len(items) - len(places), len(places))
+        skipped: list[str] = []
+        batches = batches_of(places, 8)
+        with progress("Encoding photos", len(places)) as advance:
+            for batch, (entries, reasons) in zip(
+                batches, sharded_map(partial(self._encode, items), batches), strict=True
+            ):
+                skipped += reasons
+                yield from entries
+                advance(len(batch))
+        if len(skipped) == len(items):
+            raise TernError(f"None of the photos could be read: {abridge(skipped)}.")
+        for reason in skipped:
+            log.warning("Skipped: %s.", reason)
+
+    def captions(self) -> Iterator[Entries]:
+        return iter(())
+
+    @torch.no_grad()
+    def _encode(self, items: list[Item], places: list[int]) -> tuple[list[Entries], list[str]]:
+        """The readable photos, and why the others are not."""
+        results = dict(zip(places, self.regions.read([self.photos.images[place] for place in places]), strict=True))
+        reasons = [result.reason.rstrip(".") for result in results.values() if isinstance(result, Unreadable)]
+        read = {items[place]: result for place, result in results.items() if isinstance(result, Regions)}
+        if not read:
+            return [], reasons
+        batch = ImageBatch.stack(list(read.values()))
+        encoding = for_search(self.model.encode_images(batch.to(self.model.device)), self.model)
+        return [Entries(list(read), encoding, batch.boxes.values.numpy() if batch.boxes else None)], reasons
+
+
+def _reused(gallery: Gallery, wanted: set[Item]) -> Iterator[Entries]:
+    """The gallery's rows that are still `wanted`, which they then no longer are."""
+    for rows in batches_of(np.arange(len(gallery)), 1024):
+        found = {item: row for row, item in zip(rows, gallery.items(rows), strict=True) if item in wanted}
+        if found:
+            wanted.difference_update(found)
+            yield gallery.entries(np.array(list(found.values())))
+        gallery.release()

@@ -1,0 +1,104 @@
+import json
+
+import faiss
+import numpy as np
+import pytest
+
+import tern as library
+from tern.index import shortlist
+from tern.index.shortlist import Shortlist, default_factory, filled_index, write_index
+from tern.index.tuning import exact_neighbours, recalls, tune
+
+
+def unit(vectors):
+    return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def space():
+    """Images in tight clusters, and texts that lie between them."""
+    random = np.random.default_rng(0)
+    images = unit(random.normal(size=(32, 16))[random.integers(32, size=4000)] + 0.3 * random.normal(size=(4000, 16)))
+    return images, unit(random.normal(size=(600, 16)))
+
+
+def test_the_structure_follows_the_size():
+    assert default_factory(8000, 256) == "Flat"
+    assert default_factory(288_000, 768) == "IVF512,PQ192x4fs,Refine(SQ8)"
+    assert default_factory(1_000_000, 250) == "IVF1024,PQ125x4fs,Refine(SQ8)"
+
+
+def test_exact_neighbours_over_blocks(space, monkeypatch):
+    images, texts = space
+    monkeypatch.setattr(shortlist, "_VALUES_AT_ONCE", 16 * 333)  # the last block has fewer than ten
+    assert recalls(exact_neighbours(images, texts, 10), np.argsort(-texts @ images.T)[:, :10]).min() == 1
+    assert recalls(np.array([[1, 2, -1]]), np.array([[2, 3, 4]])).tolist() == [1 / 3]
+
+
+@pytest.mark.parametrize("factory", ["IVF32,PQ8x4fs,Refine(SQ8)", "IVF32,Flat", "HNSW4"])
+def test_a_saved_index_has_the_recall_that_was_reported(factory, space, tmp_path):
+    images, texts = space
+    index = filled_index(factory, images)
+    tuning = tune(index, images, texts, 10, 0.9)
+    write_index(index, tmp_path / "index.faiss")
+    found = np.array(Shortlist(tmp_path / "index.faiss").nearest(texts[1::2], 10))
+    assert recalls(found, np.argsort(-texts[1::2] @ images.T)[:, :10]).mean() == pytest.approx(tuning.recall, abs=1e-3)
+    assert 0.9 <= tuning.recall < 0.99
+
+
+def test_an_index_is_tuned_with_texts_which_need_deeper_probes(space, train, tern, tmp_path):
+    images, texts = space
+    train("model=tern", "trainer.max_steps=1")
+
+    def built(name, **arrays):
+        np.savez(tmp_path / "vectors.npz", images=images, **arrays)
+        printed = tern(
+            "index",
+            tmp_path / "vectors.npz",
+            "--model",
+            tmp_path / "run",
+            "--out",
+            tmp_path / name,
+            "--factory",
+            "IVF32,Flat",
+        ).out
+        facts = json.loads((tmp_path / name / "index.json").read_text())["images"]
+        assert f"recall@10 is {facts['recall']:.3f}, with {facts['queries']} as queries" in printed
+        return int(facts["parameters"].removeprefix("nprobe=")), facts["queries"]
+
+    assert built("far", captions=texts)[0] > built("near", captions=images[:600])[0]
+    assert built("none")[1] == "stock sentences"
+
+
+def test_an_unreachable_recall_is_reported(space, train, tmp_path, tern):
+    train("model=tern", "trainer.max_steps=1")
+    np.savez(tmp_path / "vectors.npz", images=space[0])
+    result = tern(
+        "index",
+        tmp_path / "vectors.npz",
+        "--model",
+        tmp_path / "run",
+        "--out",
+        tmp_path / "index",
+        "--factory",
+        "PQ2x4",
+    )
+    assert "short of 0.95" in result.err
+    assert len(library.Index.open(tmp_path / "index")) == 4000
+
+
+def test_with_faiss_gpu_the_gpu_clusters_and_scans_and_the_file_is_a_cpus(space, monkeypatch, tmp_path):
+    """A CPU copy stands in for the GPU's."""
+    images, texts = space
+    copies = []
+    monkeypatch.setattr(faiss, "get_num_gpus", lambda: 1)
+    monkeypatch.setattr(
+        faiss, "index_cpu_to_all_gpus", lambda index: copies.append(faiss.clone_index(index)) or copies[-1]
+    )
+    write_index(filled_index("IVF32,PQ8x4fs", images), tmp_path / "lists.faiss")
+    assert copies[0].ntotal == 32
+    assert faiss.read_index(str(tmp_path / "lists.faiss")).ntotal == 4000
+    write_index(filled_index("Flat", images), tmp_path / "flat.faiss")
+    flat = Shortlist(tmp_path / "flat.faiss")
+    copies[1].search = lambda queries, count: (None, np.array([[7, -1]]))
+    assert flat.nearest(texts[:1], 2)[0].tolist() == [7]
