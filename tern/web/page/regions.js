@@ -1,0 +1,84 @@
+// A photo with the regions that words matched drawn on it, and the buttons that choose among those words.
+
+import { photoUrl } from "./api.js";
+import { element } from "./dom.js";
+
+const COLOURS = ["#ffd43b", "#66d9e8", "#ff9ec4", "#8ce99a", "#ffa94d", "#c5b3ff", "#91c4ff", "#d8f56a"];
+
+// The frame takes the photo's shape, so that a box's fractions are percentages of it.
+export function framedPhoto(id, size, hasPhotos) {
+  const frame = element("span", { className: "frame" });
+  const showName = () => frame.prepend(element("span", { className: "absent" }, id));
+  if (!hasPhotos) {
+    showName();
+    return frame;
+  }
+  const photo = element("img", { loading: "lazy", src: photoUrl(id, size), alt: id, draggable: false });
+  photo.onload = () => {
+    frame.style.setProperty("--shape", photo.naturalWidth / photo.naturalHeight);
+    frame.classList.add("loaded");
+  };
+  photo.onerror = () => (photo.remove(), showName());
+  frame.append(photo);
+  return frame;
+}
+
+// A hit's words without the punctuation. Words that matched the same region get the same colour.
+export function colouredWords(hit) {
+  const words = (hit.words ?? []).filter(({ word }) => /[^\p{P}\s]/u.test(word));
+  const regions = [...new Set(words.map(({ box }) => String(box)))];
+  return words.map((match) => ({ ...match, colour: COLOURS[regions.indexOf(String(match.box)) % COLOURS.length] }));
+}
+
+// Draws each region once, labelled with all of its words.
+export function drawRegions(frame, words) {
+  for (const old of frame.querySelectorAll(".box, .label")) old.remove();
+  for (const shared of Map.groupBy(words, ({ box }) => String(box)).values()) {
+    const box = element("span", { className: "box" });
+    const label = element("span", { className: "label" }, [...new Set(shared.map(({ word }) => word))].join(" · "));
+    for (const part of [box, label]) {
+      ["--x1", "--y1", "--x2", "--y2"].forEach((name, side) => part.style.setProperty(name, shared[0].box[side]));
+      part.style.setProperty("--colour", shared[0].colour);
+    }
+    frame.append(box, label);
+  }
+}
+
+// Regions overlap and share corners, so each label moves down (up, at the bottom) until it covers no other.
+export function separateLabels(frame) {
+  const bounds = frame.getBoundingClientRect();
+  const placed = [];
+  for (const label of frame.querySelectorAll(".label")) {
+    label.style.translate = "";
+    const { left, top, width, height } = label.getBoundingClientRect();
+    const x = Math.min(left, bounds.right - width);
+    const fits = (y) =>
+      y >= bounds.top - 1 &&
+      y + height <= bounds.bottom + 1 &&
+      placed.every((other) => other.left >= x + width || other.right <= x || Math.abs(other.top - y) >= height);
+    const steps = Array.from({ length: Math.ceil(bounds.height / 2) }, (_, step) => 2 * step);
+    const y = [...steps.map((step) => top + step), ...steps.map((step) => top - step)].find(fits) ?? top;
+    label.style.translate = `${x - left}px ${y - top}px`;
+    placed.push({ left: x, right: x + width, top: y });
+  }
+}
+
+// Pointing at a word shows it, and pressing it keeps it shown. `show` gets the word's place, or null for none.
+export function wordButtons(words, show) {
+  let kept = null;
+  const buttons = words.map(({ word }, place) =>
+    element("button", {
+      type: "button",
+      textContent: word,
+      ariaPressed: "false",
+      onpointerenter: () => show(place),
+      onpointerleave: () => show(kept),
+      onclick() {
+        kept = kept === place ? null : place;
+        buttons.forEach((button, other) => (button.ariaPressed = String(other === kept)));
+        show(kept);
+      },
+    }),
+  );
+  return buttons;
+}

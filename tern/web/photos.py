@@ -1,0 +1,36 @@
+"""Photos on their way in and out."""
+
+import io
+from pathlib import Path
+from typing import BinaryIO
+
+from fastapi import HTTPException
+from PIL import Image
+
+from tern.data.photos import PHOTO_SUFFIXES, as_shown, load_photo
+from tern.web.schema import MAX_UPLOAD_PIXELS
+
+# Left to itself, Pillow would try every decoder that it has, and hand PostScript to another program.
+_FORMATS = sorted({name for suffix, name in Image.registered_extensions().items() if suffix in PHOTO_SUFFIXES})
+
+
+def read_upload(file: BinaryIO) -> Image.Image:
+    """Decode an uploaded photo, unless its header shows that it is too large."""
+    try:
+        with Image.open(file, formats=_FORMATS) as photo:
+            if photo.width * photo.height > MAX_UPLOAD_PIXELS:
+                raise Image.DecompressionBombError
+            return as_shown(photo)
+    except Image.DecompressionBombError:
+        raise HTTPException(413, f"The photo has over {MAX_UPLOAD_PIXELS:,} pixels. Scale it down.") from None
+    except (OSError, SyntaxError, ValueError, EOFError):
+        raise HTTPException(415, f"The file is not a readable photo ({', '.join(_FORMATS)}).") from None
+
+
+def as_jpeg(path: Path, side: int) -> bytes:
+    """The photo as the model saw it, at most `side` pixels wide and high, and without its metadata."""
+    photo, encoded = load_photo(path), io.BytesIO()
+    photo.thumbnail((side, side))
+    photo.info.clear()  # Pillow would copy a comment
+    photo.save(encoded, "JPEG", quality=85)
+    return encoded.getvalue()
