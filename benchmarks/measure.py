@@ -4,9 +4,13 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
+from typing import Any
+
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -43,3 +47,20 @@ def print_table(headings: list[str], rows: list[list[str]]) -> None:
     for row in (headings, ["---"] * len(headings), *rows):
         print(f"| {' | '.join(row)} |")
     print(flush=True)
+
+
+def latencies(function: Callable[[Any], Any], inputs: Sequence[Any]) -> tuple[list[Any], np.ndarray]:
+    """The result for each input, and the milliseconds that it took, after one untimed call."""
+    function(inputs[0])
+    results, took = [], []
+    for item in inputs:
+        start = time.perf_counter()
+        results.append(function(item))
+        took.append(1000 * (time.perf_counter() - start))
+    return results, np.array(took)
+
+
+def resident_megabytes(field: str) -> float:
+    """Linux's VmRSS (now) or VmHWM (the peak) of this process. Both count the pages of mapped files."""
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status[field].split()[0]) / 1024

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from tern.data.batches import ImageBatch
+from tern.data.collection import Collection
 from tern.data.photos import photo_collection
 from tern.data.regions import Regions, Unreadable
 from tern.data.store import STORE, Store
@@ -40,11 +41,12 @@ class Source(Protocol):
 
 def open_source(path: Path, model: DualEncoder, model_hash: str) -> Source:
     if STORE.holds(path):
-        return _FromStore(Store(path), model)
+        store = Store(path)
+        return StoreSource(store, store.collection, model)
     if path.is_file():
-        return _FromEmbeddings(EmbeddingsFile(path), model, model_hash)
+        return _EmbeddingsSource(EmbeddingsFile(path), model, model_hash)
     if path.is_dir():
-        return _FromPhotos(path, model)
+        return _PhotosSource(path, model)
     raise TernError(f"{path} does not exist. Give a folder of photos, a store or an exported .npz file.")
 
 
@@ -59,30 +61,31 @@ def for_search(encoding: Encoding, model: DualEncoder) -> Encoding:
     return Encoding(F.normalize(encoding.tokens.sum(), dim=1), encoding.tokens)
 
 
-class _FromStore:
-    def __init__(self, store: Store, model: DualEncoder) -> None:
+class StoreSource:
+    def __init__(self, store: Store, collection: Collection, model: DualEncoder) -> None:
         model.check_accepts(store.spec, store.folder)
-        self.store, self.model, self.photo_folder = store, model, store.collection.photo_folder
+        self.store, self.collection, self.model = store, collection, model
+        self.photo_folder = collection.photo_folder
 
     def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
-        store, done = self.store, 0
-        for encoding in encode_store(self.model, store, store.collection):
-            rows = np.arange(done, done := done + len(encoding))
-            items = [Item(image.id, image.file) for image in store.collection.images[rows[0] : done]]
+        store, remaining = self.store, iter(self.collection.images)
+        for encoding in encode_store(self.model, store, self.collection):
+            images = list(itertools.islice(remaining, len(encoding)))
+            items, rows = [Item(image.id, image.file) for image in images], store.rows(images)
             boxes = None if store.boxes is None else store.boxes[store.region_rows(rows)]
             yield Entries(items, for_search(encoding, self.model), boxes)
 
     def captions(self) -> Iterator[Entries]:
         items = (
             Item(caption_id, image.file, text=text)
-            for image in self.store.collection.images
+            for image in self.collection.images
             for caption_id, text in zip(image.caption_ids, image.captions, strict=True)
         )
-        for encoding in encode_captions(self.model, self.store.collection.captions):
+        for encoding in encode_captions(self.model, self.collection.captions):
             yield Entries(list(itertools.islice(items, len(encoding))), for_search(encoding, self.model))
 
 
-class _FromEmbeddings:
+class _EmbeddingsSource:
     photo_folder: Path | None = None
 
     def __init__(self, file: EmbeddingsFile, model: DualEncoder, model_hash: str) -> None:
@@ -110,7 +113,7 @@ class _FromEmbeddings:
             yield Entries([Item(item_id) for item_id in ids], Encoding(torch.from_numpy(vectors).float()))
 
 
-class _FromPhotos:
+class _PhotosSource:
     def __init__(self, folder: Path, model: DualEncoder) -> None:
         self.photos, self.model = photo_collection(folder), model
         self.photo_folder: Path | None = folder

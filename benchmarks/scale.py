@@ -1,0 +1,128 @@
+"""Building and searching an index of very many SYNTHETIC images.
+
+Usage: python benchmarks/scale.py STORE RUN [--images 100000 1000000] [--export FILE.npz]
+
+A synthetic image blends the encoded regions of three of the store's images; the queries are real test captions.
+No image is encoded during the build, so its time is that of making, writing and indexing the vectors.
+"""
+
+import argparse
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from measure import latencies, print_table, resident_megabytes
+
+from tern.data.ragged import Ragged
+from tern.data.store import Store
+from tern.distributed import batches_of
+from tern.index.build import IndexOptions, write_generation
+from tern.index.gallery import Entries, Gallery, Item
+from tern.index.search import Searcher
+from tern.index.sources import StoreSource, for_search
+from tern.index.tuning import recalls
+from tern.models.dual_encoder import DualEncoder
+from tern.models.inference import encode_store
+from tern.models.run import load_model, model_identity
+from tern.models.scoring import Encoding
+
+QUERIES, CHECKED_QUERIES, EXHAUSTIVE_QUERIES, MOST_EXHAUSTIVE_IMAGES = 1000, 50, 20, 100_000
+BLEND = (0.6, 0.25, 0.15)
+
+
+class Blends(StoreSource):
+    """Synthetic images, with the validation captions to tune by."""
+
+    def __init__(self, store: Store, model: DualEncoder, count: int) -> None:
+        super().__init__(store, store.collection.split("val").first_captions(1), model)
+        self.real, self.count = Encoding.cat(list(encode_store(model, store, store.collection))), count
+
+    def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
+        generator, regions = torch.Generator().manual_seed(0), self.real.tokens.padded()
+        for numbers in batches_of(range(self.count), 100):
+            parents = torch.randint(len(self.real), (len(numbers), len(BLEND)), generator=generator)
+            weights = torch.tensor(BLEND).expand_as(parents)
+            vectors, blended = (
+                F.embedding_bag(parents, real.flatten(1), mode="sum", per_sample_weights=weights)
+                for real in (self.real.vectors, regions)
+            )
+            tokens = Ragged(F.normalize(blended.view(-1, regions.shape[2])), np.full(len(numbers), regions.shape[1]))
+            yield Entries(
+                [Item(str(number)) for number in numbers],
+                for_search(Encoding(F.normalize(vectors), tokens), self.model),
+            )
+
+
+def build(store: Path, run: Path, out: Path, count: int) -> dict[str, str]:
+    model = load_model(run, torch.device("cpu"))
+    source, start = Blends(Store(store), model, count), time.perf_counter()
+    facts = write_generation(source, out, model, model_identity(run), IndexOptions())["images"]
+    return {
+        "structure": f"{facts['factory']} {facts.get('parameters', '')}",
+        "build, seconds": f"{time.perf_counter() - start:.0f}",
+        "build, peak MB": f"{resident_megabytes('VmHWM'):,.0f}",
+        "disk, MB": f"{sum(file.stat().st_size for file in out.rglob('*')) / 2**20:,.0f}",
+        "shortlist's recall@100": f"{facts.get('recall', 1):.3f}",
+    }
+
+
+@torch.no_grad()
+def search(store: Path, index: Path, export: Path | None) -> dict[str, str]:
+    texts = Store(store).collection.split("test").first_captions(1).captions[:QUERIES]
+    before, start = resident_megabytes("VmRSS"), time.perf_counter()
+    searcher = Searcher(index)
+    figures = {
+        "open, seconds": f"{time.perf_counter() - start:.2f}",
+        "open, MB with the model": f"{resident_megabytes('VmRSS') - before:,.0f}",
+    }
+    queries, encoding = latencies(lambda text: searcher.encode([text]), texts)
+    results, searching = latencies(lambda query: searcher.nearest(query, 10, by_text=True)[0], queries)
+    for name, took in (("query encoding", encoding), ("search", searching)):
+        figures[f"{name}, p50 and p99 ms"] = "{:.1f}, {:.1f}".format(*np.percentile(took, [50, 99]))
+
+    gallery, checked, scores = searcher.galleries["images"], Encoding.cat(queries[:CHECKED_QUERIES]), []
+    for rows in batches_of(np.arange(len(gallery)), 500):
+        scores.append(searcher.model.score(checked, gallery.encoding(rows)))
+        gallery.release()
+    best = torch.cat(scores, dim=1).topk(10).indices.numpy()
+    found = np.array([[int(hit.id) for hit in hits] for hits in results[:CHECKED_QUERIES]])
+    figures["share of the exhaustive top 10"] = f"{recalls(found, best).mean():.3f}"
+    if len(gallery) <= MOST_EXHAUSTIVE_IMAGES:
+        whole = gallery.encoding(np.arange(len(gallery)))  # the rival gets fp32 vectors in memory
+        _, slow = latencies(lambda query: searcher.model.score(query, whole).topk(10), queries[:EXHAUSTIVE_QUERIES])
+        figures["exhaustive scoring, p50 ms"] = f"{np.median(slow):.0f} ({np.median(slow) / np.median(searching):.0f}x)"
+        if export:
+            words = {"words": checked.tokens.values, "word_counts": checked.tokens.lengths}
+            np.savez(export, regions=whole.tokens.padded().half(), answers=best, **words)
+    return figures
+
+
+def in_fresh_process(function: Callable[..., dict[str, str]], *arguments: object) -> dict[str, str]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("store", type=Path)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--images", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--export", type=Path, help="also write the vectors for plaid.py, up to 100,000 images")
+    arguments = parser.parse_args()
+    columns = []
+    for count in arguments.images:
+        with tempfile.TemporaryDirectory() as scratch:
+            built = in_fresh_process(build, arguments.store, arguments.run, Path(scratch), count)
+            columns.append(built | in_fresh_process(search, arguments.store, Path(scratch), arguments.export))
+    rows = [[name, *(column.get(name, "") for column in columns)] for name in columns[0]]
+    print_table(["synthetic images", *(f"{count:,}" for count in arguments.images)], rows)
+
+
+if __name__ == "__main__":
+    main()

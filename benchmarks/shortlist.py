@@ -1,0 +1,79 @@
+"""The index's FAISS stage on real vectors, beside exact FAISS search.
+
+Usage: python benchmarks/shortlist.py STORE
+
+The gallery is every region of a store made by the `siglip2` extractor. The queries are its captions, through
+SigLIP 2's text tower: training captions to tune with, and test captions, asked one at a time, to measure.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import faiss
+import numpy as np
+import torch
+import torch.nn.functional as F
+from measure import latencies, print_table
+from transformers import AutoTokenizer, SiglipTextModel
+
+from tern.data.store import Store
+from tern.files import cache_folder
+from tern.index.shortlist import Shortlist, default_factory, filled_index, write_index
+from tern.index.tuning import recalls, tune
+from tern.pretrained import load_pretrained
+
+QUERIES, DEPTH = 1000, 10
+
+
+@torch.no_grad()
+def text_vectors(store: Store, split: str) -> np.ndarray:
+    """The first captions of the split's first images. They take minutes, so they are cached."""
+    collection = store.collection.split(split).head(QUERIES).first_captions(1)
+    file = cache_folder("benchmarks") / f"siglip2-{collection.digest}.npy"
+    if not file.exists():
+        tokenizer, model = (load_pretrained(kind, store.spec.extractor) for kind in (AutoTokenizer, SiglipTextModel))
+        texts = [caption.lower() for caption in collection.captions]
+        ids = tokenizer(texts, padding="max_length", max_length=64, truncation=True, return_tensors="pt").input_ids
+        np.save(file, F.normalize(torch.cat([model(part).pooler_output for part in ids.split(25)]), dim=1).numpy())
+    return np.load(file)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("store", type=Path)
+    store = Store(parser.parse_args().store)
+    tuning_queries, queries = text_vectors(store, "train"), text_vectors(store, "test")
+    gallery = store.features.astype(np.float32)
+    faiss.normalize_L2(gallery)
+
+    start = time.perf_counter()
+    index = filled_index(factory := default_factory(*gallery.shape), gallery)
+    tuning = tune(index, gallery, tuning_queries, DEPTH, 0.95)
+    print(f"{len(gallery):,} x {gallery.shape[1]}, built and tuned in {time.perf_counter() - start:.0f} s")
+    print(f"{factory} {tuning.parameters}, with a reported recall of {tuning.recall:.3f}\n")
+    exact = filled_index("Flat", gallery)
+    with tempfile.TemporaryDirectory() as scratch:
+        write_index(index, file := Path(scratch, "shortlist.faiss"))
+        shortlist = Shortlist(file)
+        searches = {
+            "exact FAISS": lambda query: exact.search(query[None], DEPTH)[1][0],
+            "tern": lambda query: shortlist.nearest(query[None], DEPTH)[0],
+        }
+        results = {name: latencies(search, queries) for name, search in searches.items()}
+    truth, slow = results["exact FAISS"]
+    rows = [
+        [
+            name,
+            f"{recalls(np.array(found), np.array(truth)).mean():.3f}",
+            f"{took.mean():.2f}",
+            f"{slow.mean() / took.mean():.0f}x",
+        ]
+        for name, (found, took) in results.items()
+    ]
+    print_table(["search", f"recall@{DEPTH}", "mean ms", "speed"], rows)
+
+
+if __name__ == "__main__":
+    main()
