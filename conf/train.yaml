@@ -7,6 +7,7 @@ defaults:
   - logger: csv
   - _self_
   - experiment: small
+  - optional experiment/by_model: ${experiment}_${model}  # what an experiment sets for one model only
   - command
 
 out: ???  # the run's folder; the same command again continues the run

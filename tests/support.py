@@ -143,7 +143,7 @@ def tiny_overrides(text_model, store, out, *more):
     """Arguments for `tern train` that take well under a second an epoch."""
     sizes = [f"model.{key}={value}" for key, value in TINY_SIZES.items()]
     settings = ["data.batch_size=8", "data.captions_per_image=1", "trainer.max_epochs=2", "trainer.accelerator=cpu"]
-    rates = ["optim.lr=5e-3", "optim.warmup_steps=2", "model.freeze_text=false"]
+    rates = ["optim.lr=5e-3", "optim.warmup_steps=2", "loss.margin=0.2", "model.freeze_text=false"]
     return [f"data.path={store}", f"out={out}", f"model.text_model={text_model}", *sizes, *settings, *rates, *more]
 
 

@@ -6,6 +6,7 @@ model:
   final_layers: 1
   feedforward: 512
   position: add
+  use_whole_image: true
   text_model: sentence-transformers/all-MiniLM-L6-v2
   text_layers: null
   freeze_text: true

@@ -6,7 +6,7 @@ heads: 4
 feedforward: 2048
 dropout: 0.1
 position: mlp  # mlp: two layers over each feature and its box; add: a linear map of the box is added
-use_whole_image: false  # I-CLS starts from the whole image's vector instead of zeros
+use_whole_image: false  # I-CLS starts from the whole image's vector, where the extractor gives one
 text_model: google-bert/bert-base-uncased  # any Hugging Face text encoder, by name or folder
 text_layers: 6  # its first so many; null for all
 freeze_text: false  # a frozen one reads each caption once, into the cache

@@ -45,9 +45,7 @@ class ModelConfig:
             check_at_least("model.text_layers", self.text_layers, 1)
         if self.distill and not self.aligns:
             raise TernError("model.distill teaches TERAN's single vector; TERN's is trained already. Set it to false.")
-        if not (
-            (self.aligns and not self.distill) or self.use_whole_image or self.reasoning_layers or self.final_layers
-        ):
+        if (self.distill or not self.aligns) and not (self.reasoning_layers or self.final_layers):
             raise TernError("I-CLS never sees the image without a layer. Set model.final_layers to 1 or more.")
 
     @property

@@ -21,9 +21,7 @@ class ImageTower(nn.Module):
 
     def __init__(self, config: ModelConfig, features: FeatureSpec) -> None:
         super().__init__()
-        if config.use_whole_image and not features.has_whole:
-            raise TernError(f"Features from {features} have no whole-image vector. Set model.use_whole_image=false.")
-        self.use_whole_image, self.use_boxes = config.use_whole_image, features.has_boxes
+        self.use_whole_image, self.use_boxes = config.use_whole_image and features.has_whole, features.has_boxes
         width = features.width
         self.position_mlp = self.position_offset = None
         if config.position == "mlp":

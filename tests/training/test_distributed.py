@@ -15,6 +15,7 @@ STEPS = {
     "teran-summed": ["model=teran", "loss.warmup_epochs=1", "model.pooling=Symm"],
     "uneven": ["model=teran", "loss.warmup_epochs=0", "data.batch_size=15", "data.captions_per_image=3"],
     "cached": ["model=teran", "loss.warmup_epochs=0", "trainer.chunk_size=3"],
+    "distilled": ["model=teran", "loss.warmup_epochs=0", "model.distill=true"],
     "frozen": ["model=teran", "loss.warmup_epochs=0", "model.freeze_text=true"],
 }
 IN_TURN = """

@@ -199,7 +199,6 @@ def test_awkward_paths_need_no_quoting(train, store, tmp_path):
         ("model.heads=3", "does not divide"),
         ("model.text_layers=9", "has 2 layers"),
         ("model.freeze_text=maybe", "true or false"),
-        ("model.use_whole_image=true", "no whole-image vector"),
         ("data.batch_size=many", "data.batch_size must be a whole number"),
         ("data.region_dropout=1", "below 1"),
         ("+trainer.gpus=2", "trainer.devices"),

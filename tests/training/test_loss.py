@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tern.models.scoring import POOLINGS, Encoding
-from tern.training.loss import Pairs, hinge_loss
+from tern.training.loss import Pairs, distillation_loss, hinge_loss
 from tests.support import looped_scores, random_encoding
 
 
@@ -61,3 +61,17 @@ def test_loss_and_sparse_gradients_equal_the_plain_ones(pooling, hardest):
     assert plain > 0
     torch.testing.assert_close(loss, plain)
     torch.testing.assert_close(torch.autograd.grad(loss, leaves), torch.autograd.grad(plain, leaves))
+
+
+def test_distillation_by_hand():
+    # Standardised and doubled, scores of 7 and 3 are 4 apart; the cosines are 15 x 0.1 apart.
+    teacher, student = (np.array([1, np.exp(-gap)]) / (1 + np.exp(-gap)) for gap in (4, 1.5))
+    loss = distillation_loss(torch.tensor([[0.3, 0.2]]), torch.tensor([[7.0, 3.0]]))
+    assert loss.item() == pytest.approx(0.5 * (teacher * np.log(teacher / student)).sum(), rel=1e-5)
+
+
+def test_distillation_moves_only_the_single_vectors():
+    captions, images = random_encoding([2, 3, 1]), random_encoding([4, 4, 2], seed=1)
+    options = {"pooling": "MrSw", "margin": 0.2, "hardest": False, "distill": True}
+    hinge_loss(captions, images, pairs_of([0, 1, 2]), **options).distillation.backward()
+    assert all(side.vectors.grad.any() and side.tokens.values.grad is None for side in (captions, images))
