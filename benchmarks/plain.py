@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from tern.models.dual_encoder import DualEncoder
+from tern.models.reasoning import ReasoningEncoder
 from tern.pretrained import load_pretrained
 
 
@@ -34,7 +34,7 @@ def plain_loss(regions: Tensor, words: Tensor, is_word: Tensor, image_ids: Tenso
 class PlainTeran(nn.Module):
     """PyTorch's and transformers' own modules, with a copy of `model`'s weights."""
 
-    def __init__(self, model: DualEncoder) -> None:
+    def __init__(self, model: ReasoningEncoder) -> None:
         super().__init__()
         config, tower = model.config, model.image_tower
 

@@ -62,7 +62,7 @@ class Blends(StoreSource):
 def build(store: Path, run: Path, out: Path, count: int) -> dict[str, str]:
     model = load_model(run, torch.device("cpu"))
     source, start = Blends(Store(store), model, count), time.perf_counter()
-    facts = write_generation(source, out, model, model_identity(run), IndexOptions())["images"]
+    facts = write_generation(source, out, model, model_identity(run, model), IndexOptions())["images"]
     return {
         "structure": f"{facts['factory']} {facts.get('parameters', '')}",
         "build, seconds": f"{time.perf_counter() - start:.0f}",

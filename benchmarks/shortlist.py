@@ -14,37 +14,30 @@ from pathlib import Path
 import faiss
 import numpy as np
 import torch
-import torch.nn.functional as F
 from measure import latencies, print_table
-from transformers import AutoTokenizer, SiglipTextModel
 
 from tern.data.store import Store
-from tern.files import cache_folder
 from tern.index.shortlist import Shortlist, default_factory, filled_index, write_index
 from tern.index.tuning import recalls, tune
-from tern.pretrained import load_pretrained
+from tern.models.dual_encoder import DualEncoder
+from tern.models.inference import encode_captions
+from tern.models.run import load_model
 
 QUERIES, DEPTH = 1000, 10
 
 
-@torch.no_grad()
-def text_vectors(store: Store, split: str) -> np.ndarray:
-    """The first captions of the split's first images. They take minutes, so they are cached."""
-    collection = store.collection.split(split).head(QUERIES).first_captions(1)
-    file = cache_folder("benchmarks") / f"siglip2-{collection.digest}.npy"
-    if not file.exists():
-        tokenizer, model = (load_pretrained(kind, store.spec.extractor) for kind in (AutoTokenizer, SiglipTextModel))
-        texts = [caption.lower() for caption in collection.captions]
-        ids = tokenizer(texts, padding="max_length", max_length=64, truncation=True, return_tensors="pt").input_ids
-        np.save(file, F.normalize(torch.cat([model(part).pooler_output for part in ids.split(25)]), dim=1).numpy())
-    return np.load(file)
+def text_vectors(model: DualEncoder, store: Store, split: str) -> np.ndarray:
+    """The first captions of the split's first images."""
+    captions = store.collection.split(split).head(QUERIES).first_captions(1).captions
+    return torch.cat([part.vectors for part in encode_captions(model, captions)]).numpy()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store", type=Path)
     store = Store(parser.parse_args().store)
-    tuning_queries, queries = text_vectors(store, "train"), text_vectors(store, "test")
+    model = load_model(Path(store.spec.extractor), torch.device("cpu"))
+    tuning_queries, queries = text_vectors(model, store, "train"), text_vectors(model, store, "test")
     gallery = store.features.astype(np.float32)
     faiss.normalize_L2(gallery)
 

@@ -12,7 +12,7 @@ from tern.data.collection import CaptionedImage, Collection
 from tern.data.regions import READY_FEATURES, Regions, Unreadable
 from tern.data.store import FeatureSpec, Store
 from tern.data.store_writer import write_store
-from tern.models.dual_encoder import DualEncoder
+from tern.models.reasoning import ReasoningEncoder
 from tern.models.text import TextBackbone
 from tern.training.config import TrainConfig
 
@@ -47,5 +47,7 @@ def published_teran(*overrides: str) -> TrainConfig:
     return structured(TrainConfig, OmegaConf.to_container(settings))
 
 
-def untrained(config: TrainConfig, features: FeatureSpec) -> DualEncoder:
-    return DualEncoder(config.model, features, TextBackbone(config.model, config.model.text_model, pretrained=True))
+def untrained(config: TrainConfig, features: FeatureSpec) -> ReasoningEncoder:
+    return ReasoningEncoder(
+        config.model, features, TextBackbone(config.model, config.model.text_model, pretrained=True)
+    )

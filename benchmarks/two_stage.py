@@ -60,7 +60,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         write_generation(
-            StoreSource(store, split, model), Path(scratch), model, model_identity(arguments.run), IndexOptions()
+            StoreSource(store, split, model), Path(scratch), model, model_identity(arguments.run, model), IndexOptions()
         )
         searcher, places = (
             Searcher(Path(scratch)),

@@ -2,7 +2,7 @@ defaults:
   - _self_
   - command
 
-checkpoint: null  # a run, or its last.ckpt
+checkpoint: null  # a run or its last.ckpt; or siglip2, or any CLIP or SigLIP model
 embeddings: null  # or any model's embeddings.npz
 data:
   path: ???  # a store; with embeddings, any caption file or data set will do

@@ -1,14 +1,29 @@
-"""Loading from the Hugging Face hub or a folder, with one clear error when it fails."""
+"""Naming and loading models from the Hugging Face hub or a folder, with one clear error when that fails.
 
+transformers is imported on first use: it takes seconds, which ready features should not pay.
+"""
+
+from pathlib import Path
 from typing import Any
 
-from transformers.utils import logging as transformers_logging
-
 from tern.errors import TernError
+
+DEFAULT_MODEL = "siglip2"
+ALIASES = {"siglip2": "google/siglip2-base-patch16-224", "detr": "facebook/detr-resnet-50"}
+_DUAL_ENCODERS = ("clip", "siglip", "siglip2")
+
+
+def canonical_name(name: str) -> str:
+    """The name that is recorded, so that a model is one model however it was named, and from wherever."""
+    if name in ALIASES:
+        return ALIASES[name]
+    return str(Path(name).resolve()) if Path(name, "config.json").is_file() else name
 
 
 def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     """`auto_class.from_pretrained`, without its reports on the layers and towers that we leave out on purpose."""
+    from transformers.utils import logging as transformers_logging
+
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
@@ -21,3 +36,16 @@ def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
         ) from error
     finally:
         transformers_logging.set_verbosity(verbosity)
+
+
+def pretrained_config(name: str) -> Any:
+    from transformers import AutoConfig
+
+    return load_pretrained(AutoConfig, name)
+
+
+def dual_encoder_config(name: str) -> Any:
+    config = pretrained_config(name)
+    if config.model_type not in _DUAL_ENCODERS:
+        raise TernError(f"{name} is a {config.model_type} model. Give a run, or a CLIP or SigLIP with both its towers.")
+    return config

@@ -1,7 +1,6 @@
-"""A trained model, as Python programs use it."""
+"""A model, as Python programs use it."""
 
 import os
-import threading
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -25,7 +24,7 @@ Photo = str | os.PathLike[str] | Image.Image
 
 
 def load(run: str | os.PathLike[str], device: str | torch.device | None = None) -> "Retriever":
-    """Open a folder written by `tern train` or `tern import`, on a GPU if there is one."""
+    """Open a run, or `siglip2` or any CLIP or SigLIP model by name; on a GPU if there is one."""
     return Retriever(load_model(Path(run), default_device() if device is None else torch.device(device)))
 
 
@@ -37,7 +36,6 @@ class Retriever:
 
     def __init__(self, model: DualEncoder) -> None:
         self._model = model
-        self._extracting = threading.Lock()  # extractors keep state between their steps
 
     @torch.no_grad()
     def encode_images(self, photos: Sequence[Photo]) -> Encoding:
@@ -45,10 +43,8 @@ class Retriever:
         _check_list(photos, "encode_images", "photos")
         parts = []
         for batch in batches_of(list(photos), 8):
-            loaded = [as_shown(photo) if isinstance(photo, Image.Image) else load_photo(Path(photo)) for photo in batch]
-            with self._extracting:
-                regions = self._extract(loaded)
-            parts.append(self._model.encode_images(ImageBatch.stack(regions).to(self._model.device)))
+            loaded = [open_photo(photo) for photo in batch]
+            parts.append(self._model.encode_images(ImageBatch.stack(self._extract(loaded)).to(self._model.device)))
         return Encoding.cat(parts)
 
     @torch.no_grad()
@@ -66,6 +62,10 @@ class Retriever:
     @cached_property
     def _extract(self) -> Extractor:
         return load_extractor(photo_extractor(self._model), self._model.device)
+
+
+def open_photo(photo: Photo) -> Image.Image:
+    return as_shown(photo) if isinstance(photo, Image.Image) else load_photo(Path(photo))
 
 
 def photo_extractor(model: DualEncoder) -> str:

@@ -93,13 +93,6 @@ def full_disk():
 
 @pytest.fixture(scope="session")
 def siglip(tmp_path_factory):
-    """A tiny SigLIP with the real one's 14 x 14 patches."""
-    import torch
-    from transformers import SiglipImageProcessor, SiglipVisionConfig, SiglipVisionModel
+    from tests.support import save_dual_encoder
 
-    folder = tmp_path_factory.mktemp("siglip")
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    torch.manual_seed(0)
-    SiglipVisionModel(SiglipVisionConfig(image_size=56, patch_size=4, **sizes)).save_pretrained(folder)
-    SiglipImageProcessor(size={"height": 56, "width": 56}).save_pretrained(folder)
-    return folder
+    return save_dual_encoder(tmp_path_factory.mktemp("siglip"))

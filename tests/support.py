@@ -20,7 +20,7 @@ from tern.data.regions import Regions, Unreadable
 from tern.data.store import FeatureSpec, Store
 from tern.data.store_writer import write_store
 from tern.models.config import ModelConfig
-from tern.models.dual_encoder import DualEncoder
+from tern.models.reasoning import ReasoningEncoder
 from tern.models.scoring import Encoding
 from tern.models.text import TextBackbone
 from tern.training.batches import TrainingBatches
@@ -35,16 +35,44 @@ UNPERTURBED = ["model.dropout=0", "data.region_dropout=0", "data.word_masking=0"
 TINY_SIZES = {"width": 16, "reasoning_layers": 1, "final_layers": 1, "heads": 2, "feedforward": 24, "text_layers": 1}
 
 
-def save_text_model(folder):
-    from transformers import BertConfig, BertModel, BertTokenizer
+def save_tokenizer(folder):
+    from transformers import BertTokenizer
 
     pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", "and", *WORDS, *string.ascii_lowercase]
     pieces += [f"##{letter}" for letter in string.ascii_lowercase]
     BertTokenizer({piece: number for number, piece in enumerate(pieces)}).save_pretrained(folder)
+    return len(pieces)
+
+
+def save_dual_encoder(folder, family="siglip", seed=0):
+    """A tiny CLIP, SigLIP or NaFlex SigLIP 2, with the real SigLIP's 14 x 14 patches."""
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = {"vocab_size": save_tokenizer(folder), "max_position_embeddings": 64, "eos_token_id": 3, "bos_token_id": 2}
+    vision = {"patch_size": 4} | ({"num_patches": 196} if family == "siglip2" else {"image_size": 56})
+    config = transformers.AutoConfig.for_model(family, text_config=sizes | text, vision_config=sizes | vision)
+    config.projection_dim = 12  # CLIP's
+    torch.manual_seed(seed)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
+    if family == "clip":
+        processor = transformers.CLIPImageProcessor(size={"shortest_edge": 56}, crop_size=56)
+    elif family == "siglip2":
+        processor = transformers.Siglip2ImageProcessor(patch_size=4, max_num_patches=196)
+    else:
+        processor = transformers.SiglipImageProcessor(size={"height": 56, "width": 56})
+    processor.save_pretrained(folder)
+    return folder
+
+
+def save_text_model(folder):
+    from transformers import BertConfig, BertModel
+
+    pieces = save_tokenizer(folder)
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
     still = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "initializer_range": 0.2}
-    BertModel(BertConfig(vocab_size=len(pieces), max_position_embeddings=64, **sizes, **still)).save_pretrained(folder)
+    BertModel(BertConfig(vocab_size=pieces, max_position_embeddings=64, **sizes, **still)).save_pretrained(folder)
     return folder
 
 
@@ -54,7 +82,7 @@ def tiny_model(text_model, pooling="MrSw", features=SPEC, **changes):
     )
     config = replace(config, **changes)
     torch.manual_seed(0)
-    return DualEncoder(config, features, TextBackbone(config, config.text_model, pretrained=True))
+    return ReasoningEncoder(config, features, TextBackbone(config, config.text_model, pretrained=True))
 
 
 class ArraySource:

@@ -11,13 +11,16 @@ from typer import Argument, Option
 from tern import __version__
 from tern.cli.terminal import log, reporting
 from tern.errors import TernError
+from tern.pretrained import DEFAULT_MODEL
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 Source = Annotated[Path, Argument(help="A caption file or a data set's folder.")]
-Run = Annotated[Path, Option(metavar="RUN", help="A folder made by `tern train` or `tern import`.")]
+Run = Annotated[Path, Option(metavar="RUN", help="A run, or siglip2, or a CLIP or SigLIP model's name.")]
 Split = Annotated[str, Option(help="train, val, test or all.")]
 Devices = Annotated[int | None, Option(min=1, help="Share the work between so many GPUs, or CPU processes.")]
+WithGraphs = Annotated[bool, Option("--graphs", help="Also keep each photo's Attribute-Graph, for reranking.")]
+Boxes = Annotated[Path | None, Option(metavar="FILE", help="Make the graphs from true boxes in COCO's format.")]
 
 
 def main() -> None:
@@ -69,6 +72,8 @@ def prepare(
     features: Annotated[
         Path | None, Option(help="Ready features instead: bu_att + bu_box, bottom-up TSV or *_ims.npy.")
     ] = None,
+    graphs: WithGraphs = False,
+    boxes: Boxes = None,
     devices: Devices = None,
 ) -> None:
     """Turn captions with photos or features into a store."""
@@ -82,14 +87,23 @@ def prepare(
         log.info("Using the features in %s. Give --extractor to start from the photos instead.", features)
 
     from tern.cli.ranks import on_devices
+    from tern.data.regions import RegionSource
     from tern.data.store_writer import write_store
-    from tern.regions.extractor import DEFAULT_EXTRACTOR, PhotoSource
+    from tern.regions.extractor import PhotoSource
 
     with on_devices(devices) as device:
-        if features:
-            write_store(collection, open_features(features, collection), out)
+        regions: RegionSource = (
+            open_features(features, collection)
+            if features
+            else PhotoSource(collection, extractor or DEFAULT_MODEL, device)
+        )
+        if graphs or boxes:
+            from tern.graphs import builder
+
+            graph_source = builder.GraphSource(collection, boxes, device)
+            write_store(collection, builder.WithGraphs(regions, graph_source), out, graph_source.origin)
         else:
-            write_store(collection, PhotoSource(collection, extractor or DEFAULT_EXTRACTOR, device), out)
+            write_store(collection, regions, out)
 
 
 _HYDRA = {
@@ -165,7 +179,10 @@ def export(
 def index(
     source: Annotated[Path, Argument(help="A folder of photos, a store, or an exported .npz file.")],
     out: Annotated[Path, Option(metavar="INDEX")],
-    model: Annotated[Path | None, Option(metavar="RUN", help="A run; an update may leave it out.")] = None,
+    model: Annotated[
+        Path | None,
+        Option(metavar="RUN", help="A run, or a CLIP or SigLIP model. By default siglip2, or the index's own."),
+    ] = None,
     factory: Annotated[str | None, Option(help="A FAISS factory string, in place of the choice by size.")] = None,
     recall: Annotated[float, Option(help="What an approximate index is tuned to reach.")] = 0.95,
     devices: Devices = None,

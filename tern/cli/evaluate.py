@@ -104,7 +104,8 @@ def _of_run(settings: _Settings, protocol: Protocol) -> Evaluation | None:
     if not store.collection.has_splits and was_trained_on(run, store.collection):
         log.warning("This data has no splits and the model was trained on it, so these figures flatter it.")
     with on_devices(hardware.devices, hardware.accelerator, hardware.num_nodes) as device:
-        model, identity, relevances = load_model(run, device), model_identity(run), {}
+        model = load_model(run, device)
+        identity, relevances = model_identity(run, model), {}
         model.check_accepts(store.spec, store.folder)
         # Before the scores, which can take long: a wrong relevance file should not waste them.
         from_leader(lambda: relevances.update(_relevances(settings, collection)))

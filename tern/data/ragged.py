@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tern.data.store import spans
+from tern.data.arrays import spans
 
 
 def on_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -86,6 +86,10 @@ class Ragged:
     def first(self) -> Tensor:
         """[sequences, ...]: each one's first token."""
         return self._gather(self.starts)
+
+    def last(self) -> Tensor:
+        """[sequences, ...]: each one's last token."""
+        return self._gather(self.starts + self.lengths - 1)
 
     def sum(self) -> Tensor:
         """[sequences, ...]: the sum of each one's tokens."""

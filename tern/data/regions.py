@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from tern.data.collection import CaptionedImage
+from tern.data.graphs import Graphs
 
 READY_FEATURES = "features"  # the extractor name of features that were made outside tern
 
@@ -16,6 +17,7 @@ class Regions:
     features: np.ndarray  # [regions, width]
     boxes: np.ndarray | None = None  # [regions, 4]: x1, y1, x2, y2 as fractions of the image
     whole: np.ndarray | None = None  # [width]: the whole image's vector
+    graph: Graphs | None = None
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tern.data.arrays import map_array
+from tern.data.arrays import map_array, spans
 from tern.data.collection import CaptionedImage, Collection
+from tern.data.graphs import Graphs
 from tern.errors import TernError
 from tern.manifest import FolderFormat
 
@@ -49,6 +50,8 @@ class Store:
             self.features = self._map("features", (regions, self.spec.width))
             self.boxes = self._map("boxes", (regions, 4)) if self.spec.has_boxes else None
             self.whole = self._map("whole", (images, self.spec.width)) if self.spec.has_whole else None
+            self.graph_origin: dict[str, Any] | None = manifest.get("graphs")
+            self.graphs = Graphs.open(folder, images) if self.graph_origin else None
         self._rows = {image_id: row for row, image_id in enumerate(self.collection.image_ids)}
 
     def rows(self, images: Iterable[CaptionedImage]) -> np.ndarray:
@@ -74,15 +77,6 @@ class Store:
         if array.shape != shape:
             raise ValueError(f"{name}.npy has shape {array.shape}, not {shape}")
         return array
-
-
-def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """[sum of lengths]: the ranges start .. start + length, end to end.
-
-    >>> spans(np.array([10, 3]), np.array([2, 3]))
-    array([10, 11,  3,  4,  5])
-    """
-    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
 
 def write_images(file: Path, images: Iterable[CaptionedImage]) -> None:

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -29,8 +30,13 @@ _SECONDS_BETWEEN_COMMITS = 5.0
 _FP16_MAX = float(np.finfo(np.float16).max)
 
 
-def write_store(collection: Collection, source: RegionSource, out: Path) -> None:
-    """Store the regions that `source` gives for each image. Images that it cannot read are listed and left out."""
+def write_store(
+    collection: Collection, source: RegionSource, out: Path, graph_origin: dict[str, Any] | None = None
+) -> None:
+    """Store the regions that `source` gives for each image. Images that it cannot read are listed and left out.
+
+    `graph_origin` says what made the graphs, where the regions come with them.
+    """
     with ExitStack() as stack:
         draft = _Draft(stack, source.extractor)
         done = from_leader(lambda: draft.open(out, _fingerprint(collection, source)))
@@ -41,7 +47,7 @@ def write_store(collection: Collection, source: RegionSource, out: Path) -> None
             for images, results in zip(batches, sharded_map(source.read, batches), strict=True):
                 from_leader(partial(draft.add, images, results))
                 advance(len(images))
-        from_leader(partial(draft.finish, collection))
+        from_leader(partial(draft.finish, collection, graph_origin))
 
 
 def _fingerprint(collection: Collection, source: RegionSource) -> str:
@@ -95,7 +101,7 @@ class _Draft:
         if time.monotonic() - self.last_commit > _SECONDS_BETWEEN_COMMITS:
             self._commit()
 
-    def finish(self, collection: Collection) -> None:
+    def finish(self, collection: Collection, graph_origin: dict[str, Any] | None) -> None:
         spec, skipped = self.state.spec, self.state.skipped
         if spec is None:
             shutil.rmtree(self.folder)
@@ -109,7 +115,7 @@ class _Draft:
         captions = sum(len(image.captions) for image in kept)
         photo_folder = record_folder(collection.photo_folder, self.folder)
         fields = {"images": len(kept), "captions": captions, "photo_folder": photo_folder}
-        STORE.write(self.folder, {"features": asdict(spec), **fields, "skipped": skipped})
+        STORE.write(self.folder, {"features": asdict(spec), "graphs": graph_origin, **fields, "skipped": skipped})
         self.journal.unlink()
         self.stack.close()
         log.info("Wrote %s: %d images and %d captions.", self.out, len(kept), captions)
@@ -139,6 +145,8 @@ class _Draft:
             self._write("boxes", regions.boxes.astype(np.float32))
         if regions.whole is not None:
             self._write("whole", regions.whole[None].astype(np.float16))
+        for name, rows in regions.graph.files().items() if regions.graph else ():
+            self._write(name, rows)
 
     def _write(self, name: str, rows: np.ndarray) -> None:
         if name not in self.arrays:

@@ -19,7 +19,7 @@ def export_embeddings(store_folder: Path, run: Path, out: Path, split: str, devi
     collection, model = store.collection.split(split), load_model(run, device)
     images = torch.cat([part.vectors for part in encode_store(model, store, collection)]).numpy()
     captions = torch.cat([part.vectors for part in encode_captions(model, collection.captions)]).numpy()
-    from_leader(lambda: write_embeddings(out, images, captions, collection, model_identity(run)["sha256"]))
+    from_leader(lambda: write_embeddings(out, images, captions, collection, model_identity(run, model)["sha256"]))
     log.info("Wrote %s: %d images and %d captions.", out, len(images), len(captions))
     if model.config.aligns and not model.config.distill:
         log.warning(

@@ -35,7 +35,7 @@ class Index:
         """Index a folder of photos, a store or an exported `.npz` file into `out`, or update the index there.
 
         Args:
-            model: a run. An update may leave it out.
+            model: a run, or a CLIP or SigLIP model's name. By default `siglip2`, or the index's own in an update.
             factory: a FAISS factory string, in place of the structure chosen by size.
             recall: the share of the exact shortlist that an approximate one is tuned to find.
         """

@@ -28,7 +28,8 @@ from tern.index.sources import Source, for_search, open_source
 from tern.index.tuning import tune
 from tern.manifest import FolderFormat
 from tern.models.dual_encoder import DualEncoder
-from tern.models.run import describe_model, load_model, model_identity, save_weights
+from tern.models.run import describe_model, load_model, model_identity, save_weights, weights_hash
+from tern.pretrained import DEFAULT_MODEL
 
 log = logging.getLogger(__name__)
 
@@ -54,11 +55,10 @@ def shortlist_length(model: DualEncoder) -> int:
 
 
 def build_index(path: Path, out: Path, run: Path | None, options: IndexOptions, device: torch.device) -> dict[str, Any]:
-    """Index photos, a store or exported embeddings, and return the manifest. `run` defaults to the index's own."""
-    if run is None and not INDEX.holds(out):
-        raise TernError("A new index needs a model. Give --model RUN.")
-    run = run or out / "model"
-    model, identity = load_model(run, device), model_identity(run)
+    """Index photos, a store or exported embeddings, and return the manifest. An update keeps the index's model."""
+    run = run or (out / "model" if INDEX.holds(out) else Path(DEFAULT_MODEL))
+    model = load_model(run, device)
+    identity = model_identity(run, model)
     return write_generation(open_source(path, model, identity["sha256"]), out, model, identity, options)
 
 
@@ -133,7 +133,7 @@ class _Draft:
         if INDEX.holds(self.out):
             with INDEX.opening(self.out) as manifest:
                 own = manifest["model"]
-                if identity["sha256"] in (own["sha256"], model_identity(self.out / "model")["sha256"]):
+                if identity["sha256"] in (own["sha256"], weights_hash(self.out / "model")):
                     return own
                 if manifest["generation"] is not None:
                     raise TernError(

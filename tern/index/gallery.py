@@ -13,9 +13,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from tern.data.arrays import ArrayWriter, map_array, release_pages
+from tern.data.arrays import ArrayWriter, map_array, release_pages, spans
 from tern.data.ragged import Ragged
-from tern.data.store import spans
 from tern.models.scoring import Encoding
 
 

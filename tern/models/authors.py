@@ -13,7 +13,7 @@ from torch import Tensor
 from tern.data.store import FeatureSpec
 from tern.errors import TernError, abridge
 from tern.models.config import ModelConfig
-from tern.models.dual_encoder import DualEncoder
+from tern.models.reasoning import ReasoningEncoder
 from tern.models.run import RUN, describe_model, save_weights
 from tern.models.text import TextBackbone
 
@@ -60,7 +60,7 @@ def import_checkpoint(file: Path, out: Path, text_model: str | None = None) -> N
         )
     except (KeyError, TypeError, IndexError) as error:
         raise TernError(f"{file} is not a checkpoint of the authors' TERN or TERAN: it lacks {error}.") from error
-    model = DualEncoder(config, features, TextBackbone(config, config.text_model, pretrained=False))
+    model = ReasoningEncoder(config, features, TextBackbone(config, config.text_model, pretrained=False))
     model.load_state_dict(_matching_weights(weights, model, file))
     with RUN.replacing(out) as folder:
         describe_model(folder, model, {"imported_from": file.name})
@@ -115,7 +115,7 @@ def _model_config(settings: dict[str, Any], text_model: str) -> ModelConfig:
     )
 
 
-def _matching_weights(theirs: dict[str, Tensor], model: DualEncoder, file: Path) -> dict[str, Tensor]:
+def _matching_weights(theirs: dict[str, Tensor], model: ReasoningEncoder, file: Path) -> dict[str, Tensor]:
     """Their weights under our names. Those that do not affect the scores are left behind."""
     renamed = _RENAMED | {"transformer_encoder_1.": "image_final." if model.config.share_final else "text_final."}
     if model.config.share_final:

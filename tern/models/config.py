@@ -1,6 +1,7 @@
 """Every size and choice that defines a model."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tern.errors import TernError, check_at_least, check_choice, check_share
 from tern.models.scoring import POOLINGS
@@ -52,3 +53,15 @@ class ModelConfig:
     def aligns(self) -> bool:
         """True for TERAN, which scores words against regions; False for TERN, which scores single vectors."""
         return self.pooling != "cls"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainedConfig:
+    """A CLIP or SigLIP model, which scores by the cosine of single vectors."""
+
+    name: str  # on the hub, or a folder
+    width: int
+
+    pooling: ClassVar[str] = "cls"
+    aligns: ClassVar[bool] = False
+    distill: ClassVar[bool] = False

@@ -13,6 +13,7 @@ from tern.data.store import Store
 from tern.distributed import batches_of, sharded_map
 from tern.models.dual_encoder import DualEncoder
 from tern.models.scoring import Encoding
+from tern.models.text_cache import FrozenStates
 from tern.progress import progress
 
 _CPU = torch.device("cpu")
@@ -40,27 +41,31 @@ def encode_store(model: DualEncoder, store: Store, collection: Collection) -> It
 
 def encode_captions(model: DualEncoder, captions: Sequence[str]) -> Iterator[Encoding]:
     """The captions, batch by batch, on the CPU."""
+    texts = text_inputs(model, model.text_backbone.tokenizer(captions))
 
     @torch.no_grad()
-    def encode(ids: Ragged) -> Encoding:
-        return model.encode_texts(ids.to(model.device)).to(_CPU)
+    def encode(rows: np.ndarray) -> Encoding:
+        return model.encode_texts(texts[rows].to(model.device)).to(_CPU)
 
     with progress("Encoding captions", len(captions)) as advance:
-        for encoding in sharded_map(encode, batches_of(model.text_backbone.tokenizer(captions), _TEXT_BATCH)):
+        for encoding in sharded_map(encode, batches_of(np.arange(len(captions)), _TEXT_BATCH)):
             yield encoding
             advance(len(encoding))
 
 
-def score_collection(
-    model: DualEncoder, store: Store, collection: Collection, states: Ragged | None = None
-) -> np.ndarray:
-    """[captions, images]. `states` are the frozen backbone's outputs for the captions, where they are at hand.
+def text_inputs(model: DualEncoder, ids: Ragged) -> Ragged | FrozenStates:
+    """What `model.encode_texts` is best given for these captions."""
+    return FrozenStates(model.text_backbone, ids) if model.text_backbone.frozen else ids
+
+
+def score_collection(model: DualEncoder, store: Store, collection: Collection) -> np.ndarray:
+    """[captions, images]
 
     Captions are scored as they are encoded, so only the images' vectors are ever held whole.
     """
     images = _join(encode_store(model, store, collection), store.counts[store.rows(collection.images)]).to(model.device)
     ids = model.text_backbone.tokenizer(collection.captions)
-    texts = ids if states is None else states
+    texts = text_inputs(model, ids)
 
     @torch.no_grad()
     def score(rows: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The run: a folder with all that a trained model needs on another machine. See docs/formats.md."""
 
 import hashlib
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,10 @@ from tern.files import replacing_file
 from tern.manifest import FolderFormat
 from tern.models.config import ModelConfig
 from tern.models.dual_encoder import DualEncoder
+from tern.models.reasoning import ReasoningEncoder
 from tern.models.text import TextBackbone
+from tern.models.zero_shot import ZeroShotEncoder
+from tern.pretrained import ALIASES, canonical_name
 
 RUN = FolderFormat(kind="run", version=1, made_by="`tern train` or `tern import`")
 WEIGHTS = "model.safetensors"
@@ -25,44 +29,83 @@ _TEXT = "text"
 
 def describe_model(folder: Path, model: DualEncoder, origin: dict[str, Any]) -> None:
     """Write all of a run but its weights. `origin` says what made it."""
-    model.text_backbone.save_description(folder / _TEXT)
-    RUN.write(folder, {"model": asdict(model.config), "features": asdict(model.features), "origin": origin})
+    architecture = "zero-shot"
+    if isinstance(model, ReasoningEncoder):
+        architecture = "reasoning"
+        model.text_backbone.save_description(folder / _TEXT)
+    fields = {"model": asdict(model.config), "features": asdict(model.features), "origin": origin}
+    RUN.write(folder, {"architecture": architecture} | fields)
 
 
 def save_weights(folder: Path, model: DualEncoder) -> None:
-    # Cloned, because safetensors refuses the tied embeddings that some text models have.
-    weights = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in model.state_dict().items()}
     with replacing_file(folder / WEIGHTS) as file:
-        file.write_bytes(safetensors.torch.save(weights))  # so that a full disk is an OSError
+        file.write_bytes(_serialised(model))  # not by safetensors itself, so that a full disk is an OSError
 
 
 def load_model(path: Path, device: torch.device) -> DualEncoder:
-    """A run's best weights, or those in its `last.ckpt` if that is `path`, ready to encode."""
+    """Ready to encode: a run's best weights, those in its `last.ckpt`, or a CLIP or SigLIP model by name."""
+    if name := _pretrained_name(path):
+        return ZeroShotEncoder(name).to(device).eval()
     folder, weights_file = _locate(path)
     with RUN.opening(folder) as manifest:
         if not weights_file.is_file():
             raise TernError(f"{folder} has no {weights_file.name} yet. Train it to the end of an epoch.")
+        weights = _read_weights(weights_file)
+        if manifest["architecture"] == "zero-shot":
+            return _same_zero_shot(manifest["model"]["name"], weights, folder).to(device).eval()
         config = ModelConfig(**manifest["model"])
         backbone = TextBackbone(config, str(folder / _TEXT), pretrained=False)
-        model = DualEncoder(config, FeatureSpec(**manifest["features"]), backbone)
-        if weights_file.name == WEIGHTS:
-            weights = safetensors.torch.load_file(weights_file)
-        else:
-            saved = torch.load(weights_file, map_location="cpu", weights_only=True, mmap=True)["state_dict"]
-            weights = {name.removeprefix("model."): tensor for name, tensor in saved.items()}
+        model = ReasoningEncoder(config, FeatureSpec(**manifest["features"]), backbone)
         model.load_state_dict(weights)
     return model.to(device).eval()
 
 
-def model_identity(path: Path) -> dict[str, str]:
-    """What results and indexes record of the model that made them."""
-    with _locate(path)[1].open("rb") as weights:
-        return {"path": str(path), "sha256": hashlib.file_digest(weights, "sha256").hexdigest()}
+def model_identity(path: Path, model: DualEncoder) -> dict[str, str]:
+    """What results and indexes record of the `model` that was loaded from `path`."""
+    if name := _pretrained_name(path):
+        return {"path": name, "sha256": hashlib.sha256(_serialised(model)).hexdigest()}
+    return {"path": str(path), "sha256": weights_hash(path)}
+
+
+def weights_hash(run: Path) -> str:
+    with _locate(run)[1].open("rb") as weights:
+        return hashlib.file_digest(weights, "sha256").hexdigest()
 
 
 def was_trained_on(path: Path, collection: Collection) -> bool:
+    if _pretrained_name(path):
+        return False
     with RUN.opening(_locate(path)[0]) as manifest:
         return bool(manifest["origin"].get("data") == collection.digest)
+
+
+def _pretrained_name(path: Path) -> str | None:
+    """The Hugging Face model that `path` means, unless it means a run. `runs/typo` does if `runs` is a folder."""
+    name = path.as_posix()
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.exists()
+    if not RUN.holds(path) and (name in ALIASES or is_hub_name or (path / "config.json").is_file()):
+        return canonical_name(name)
+    return None
+
+
+def _same_zero_shot(name: str, weights: dict[str, torch.Tensor], folder: Path) -> ZeroShotEncoder:
+    model = ZeroShotEncoder(name)
+    if not torch.equal(model.fingerprint, weights["fingerprint"]):
+        raise TernError(f"The weights of {name} have changed since {folder} was made. Index into a new folder.")
+    return model
+
+
+def _serialised(model: DualEncoder) -> bytes:
+    # Cloned, because safetensors refuses the tied embeddings that some text models have.
+    weights = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in model.state_dict().items()}
+    return safetensors.torch.save(weights)
+
+
+def _read_weights(file: Path) -> dict[str, torch.Tensor]:
+    if file.name == WEIGHTS:
+        return safetensors.torch.load_file(file)
+    saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True)["state_dict"]
+    return {name.removeprefix("model."): tensor for name, tensor in saved.items()}
 
 
 def _locate(path: Path) -> tuple[Path, Path]:

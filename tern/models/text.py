@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoConfig, AutoModel
 
+from tern.data.arrays import spans
 from tern.data.ragged import Padding, Ragged, on_device
-from tern.data.store import spans
 from tern.errors import TernError
 from tern.models.config import ModelConfig
 from tern.models.layers import attend

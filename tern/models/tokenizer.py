@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 class Tokenizer:
     """A Hugging Face tokenizer that gives unpadded ids and knows where its special tokens stand."""
 
-    def __init__(self, name_or_folder: str, max_tokens: int) -> None:
+    def __init__(self, name_or_folder: str, max_tokens: int, *, lower_case: bool = False) -> None:
+        self.lower_case = lower_case
         self._tokenizer = load_pretrained(AutoTokenizer, name_or_folder)
         if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):  # what transformers makes of no files
             raise TernError(f"{name_or_folder} has no tokenizer files. Name a text model that has them.")
@@ -34,10 +35,14 @@ class Tokenizer:
         mask, unknown = self._tokenizer.mask_token_id, self._tokenizer.unk_token_id
         return unknown if mask is None else mask
 
+    @property
+    def pad_id(self) -> int:
+        return self._tokenizer.pad_token_id or 0
+
     def __call__(self, texts: Sequence[str]) -> Ragged:
         """[tokens] ids, with the special tokens."""
         parts, truncated = [], 0
-        for chunk in batches_of(list(texts), 10_000):  # bounds the Python lists
+        for chunk in batches_of([text.lower() if self.lower_case else text for text in texts], 10_000):
             # A caption that spells "[SEP]" is text like any other.
             rows = self._tokenizer(chunk, verbose=False, split_special_tokens=True)["input_ids"]
             truncated += sum(len(row) > self.max_tokens for row in rows)

@@ -1,50 +1,70 @@
 """Overlapping windows of SigLIP's patches, each pooled by the model's own attention head."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from transformers import AutoImageProcessor, SiglipVisionModel
+from transformers import AutoImageProcessor, Siglip2VisionModel, SiglipVisionModel
 
 from tern.data.regions import Regions
 from tern.pretrained import load_pretrained
+from tern.regions.last_batch import LastBatch
+from tern.regions.windows import coverage, windows
 
-_WINDOWS_A_SIDE = 6
+
+class _Seen(NamedTuple):
+    patches: Tensor  # [rows * columns, width]
+    grid: tuple[int, int]  # rows, columns
+    whole: Tensor  # [width]
 
 
 class WindowRegions:
-    """The head that pools the whole image pools each window too, so regions lie in the space of SigLIP's texts."""
+    """The head that pools the whole image pools each window too, so regions lie in the space of SigLIP's texts.
 
-    def __init__(self, name: str, device: torch.device) -> None:
-        self.processor = load_pretrained(AutoImageProcessor, name)
-        self.model = load_pretrained(SiglipVisionModel, name, dtype=torch.float32).to(device).eval()
-        inside, boxes = windows(self.model.config.image_size // self.model.config.patch_size)
-        self.outside, self.boxes = ~inside.to(device), boxes.numpy()
+    `keeps_shape` is for the NaFlex models, whose grid follows the photo.
+    """
+
+    def __init__(self, name: str, device: torch.device, *, keeps_shape: bool) -> None:
+        self.processor, self.keeps_shape = load_pretrained(AutoImageProcessor, name), keeps_shape
+        kind = Siglip2VisionModel if keeps_shape else SiglipVisionModel
+        self.model = load_pretrained(kind, name, dtype=torch.float32).to(device).eval()
+        self._see = LastBatch(self._run)
+
+    def __call__(self, photos: Sequence[Image.Image]) -> list[Regions]:
+        return self.describe(photos, [windows(*seen.grid).numpy() for seen in self._see(photos)])
 
     @torch.inference_mode()
-    def __call__(self, photos: Sequence[Image.Image]) -> list[Regions]:
-        pixels = self.processor(images=list(photos), return_tensors="pt").pixel_values
-        output = self.model(pixel_values=pixels.to(self.model.device))
-        features, wholes = self._pool(output.last_hidden_state).cpu(), output.pooler_output.cpu()
-        return [Regions(own.numpy(), self.boxes, whole.numpy()) for own, whole in zip(features, wholes, strict=True)]
+    def describe(self, photos: Sequence[Image.Image], boxes: Sequence[np.ndarray]) -> list[Regions]:
+        """The regions in any boxes, [boxes, 4] for each photo."""
+        return [
+            Regions(self._pool(seen, torch.from_numpy(own).float()).cpu().numpy(), own, seen.whole.cpu().numpy())
+            for seen, own in zip(self._see(photos), boxes, strict=True)
+        ]
 
-    def _pool(self, patches: Tensor) -> Tensor:
-        """[photos, patches, width] -> [photos, windows, width], with one masked probe per window."""
-        head = self.model.head
-        probes = head.probe.expand(len(patches), len(self.outside), -1)
-        pooled, _ = head.attention(probes, patches, patches, attn_mask=self.outside, need_weights=False)
+    @torch.inference_mode()
+    def _run(self, photos: Sequence[Image.Image]) -> list[_Seen]:
+        inputs = self.processor(images=list(photos), return_tensors="pt")
+        if self.keeps_shape:
+            grids = inputs.spatial_shapes.tolist()
+        else:
+            grids = [[self.model.config.image_size // self.model.config.patch_size] * 2] * len(photos)
+        output = self.model(**inputs.to(self.model.device))
+        return [
+            _Seen(patches[: rows * columns], (rows, columns), whole)
+            for patches, (rows, columns), whole in zip(
+                output.last_hidden_state, grids, output.pooler_output, strict=True
+            )
+        ]
+
+    def _pool(self, seen: _Seen, boxes: Tensor) -> Tensor:
+        """[boxes, width], with one probe a box. It attends to each patch in proportion to the share in the box."""
+        if not len(boxes):
+            return seen.patches[:0]
+        head, patches = self.model.head, seen.patches[None]
+        mask = coverage(boxes, *seen.grid).log().to(patches.device)
+        probes = head.probe.expand(1, len(boxes), -1)
+        pooled = head.attention(probes, patches, patches, attn_mask=mask, need_weights=False)[0][0]
         return pooled + head.mlp(head.layernorm(pooled))
-
-
-def windows(side: int) -> tuple[Tensor, Tensor]:
-    """Lay 6 x 6 half-overlapping windows over side x side patches, row by row.
-
-    Returns which patches each holds, [36, side * side], and their boxes, [36, 4].
-    """
-    cuts = torch.linspace(0, side, _WINDOWS_A_SIDE + 2)
-    starts, ends = (cuts[:-2] + 1e-3).floor(), (cuts[2:] - 1e-3).ceil()
-    (y1, x1), (y2, x2) = (torch.cartesian_prod(edges, edges).T[..., None] for edges in (starts, ends))
-    rows, columns = torch.cartesian_prod(torch.arange(side), torch.arange(side)).T
-    inside = (y1 <= rows) & (rows < y2) & (x1 <= columns) & (columns < x2)
-    return inside, torch.cat([x1, y1, x2, y2], dim=1) / side

@@ -13,11 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tern.data.arrays import spans
 from tern.data.batches import ImageBatch
 from tern.data.collection import Collection
 from tern.data.ragged import Ragged
-from tern.data.store import Store, spans
+from tern.data.store import Store
 from tern.errors import TernError
+from tern.models.text_cache import FrozenStates
 from tern.models.tokenizer import Tokenizer
 from tern.training.config import DataConfig
 from tern.training.loss import Pairs
@@ -51,7 +53,7 @@ class TrainingBatches:
         self,
         store: Store,
         collection: Collection,
-        texts: Ragged,
+        texts: Ragged | FrozenStates,
         tokenizer: Tokenizer,
         config: DataConfig,
         *,
@@ -72,7 +74,7 @@ class TrainingBatches:
             raise TernError(
                 f"A batch holds {self.groups_a_step} images, too few for {ranks} processes. Raise data.batch_size."
             )
-        if config.word_masking and texts.values.ndim == 1 and tokenizer.mask_id is None:
+        if config.word_masking and isinstance(texts, Ragged) and tokenizer.mask_id is None:
             raise TernError("This text model has no mask or unknown token. Set data.word_masking=0.")
         self._shuffled = lru_cache(maxsize=2)(self._shuffle)
 

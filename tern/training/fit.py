@@ -18,8 +18,10 @@ from tern.distributed import from_leader
 from tern.errors import TernError
 from tern.files import sole_writer
 from tern.models.dual_encoder import DualEncoder
+from tern.models.reasoning import ReasoningEncoder
 from tern.models.run import LAST_CHECKPOINT
 from tern.models.text import TextBackbone
+from tern.models.text_cache import FrozenStates
 from tern.training.batches import TrainingBatches
 from tern.training.checkpoints import Checkpoints, RenamedCheckpoints
 from tern.training.config import TrainConfig
@@ -28,7 +30,6 @@ from tern.training.loggers import make_logger
 from tern.training.module import RetrievalModule
 from tern.training.monitor import Monitor
 from tern.training.resume import open_run
-from tern.training.text_cache import frozen_states
 from tern.training.validation import Validation
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def fit(config: TrainConfig) -> Outcome:
         from_leader(lambda: stack.enter_context(sole_writer(out)))
         torch.manual_seed(config.seed)
         backbone = TextBackbone(config.model, config.model.text_model, pretrained=True)
-        model = DualEncoder(config.model, store.spec, backbone).to(fabric.device)
+        model = ReasoningEncoder(config.model, store.spec, backbone).to(fabric.device)
         run_id, steps_taken = from_leader(lambda: open_run(config, model, store.collection.digest))
         module, validation = _assemble(config, store, model, fabric)
         if steps_taken >= module.total_steps:
@@ -75,13 +76,9 @@ def _assemble(
 ) -> tuple[RetrievalModule, Validation]:
     train, val = training_splits(store.collection, config.data.val_share)
     val = val.head(config.validation.images)
-    backbone, val_states = model.text_backbone, None
-    texts = backbone.tokenizer(train.captions)
-    if backbone.frozen:
-        texts, val_states = (
-            frozen_states(backbone, texts),
-            frozen_states(backbone, backbone.tokenizer(val.captions)),
-        )
+    backbone = model.text_backbone
+    ids = backbone.tokenizer(train.captions)
+    texts = FrozenStates(backbone, ids).filled() if backbone.frozen else ids
     batches = TrainingBatches(
         store,
         train,
@@ -97,7 +94,7 @@ def _assemble(
         *(len(train), len(texts), batches.steps_an_epoch, len(val)),
     )
     module = RetrievalModule(model, batches, config)
-    return module, Validation(module, val, val_states)
+    return module, Validation(module, val)
 
 
 def training_splits(collection: Collection, val_share: float) -> tuple[Collection, Collection]:

@@ -8,7 +8,6 @@ import numpy as np
 import pytorch_lightning as pl
 
 from tern.data.collection import Collection
-from tern.data.ragged import Ragged
 from tern.distributed import from_leader
 from tern.evaluation.metrics import evaluate
 from tern.evaluation.relevance import relevance
@@ -23,8 +22,8 @@ log = logging.getLogger(__name__)
 class Validation(pl.Callback):
     """Scores as `tern evaluate` does, shared between the ranks, so that both report the same figures."""
 
-    def __init__(self, module: RetrievalModule, collection: Collection, states: Ragged | None) -> None:
-        self.module, self.collection, self.states = module, collection, states
+    def __init__(self, module: RetrievalModule, collection: Collection) -> None:
+        self.module, self.collection = module, collection
         self.best: dict[str, float] = {}
         self.relevances: dict[str, np.ndarray] = {}
         from_leader(self._load_relevances)
@@ -40,7 +39,7 @@ class Validation(pl.Callback):
         if not module.at_epoch_end:
             return
         module.zero_grad()
-        scores = score_collection(module.model.eval(), module.batches.store, self.collection, self.states)
+        scores = score_collection(module.model.eval(), module.batches.store, self.collection)
         module.model.train()
         metrics = from_leader(lambda: self._measure(scores))
         improved = not self.best or self._merit(metrics) > self._merit(self.best)

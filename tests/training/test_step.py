@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from tern.errors import TernError
+from tern.models.text_cache import FrozenStates
 from tern.training.config import OptimConfig
 from tern.training.module import batch_loss
 from tern.training.optim import make_optimizer, rate_factor
-from tern.training.text_cache import frozen_states
 from tests.support import assert_caching_repeats_dropout, batches_for, gradients, sequences, tiny_model
 
 
@@ -62,13 +63,25 @@ def test_a_frozen_backbone_reads_each_caption_once(text_model, store):
     ids = backbone.tokenizer(store.collection.captions[:20])
     expected = model.encode_texts(ids).vectors
     backbone.register_forward_hook(lambda *_: calls.append(1))
-    frozen_states(backbone, ids)
-    states = frozen_states(backbone, ids)
+    FrozenStates(backbone, ids).filled()
+    states = FrozenStates(backbone, ids)[:]
+    assert torch.equal(
+        FrozenStates(backbone, ids[5:9])[np.arange(3, -1, -1)].values, states[np.arange(8, 4, -1)].values
+    )
     torch.testing.assert_close(model.encode_texts(states).vectors, expected, atol=1e-3, rtol=0)
     assert len(calls) == 1
 
     next(backbone.parameters()).mul_(2)
-    assert not torch.equal(frozen_states(backbone, ids).values, states.values)
+    assert not torch.equal(FrozenStates(backbone, ids)[:].values, states.values)
+
+
+def test_a_damaged_text_cache_is_named(text_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("TERN_CACHE", str(tmp_path))
+    backbone = tiny_model(text_model, freeze_text=True).text_backbone
+    states = FrozenStates(backbone, backbone.tokenizer(["a dog"])).filled()
+    states.file.write_bytes(b"x" * 5000)
+    with pytest.raises(TernError, match=r"\.sqlite.*delete that file"):
+        states[:]
 
 
 @pytest.mark.parametrize("hardest", [True, False])

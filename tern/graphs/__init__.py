@@ -1,0 +1,1 @@
+"""Attribute-Graph (Prabhu and Babu, ICCV 2015): building, matching and reranking."""
