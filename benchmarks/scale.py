@@ -19,9 +19,9 @@ import torch
 import torch.nn.functional as F
 from measure import latencies, print_table, resident_megabytes
 
+from tern.batching import batches_of
 from tern.data.ragged import Ragged
 from tern.data.store import Store
-from tern.distributed import batches_of
 from tern.index.build import IndexOptions, write_generation
 from tern.index.gallery import Entries, Gallery, Item
 from tern.index.search import Searcher

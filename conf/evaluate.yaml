@@ -10,7 +10,7 @@ data:
 out: ???  # the folder for metrics.json and report.html
 
 split: test  # train, val, test or all
-protocol: full  # full, or COCO's 1k or 5k
+protocol: full  # full, COCO's 1k or 5k, or i2i: images ranked by a query image
 folds: null  # with protocol=full, the mean over this many folds
 save_scores: false  # also write scores.npy
 
@@ -20,6 +20,17 @@ rouge_variant: paper  # or rouge-score
 rouge_l_file: null  # read the relevance from here instead of computing it
 spice_file: null  # likewise, or from the official program's -detailed JSON
 spacy_model: null  # a package or folder in place of en_core_web_sm
+
+judgements: null  # for i2i: a table of query, image and a grade from 0 to 3
+ratings: null  # for i2i: a table of two images and their rated likeness
+depth: 25  # for i2i: the k of nDCG@k
+
+rerank: null  # graph: also report the figures after reranking by Attribute-Graphs
+graph:
+  alpha: 0.4  # the share of the objects in the graph score
+  beta: 0.4  # that of the scene; the edges have the rest
+  without: []  # ablations: global_node, object_nodes, edges, weights
+  weight: null  # of the graph beside the model's score; chosen on the val split where there is one
 
 trainer:
   accelerator: auto

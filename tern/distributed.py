@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from tern.batching import batches_of
 from tern.errors import TernError
 
 T = TypeVar("T")
 R = TypeVar("R")
-S = TypeVar("S", bound=Any)
 
 
 def rank() -> int:
@@ -24,10 +24,6 @@ def world_size() -> int:
 def is_leader() -> bool:
     """Whether this is the rank that writes files and prints."""
     return rank() == 0
-
-
-def batches_of(items: S, size: int) -> list[S]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def sharded_map(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from tern.batching import batches_of
 from tern.data.batches import ImageBatch
 from tern.data.photos import as_shown, load_photo
 from tern.data.regions import READY_FEATURES
 from tern.devices import default_device
-from tern.distributed import batches_of
 from tern.errors import TernError
 from tern.models.dual_encoder import DualEncoder
 from tern.models.run import load_model

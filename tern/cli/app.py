@@ -185,6 +185,8 @@ def index(
     ] = None,
     factory: Annotated[str | None, Option(help="A FAISS factory string, in place of the choice by size.")] = None,
     recall: Annotated[float, Option(help="What an approximate index is tuned to reach.")] = 0.95,
+    graphs: WithGraphs = False,
+    boxes: Boxes = None,
     devices: Devices = None,
 ) -> None:
     """Make images searchable, or update an index."""
@@ -192,7 +194,7 @@ def index(
     from tern.cli.search import print_index
     from tern.index.build import IndexOptions, build_index
 
-    options = IndexOptions(factory=factory, recall=recall)
+    options = IndexOptions(factory=factory, recall=recall, graphs=graphs, boxes=boxes)
     with on_devices(devices) as device:
         print_index(out, build_index(source, out, model, options, device))
 
@@ -205,16 +207,22 @@ def search(
     queries: Annotated[Path | None, Option(metavar="FILE", help="Search by each line of a file.")] = None,
     captions: Annotated[bool, Option("--captions", help="Find a photo's captions instead of images.")] = False,
     k: Annotated[int, Option("-k", min=1, help="How many results.")] = 10,
+    rerank: Annotated[
+        str | None, Option(help="graph blends in the Attribute-Graph score; graph-only ranks by it alone.")
+    ] = None,
+    graph: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="Set its alpha, beta, without or weight; may be repeated.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print a list of {id, score, path}.")] = False,
 ) -> None:
     """Find images by a sentence or a photo."""
     if sum(map(bool, (texts, image, queries))) != 1:
         raise TernError("Give either a sentence or --image FILE or --queries FILE.")
-    from tern.cli.search import print_hits, read_queries
+    from tern.cli.search import graph_settings, print_hits, read_queries
     from tern.index.api import Index
 
     asked = read_queries(queries) if queries else texts or image or []
-    results = Index.open(index).search_batch(asked, k, captions=captions)
+    results = Index.open(index).search_batch(asked, k, captions=captions, rerank=rerank, graph=graph_settings(graph))
     print_hits(asked, results, as_json=as_json, batched=bool(queries) or len(asked) > 1)
 
 

@@ -1,26 +1,34 @@
 """`tern evaluate`."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+import numpy as np
 
 from tern.cli.hydra_program import structured
-from tern.cli.terminal import log, printable
+from tern.cli.metrics_table import print_metrics
+from tern.cli.terminal import log
 from tern.data.collection import Collection
 from tern.data.sources import open_collection
 from tern.data.store import Store
 from tern.errors import TernError, check_choice
-from tern.evaluation import tables
-from tern.evaluation.embeddings import score_embeddings
+from tern.evaluation.embeddings import score_embeddings, score_image_embeddings
+from tern.evaluation.image_evaluation import ImageEvaluation
+from tern.evaluation.image_ranking import ImageTask, image_relevance
+from tern.evaluation.judgements import read_pairs
+from tern.evaluation.outcomes import NDCG_DEPTH
 from tern.evaluation.protocols import Evaluation, Protocol, available_relevances
 from tern.evaluation.relevance import METRICS, Relevance, RelevanceOptions
 from tern.evaluation.results import check_results_folder, write_results
+from tern.graphs.settings import GraphSettings
+
+if TYPE_CHECKING:
+    from tern.graphs.evaluation import GraphReranker
+
+_GRADES = (0, 3)
+_VALIDATION_IMAGES = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +62,11 @@ class _Settings:
     rouge_l_file: str | None
     spice_file: str | None
     spacy_model: str | None
+    judgements: str | None
+    ratings: str | None
+    depth: int
+    rerank: str | None
+    graph: GraphSettings
     trainer: _Hardware
 
     def __post_init__(self) -> None:
@@ -63,56 +76,95 @@ class _Settings:
             raise TernError("relevance is a list, such as [rouge_l,spice], or [] for none.")
         for name in self.relevance:
             check_choice("relevance", name, METRICS)
+        if self.protocol != "i2i" and (self.judgements or self.ratings or self.depth != NDCG_DEPTH):
+            raise TernError("judgements, ratings and depth measure images against images. Add protocol=i2i.")
+        if self.rerank is not None:
+            check_choice("rerank", self.rerank, ["graph"])
+        elif self.graph != GraphSettings():
+            raise TernError("The graph settings have no effect without rerank=graph.")
 
 
-_PLAIN: dict[str, Any] = {"box": box.SIMPLE_HEAD, "pad_edge": False, "padding": (0, 0, 0, 1)}
+class _Scored(NamedTuple):
+    scores: np.ndarray  # [captions or images, images]
+    model: dict[str, str]
+    relevances: dict[str, Relevance]
+    validation: tuple[Collection, np.ndarray] | None = None  # to choose the graph's weight on
 
 
 def run(given: dict[str, Any]) -> None:
     settings = structured(_Settings, given)
     protocol = Protocol(name=settings.protocol, split=settings.split, folds=settings.folds, gain=settings.gain)
     check_results_folder(Path(settings.out))
-    evaluation = (_of_run if settings.checkpoint else _of_embeddings)(settings, protocol)
-    if evaluation is not None:
-        write_results(evaluation, Path(settings.out), save_scores=settings.save_scores)
-        _print(evaluation.summary)
-        log.info("Wrote metrics.json and report.html in %s.", settings.out)
-
-
-def _of_embeddings(settings: _Settings, protocol: Protocol) -> Evaluation:
-    file = Path(settings.embeddings or "")
+    # All input is read before the scores, which can take long: a wrong file should not waste them.
     whole = open_collection(Path(settings.data.path), _path(settings.data.images))
     collection = protocol.select(whole)
-    scores = score_embeddings(file, whole.split(protocol.split), collection)
+    judgements = read_pairs(Path(settings.judgements), collection, _GRADES) if settings.judgements else None
+    ratings = read_pairs(Path(settings.ratings), collection) if settings.ratings else None
+    reranker = _reranker(settings)
+    scored = (_of_run if settings.checkpoint else _of_embeddings)(settings, whole, collection)
+    if scored is None:
+        return
+    own = collection, scored.scores
+    common: dict[str, Any] = {"protocol": protocol, "collection": collection, "scores": scored.scores}
+    common |= {"model": scored.model, "relevances": scored.relevances}
+    evaluation: Evaluation | ImageEvaluation
+    if protocol.name == "i2i":
+        relevances = {name: image_relevance(found.matrix, collection) for name, found in scored.relevances.items()}
+        task = ImageTask(
+            relevances=relevances, judgements=judgements, ratings=ratings, depth=settings.depth, gain=settings.gain
+        )
+        others = reranker.for_images(own, scored.validation, task) if reranker else {}
+        evaluation = ImageEvaluation(**common, task=task, others=others)
+    else:
+        others = reranker.for_texts(own, scored.validation, protocol.fold_count) if reranker else {}
+        evaluation = Evaluation(**common, others=others)
+    write_results(evaluation, Path(settings.out), save_scores=settings.save_scores)
+    print_metrics(evaluation.summary)
+    log.info("Wrote metrics.json and report.html in %s.", settings.out)
+
+
+def _of_embeddings(settings: _Settings, whole: Collection, collection: Collection) -> _Scored:
+    file = Path(settings.embeddings or "")
+    if settings.protocol == "i2i":
+        scores = score_image_embeddings(file, collection)
+    else:
+        scores = score_embeddings(file, whole.split(settings.split), collection)
     with file.open("rb") as stream:
         identity = {"path": str(file), "sha256": hashlib.file_digest(stream, "sha256").hexdigest()}
-    relevances = _relevances(settings, collection)
-    return Evaluation(protocol=protocol, collection=collection, scores=scores, relevances=relevances, model=identity)
+    return _Scored(scores, identity, _relevances(settings, collection))
 
 
-def _of_run(settings: _Settings, protocol: Protocol) -> Evaluation | None:
+def _of_run(settings: _Settings, whole: Collection, collection: Collection) -> _Scored | None:
     """None on all ranks but the first."""
     # Embeddings are evaluated without loading torch.
     from tern.cli.ranks import on_devices
     from tern.distributed import from_leader, is_leader
-    from tern.models.inference import score_collection
+    from tern.models.inference import score_collection, score_images
     from tern.models.run import load_model, model_identity, was_trained_on
 
     run, store, hardware = Path(settings.checkpoint or ""), Store(Path(settings.data.path)), settings.trainer
-    collection = protocol.select(store.collection)
-    collection = replace(collection, photo_folder=_path(settings.data.images) or collection.photo_folder)
-    if not store.collection.has_splits and was_trained_on(run, store.collection):
+    if not whole.has_splits and was_trained_on(run, whole):
         log.warning("This data has no splits and the model was trained on it, so these figures flatter it.")
+    score = score_images if settings.protocol == "i2i" else score_collection
     with on_devices(hardware.devices, hardware.accelerator, hardware.num_nodes) as device:
-        model = load_model(run, device)
-        identity, relevances = model_identity(run, model), {}
+        model, relevances, validation = load_model(run, device), {}, None
         model.check_accepts(store.spec, store.folder)
-        # Before the scores, which can take long: a wrong relevance file should not waste them.
+        identity = model_identity(run, model)
         from_leader(lambda: relevances.update(_relevances(settings, collection)))
-        scores = score_collection(model, store, collection)
-        if not is_leader():
-            return None
-    return Evaluation(protocol=protocol, collection=collection, scores=scores, relevances=relevances, model=identity)
+        scores = score(model, store, collection)
+        has_other_val = settings.split not in ("val", "all") and sum(i.split == "val" for i in whole.images) > 1
+        if settings.rerank and settings.graph.weight is None and has_other_val:
+            val = whole.split("val").head(_VALIDATION_IMAGES)
+            validation = val, score(model, store, val)
+        return _Scored(scores, identity, relevances, validation) if is_leader() else None
+
+
+def _reranker(settings: _Settings) -> "GraphReranker | None":
+    if settings.rerank is None:
+        return None
+    from tern.graphs.evaluation import GraphReranker
+
+    return GraphReranker(Store(Path(settings.data.path)), settings.graph, settings.spacy_model)
 
 
 def _relevances(settings: _Settings, collection: Collection) -> dict[str, Relevance]:
@@ -127,27 +179,3 @@ def _relevances(settings: _Settings, collection: Collection) -> dict[str, Releva
 
 def _path(text: str | None) -> Path | None:
     return None if text is None else Path(text)
-
-
-def _print(summary: dict[str, Any]) -> None:
-    console = Console(markup=False, highlight=False)
-
-    def cells(figure: tables.Figure) -> tuple[str, Text]:
-        return figure.value, Text(figure.interval, "dim")
-
-    table = Table("", **_PLAIN)
-    for label in tables.DIRECTION_LABELS.values():
-        table.add_column(label, justify="right")
-        table.add_column("95%", header_style="dim")
-    for label, (t2i, i2t) in tables.metric_rows(summary).items():
-        table.add_row(label, *cells(t2i), *cells(i2t))
-    table.add_row("rsum, both ways", *cells(tables.figure(summary, "rsum")), style="bold")
-    console.print(tables.headline(summary), table)
-    if "folds" in summary:
-        headings, rows = tables.fold_rows(summary)
-        folds = Table("fold", *headings, **_PLAIN)
-        for label, row in rows.items():
-            folds.add_row(label, *row)
-        console.print(folds)
-    for name, variant in summary["relevance"].items():
-        console.print(f"{tables.RELEVANCE_LABELS[name]}: {printable(variant)}", style="dim", soft_wrap=True)

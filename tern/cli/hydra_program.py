@@ -20,7 +20,7 @@ from tern.errors import TernError
 T = TypeVar("T")
 
 _PATH_KEYS = {"out", "checkpoint", "embeddings", "data.path", "data.images", "model.text_model", "hydra.sweep.dir"}
-_PATH_KEYS |= {"rouge_l_file", "spice_file", "spacy_model"}
+_PATH_KEYS |= {"rouge_l_file", "spice_file", "spacy_model", "judgements", "ratings"}
 _SWEEP_FLAGS = ("-m", "--multirun")
 
 

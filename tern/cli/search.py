@@ -29,6 +29,16 @@ def read_queries(file: Path) -> list[str]:
     return lines
 
 
+def graph_settings(assignments: list[str] | None) -> dict[str, float | str]:
+    settings: dict[str, float | str] = {}
+    for key, _, value in (assignment.partition("=") for assignment in assignments or ()):
+        try:
+            settings[key] = float(value)
+        except ValueError:
+            settings[key] = value.strip("[]")
+    return settings
+
+
 def print_hits(queries: Sequence[object], results: list[list[Hit]], *, as_json: bool, batched: bool) -> None:
     if as_json:
         lists = [[_fields(hit) for hit in hits] for hits in results]
@@ -44,4 +54,4 @@ def print_hits(queries: Sequence[object], results: list[list[Hit]], *, as_json: 
 
 def _fields(hit: Hit) -> dict[str, Any]:
     fields = {"id": hit.id, "score": hit.score, "path": hit.path and str(hit.path)}
-    return fields if hit.caption is None else fields | {"caption": hit.caption}
+    return fields | {key: value for key, value in (("caption", hit.caption), ("graph", hit.graph)) if value}

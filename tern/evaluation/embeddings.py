@@ -115,10 +115,20 @@ def score_embeddings(path: Path, split: Collection, evaluated: Collection) -> np
     captions = _aligned(file, "caption", evaluated.caption_ids, split.caption_ids)
     if images.shape[1] != captions.shape[1]:
         raise TernError(f"In {path}, images have width {images.shape[1]} but captions {captions.shape[1]}.")
+    return _cosines(captions, images)
+
+
+def score_image_embeddings(path: Path, split: Collection) -> np.ndarray:
+    """[query images, images]"""
+    images = _aligned(EmbeddingsFile(path), "image", split.image_ids, split.image_ids)
+    return _cosines(images, images)
+
+
+def _cosines(queries: np.ndarray, images: np.ndarray) -> np.ndarray:
     # Summed in fp64, so that equal vectors get equal scores wherever they fall in a matrix product.
-    scores = np.empty((len(captions), len(images)), dtype=np.float32)
-    for start in range(0, len(captions), _ROWS_AT_ONCE):
-        scores[start : start + _ROWS_AT_ONCE] = captions[start : start + _ROWS_AT_ONCE] @ images.T
+    scores = np.empty((len(queries), len(images)), dtype=np.float32)
+    for start in range(0, len(queries), _ROWS_AT_ONCE):
+        scores[start : start + _ROWS_AT_ONCE] = queries[start : start + _ROWS_AT_ONCE] @ images.T
     return scores
 
 

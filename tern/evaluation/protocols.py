@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -30,7 +30,7 @@ class Protocol:
     gain: str = "exponential"
 
     def __post_init__(self) -> None:
-        check_choice("protocol", self.name, ("full", "1k", "5k"))
+        check_choice("protocol", self.name, ("full", "1k", "5k", "i2i"))
         check_choice("gain", self.gain, GAINS)
         if self.folds is not None and self.name != "full":
             raise TernError(f"protocol={self.name} fixes the number of folds. Use folds with protocol=full.")
@@ -42,7 +42,9 @@ class Protocol:
     def select(self, collection: Collection) -> Collection:
         """The images and captions that this protocol evaluates."""
         split = collection.split(self.split)
-        if self.name == "full":
+        if self.name == "i2i" and len(split) < 2:
+            raise TernError("protocol=i2i needs at least two images.")
+        if self.name in ("full", "i2i"):
             check_folds(len(split), self.fold_count)
             return split
         if len(split) != _COCO_IMAGES:
@@ -66,6 +68,31 @@ def available_relevances(
     return found
 
 
+@dataclass(frozen=True)
+class Ranking:
+    """Another ranking of the same queries, to set beside the model's own."""
+
+    scores: np.ndarray  # [queries, images]
+    facts: dict[str, Any]  # how it was made
+    pair_scores: np.ndarray | None = None  # for listed pairs, where only each query's best were ranked again
+
+
+def summary_header(
+    protocol: Protocol, collection: Collection, model: dict[str, str], relevances: dict[str, Relevance], depth: int
+) -> dict[str, Any]:
+    return {
+        "format": "tern-metrics",
+        "version": 1,
+        "tern": __version__,
+        "protocol": protocol.name,
+        "split": protocol.split,
+        "counts": {"images": len(collection), "captions": len(collection.captions), "folds": protocol.fold_count},
+        "model": model,
+        "relevance": {name: found.variant for name, found in relevances.items()},
+        "ndcg": {"depth": depth, "gain": protocol.gain},
+    }
+
+
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
     protocol: Protocol
@@ -73,31 +100,17 @@ class Evaluation:
     scores: np.ndarray  # [captions, images]
     relevances: dict[str, Relevance]
     model: dict[str, str]  # the identity of what made the scores
+    others: dict[str, Ranking] = field(default_factory=dict)  # of images by text
 
     @cached_property
     def folds(self) -> list[Fold]:
-        matrices = {name: found.matrix for name, found in self.relevances.items()}
-        protocol = self.protocol
-        return checked_folds(self.scores, self.collection.caption_images, matrices, protocol.fold_count, protocol.gain)
+        return self._folds(self.scores)
 
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The contents of `metrics.json`."""
         metrics = mean_metrics(self.folds)
-        summary = {
-            "format": "tern-metrics",
-            "version": 1,
-            "tern": __version__,
-            "protocol": self.protocol.name,
-            "split": self.protocol.split,
-            "counts": {
-                "images": len(self.collection),
-                "captions": len(self.scores),
-                "folds": len(self.folds),
-            },
-            "model": self.model,
-            "relevance": {name: found.variant for name, found in self.relevances.items()},
-            "ndcg": {"depth": NDCG_DEPTH, "gain": self.protocol.gain},
+        summary = summary_header(self.protocol, self.collection, self.model, self.relevances, NDCG_DEPTH) | {
             "metrics": metrics | (coco.extended_metrics(self.scores, self.collection) if self._is_coco_test else {}),
             "intervals": intervals(self.folds),
         }
@@ -105,7 +118,7 @@ class Evaluation:
             each = [mean_metrics([fold]) for fold in self.folds]
             summary["folds"] = each
             summary["fold_std"] = {key: float(np.std([fold[key] for fold in each], ddof=1)) for key in metrics}
-        return summary
+        return summary | {name: other.facts | self._text_figures(other.scores) for name, other in self.others.items()}
 
     @property
     def published_protocol(self) -> str | None:
@@ -113,6 +126,16 @@ class Evaluation:
         if not self._is_coco_test or self.protocol.name == "full":
             return None
         return self.protocol.name if self.protocol.name == "5k" or coco.is_in_published_order(self.collection) else None
+
+    def _folds(self, scores: np.ndarray) -> list[Fold]:
+        matrices = {name: found.matrix for name, found in self.relevances.items()}
+        protocol = self.protocol
+        return checked_folds(scores, self.collection.caption_images, matrices, protocol.fold_count, protocol.gain)
+
+    def _text_figures(self, scores: np.ndarray) -> dict[str, Any]:
+        folds = self._folds(scores)
+        both: dict[str, dict[str, Any]] = {"metrics": mean_metrics(folds), "intervals": intervals(folds)}
+        return {name: {key: own[key] for key in own if key.startswith("t2i/")} for name, own in both.items()}
 
     @cached_property
     def _is_coco_test(self) -> bool:

@@ -4,7 +4,7 @@ import base64
 import io
 from dataclasses import dataclass
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 
 import jinja2
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from tern.data.photos import load_photo
 from tern.errors import TernError
 from tern.evaluation import tables
+from tern.evaluation.image_evaluation import ImageEvaluation
 from tern.evaluation.outcomes import DIRECTIONS, NDCG_DEPTH, Outcomes
 from tern.evaluation.protocols import Evaluation
 from tern.evaluation.ranking import top_items
@@ -45,9 +46,9 @@ class Example:
     hits: list[int]
 
 
-def render_report(evaluation: Evaluation) -> str:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    template = environment.from_string(files("tern.evaluation").joinpath("report.html.jinja").read_text("utf-8"))
+def render_report(evaluation: Evaluation | ImageEvaluation) -> str:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     collection = evaluation.collection
 
     @cache
@@ -63,15 +64,29 @@ def render_report(evaluation: Evaluation) -> str:
         photo.save(buffer := io.BytesIO(), "JPEG", quality=80)
         return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
-    return template.render(
-        summary=evaluation.summary,
-        tables=tables,
+    common = {"summary": evaluation.summary, "tables": tables, "collection": collection, "thumbnail": thumbnail}
+    if isinstance(evaluation, ImageEvaluation):
+        return environment.get_template("report_images.html.jinja").render(common, examples=_samples(evaluation))
+    return environment.get_template("report.html.jinja").render(
+        common,
         published=tables.PUBLISHED.get(evaluation.published_protocol or ""),
         charts=_charts(evaluation),
         examples={direction: best_and_worst(evaluation, direction) for direction in DIRECTIONS},
-        collection=collection,
-        thumbnail=thumbnail,
     )
+
+
+def _samples(evaluation: ImageEvaluation) -> dict[int, dict[str, list[int]]]:
+    """Evenly spaced query images, with each ranking's first results. Without a relevance, graphs have scored
+    only the listed pairs."""
+    others = evaluation.others if evaluation.relevances else {}
+    rankings = {"model": evaluation.scores} | {name: other.scores for name, other in others.items()}
+    return {
+        query: {
+            tables.RANKING_LABELS[name]: [hit for hit in np.argsort(-scores[query]).tolist() if hit != query][:_HITS]
+            for name, scores in rankings.items()
+        }
+        for query in np.linspace(0, len(evaluation.scores) - 1, _EXAMPLES).astype(int).tolist()
+    }
 
 
 def _charts(evaluation: Evaluation) -> list[Chart]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tern.errors import TernError
+from tern.evaluation.image_evaluation import ImageEvaluation
 from tern.evaluation.protocols import Evaluation
 from tern.evaluation.report import render_report
 from tern.files import replacing_file
@@ -24,7 +25,7 @@ def check_results_folder(out: Path) -> None:
         raise TernError(f"{out / foreign[0]} was not written by tern. Choose another folder.")
 
 
-def write_results(evaluation: Evaluation, out: Path, *, save_scores: bool) -> None:
+def write_results(evaluation: Evaluation | ImageEvaluation, out: Path, *, save_scores: bool) -> None:
     """All files are complete before the first replaces its predecessor."""
     metrics, report, scores = (out / name for name in _FILES)
     with ExitStack() as stack:

@@ -3,17 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tern.evaluation.outcomes import DIRECTIONS, NDCG_DEPTH
+from tern.evaluation.outcomes import DIRECTIONS
 
 DIRECTION_LABELS = {"t2i": "text → image", "i2t": "image → text"}
 RELEVANCE_LABELS = {"rouge_l": "ROUGE-L", "spice": "SPICE"}
+RANKING_LABELS = {"model": "the model", "graph": "graph alone", "reranked": "reranked"}
 _LABELS = {
     "r1": "R@1",
     "r5": "R@5",
     "r10": "R@10",
     "medr": "median rank",
     "meanr": "mean rank",
-    **{f"ndcg_{name}": f"nDCG@{NDCG_DEPTH} {label}" for name, label in RELEVANCE_LABELS.items()},
+    **{f"ndcg_{name}": f"nDCG@{{depth}} {label}" for name, label in RELEVANCE_LABELS.items()},
+    "ndcg_judged": "nDCG@{depth} judged",
+    "spearman": "Spearman",
     "eccv_map_at_r": "ECCV mAP@R",
     "eccv_rprecision": "ECCV R-precision",
     "eccv_r1": "ECCV R@1",
@@ -49,7 +52,7 @@ class Figure:
 
 
 def number(key: str, value: float | None) -> str:
-    return "" if value is None else f"{value:.3f}" if "ndcg" in key else f"{value:.1f}"
+    return "" if value is None else f"{value:.3f}" if "ndcg" in key or "spearman" in key else f"{value:.1f}"
 
 
 def figure(summary: dict[str, Any], key: str) -> Figure:
@@ -60,10 +63,22 @@ def figure(summary: dict[str, Any], key: str) -> Figure:
 def metric_rows(summary: dict[str, Any]) -> dict[str, list[Figure]]:
     """Each metric's label, with its figure in both directions."""
     return {
-        label: [figure(summary, f"{direction}/{name}") for direction in DIRECTIONS]
+        label.format(**summary["ndcg"]): [figure(summary, f"{direction}/{name}") for direction in DIRECTIONS]
         for name, label in _LABELS.items()
         if f"t2i/{name}" in summary["metrics"]
     }
+
+
+def ranking_rows(summary: dict[str, Any]) -> tuple[list[str], dict[str, list[Figure]]]:
+    """Column headings, and each metric's figure under the model's own ranking and the others."""
+    direction, sections = "i2i" if summary["protocol"] == "i2i" else "t2i", summary | {"model": summary}
+    rankings = {label: sections[name] for name, label in RANKING_LABELS.items() if name in sections}
+    rows = {
+        label.format(**summary["ndcg"]): [figure(own, f"{direction}/{name}") for own in rankings.values()]
+        for name, label in _LABELS.items()
+        if all(f"{direction}/{name}" in own["metrics"] for own in rankings.values())
+    }
+    return list(rankings), rows
 
 
 def fold_rows(summary: dict[str, Any]) -> tuple[list[str], dict[str, list[str]]]:

@@ -25,10 +25,8 @@ class GraphSettings:
         return GraphSettings(**given)
 
     def __post_init__(self) -> None:
-        if isinstance(self.without, str):
-            object.__setattr__(self, "without", self.without.split(","))
-        if not isinstance(self.without, list | tuple):
-            raise TernError(f"graph.without is a list of {', '.join(ABLATIONS)}.")
+        parts = self.without if isinstance(self.without, list | tuple) else str(self.without).split(",")
+        object.__setattr__(self, "without", tuple(parts))
         for part in self.without:
             check_choice("graph.without", part, ABLATIONS)
         check_at_least("graph.alpha", self.alpha, 0.0)

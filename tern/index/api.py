@@ -1,12 +1,15 @@
 """An index, as Python programs use it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from tern.devices import default_device
-from tern.errors import TernError
+from tern.errors import TernError, check_choice
+from tern.graphs.settings import GraphSettings
 from tern.index.build import IndexOptions, build_index
+from tern.index.graph_search import GraphSearch
 from tern.index.search import Hit, Query, Searcher
 
 PathLike = str | os.PathLike[str]
@@ -15,8 +18,8 @@ PathLike = str | os.PathLike[str]
 class Index:
     """Images to search, from `Index.build` or `Index.open`.
 
-    A query is a text (`str`) or a photo (`pathlib.Path` or a Pillow image). A hit has `id`, `score`, `path` and
-    `caption`. An open index keeps answering as it was when opened, even while its folder is updated.
+    A query is a text (`str`) or a photo (`pathlib.Path` or a Pillow image). A hit has `id`, `score`, `path`,
+    `caption` and `graph`. An open index keeps answering as it was when opened, even while its folder is updated.
     """
 
     def __init__(self, searcher: Searcher) -> None:
@@ -31,6 +34,7 @@ class Index:
         model: PathLike | None = None,
         factory: str | None = None,
         recall: float = 0.95,
+        graphs: bool = False,
     ) -> "Index":
         """Index a folder of photos, a store or an exported `.npz` file into `out`, or update the index there.
 
@@ -38,9 +42,11 @@ class Index:
             model: a run, or a CLIP or SigLIP model's name. By default `siglip2`, or the index's own in an update.
             factory: a FAISS factory string, in place of the structure chosen by size.
             recall: the share of the exact shortlist that an approximate one is tuned to find.
+            graphs: also keep each photo's Attribute-Graph. An update keeps them anyway.
         """
         run = None if model is None else Path(model)
-        build_index(Path(source), Path(out), run, IndexOptions(factory=factory, recall=recall), default_device())
+        options = IndexOptions(factory=factory, recall=recall, graphs=graphs)
+        build_index(Path(source), Path(out), run, options, default_device())
         return cls.open(out)
 
     @classmethod
@@ -50,12 +56,41 @@ class Index:
     def __len__(self) -> int:
         return len(self._searcher)
 
-    def search(self, query: Query, k: int = 10, *, captions: bool = False) -> list[Hit]:
-        """The `k` images that best match a text or a photo, best first; or with `captions`, a photo's best captions."""
-        return self.search_batch([query], k, captions=captions)[0]
+    def search(
+        self,
+        query: Query,
+        k: int = 10,
+        *,
+        captions: bool = False,
+        rerank: str | None = None,
+        graph: Mapping[str, Any] | None = None,
+    ) -> list[Hit]:
+        """The `k` images that best match a text or a photo, best first.
 
-    def search_batch(self, queries: Sequence[Query], k: int = 10, *, captions: bool = False) -> list[list[Hit]]:
+        Args:
+            captions: find a photo's best captions instead.
+            rerank: "graph" blends in the Attribute-Graph score; "graph-only" ranks all images by it alone.
+            graph: its settings: `alpha`, `beta`, `without` and `weight`.
+        """
+        return self.search_batch([query], k, captions=captions, rerank=rerank, graph=graph)[0]
+
+    def search_batch(
+        self,
+        queries: Sequence[Query],
+        k: int = 10,
+        *,
+        captions: bool = False,
+        rerank: str | None = None,
+        graph: Mapping[str, Any] | None = None,
+    ) -> list[list[Hit]]:
         """`search` for each of a list of texts, or of photos, which are encoded together."""
         if isinstance(queries, Query) or not queries:
             raise TernError("search_batch takes a list of one or more queries.")
-        return self._searcher.search(queries, k, captions=captions)
+        if rerank is None:
+            if graph:
+                raise TernError("Graph settings have no effect without reranking. Ask for `graph` reranking too.")
+            return self._searcher.search(queries, k, captions=captions)
+        check_choice("rerank", rerank, ("graph", "graph-only"))
+        if captions:
+            raise TernError("Graphs rerank images, not captions. Leave out one of the two.")
+        return GraphSearch(self._searcher, GraphSettings.of(graph or {}), alone=rerank != "graph").search(queries, k)

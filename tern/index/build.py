@@ -43,6 +43,8 @@ _SECONDS_BETWEEN_COMMITS = 30.0
 class IndexOptions:
     factory: str | None = None  # a FAISS factory string; chosen by size if None
     recall: float = 0.95
+    graphs: bool = False
+    boxes: Path | None = None  # true boxes for the graphs
 
     def __post_init__(self) -> None:
         if not 0 < self.recall <= 1:
@@ -59,7 +61,20 @@ def build_index(path: Path, out: Path, run: Path | None, options: IndexOptions, 
     run = run or (out / "model" if INDEX.holds(out) else Path(DEFAULT_MODEL))
     model = load_model(run, device)
     identity = model_identity(run, model)
-    return write_generation(open_source(path, model, identity["sha256"]), out, model, identity, options)
+    graphs = options.graphs or options.boxes is not None or _keeps_graphs(out)
+    source = open_source(path, model, identity["sha256"], graphs=graphs, boxes=options.boxes)
+    return write_generation(source, out, model, identity, options)
+
+
+def _keeps_graphs(out: Path) -> bool:
+    """Whether this is an update of an index with graphs, which it must not lose."""
+    if not INDEX.holds(out):
+        return False
+    with INDEX.opening(out) as manifest:
+        origin = manifest.get("graphs")
+    if origin and origin["boxes"]:
+        raise TernError(f"{out} has graphs from {origin['boxes']}. Give --boxes again, or --graphs for the detector.")
+    return origin is not None
 
 
 def write_generation(
@@ -73,7 +88,7 @@ def write_generation(
             draft.add("images", entries)
         for entries in source.captions():
             draft.add("captions", entries)
-        return from_leader(partial(draft.finish, source.photo_folder, options))
+        return from_leader(partial(draft.finish, source, options))
 
 
 class _Draft:
@@ -110,15 +125,15 @@ class _Draft:
             self.writers[side].commit()
             self.last_commit = time.monotonic()
 
-    def finish(self, photo_folder: Path | None, options: IndexOptions) -> dict[str, Any]:
+    def finish(self, source: Source, options: IndexOptions) -> dict[str, Any]:
         assert self.folder is not None
         for writer in self.writers.values():
             writer.commit()
         self.files.close()
         self.earlier.clear()
         galleries = {side: self._gallery(self.folder, side) for side in self.writers}
-        manifest = {"generation": self.number, "model": self.identity}
-        manifest["photo_folder"] = record_folder(photo_folder, self.out)
+        manifest = {"generation": self.number, "model": self.identity, "graphs": source.graph_origin}
+        manifest["photo_folder"] = record_folder(source.photo_folder, self.out)
         for side, gallery in galleries.items():
             queries = partial(self._queries, side, galleries)
             manifest[side] = self._write_shortlist(self.folder / side, gallery.vectors, queries, options)

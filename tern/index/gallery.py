@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from tern.data.arrays import ArrayWriter, map_array, release_pages, spans
+from tern.data.graphs import Graphs
 from tern.data.ragged import Ragged
 from tern.models.scoring import Encoding
 
@@ -32,6 +33,7 @@ class Entries:
     items: Sequence[Item]
     encoding: Encoding
     boxes: np.ndarray | None = None  # [regions, 4]
+    graphs: Graphs | None = None
 
 
 class GalleryWriter:
@@ -58,6 +60,8 @@ class GalleryWriter:
             self._write("codes", (tokens.values * scales).round_().to(torch.int8).numpy())
         if tokens is not None and entries.boxes is not None:
             self._write("boxes", entries.boxes.astype(np.float16))
+        for name, rows in entries.graphs.files().items() if entries.graphs else ():
+            self._write(name, rows)
         self._write("hashes", np.array([_hash(item.id) for item in entries.items], dtype=np.uint64))
         self._write("ends", np.stack([line_ends, token_ends], axis=1).astype(np.int64))  # last: it counts the rows
 
@@ -82,6 +86,7 @@ class Gallery:
         self._lines = np.asarray(np.memmap(folder / "items.jsonl", np.uint8, "r"))
         self._codes = map_array(folder / "codes.npy") if has_tokens else None
         self._boxes = map_array(folder / "boxes.npy") if (folder / "boxes.npy").exists() else None
+        self.graphs = Graphs.open(folder, len(self)) if (folder / "graph_counts.npy").exists() else None
         line_end, token_end = self._ends[-1]
         needed = [(self._lines, line_end), (self._hashes, len(self)), (self.vectors, len(self))]
         needed += [(array, token_end) for array in (self._codes, self._boxes) if array is not None]
@@ -114,7 +119,7 @@ class Gallery:
     def entries(self, rows: np.ndarray) -> Entries:
         starts, ends = self._bounds(rows)[:, :, 1]
         boxes = None if self._boxes is None else self._boxes[spans(starts, ends - starts)]
-        return Entries(self.items(rows), self.encoding(rows), boxes)
+        return Entries(self.items(rows), self.encoding(rows), boxes, self.graphs[rows] if self.graphs else None)
 
     def release(self) -> None:
         release_pages(self.vectors, self._codes, self._boxes, self._lines)

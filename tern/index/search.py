@@ -1,6 +1,6 @@
 """Searches one generation of an index: a shortlist from FAISS, then the model's own scores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ class Hit:
     score: float
     path: Path | None  # the photo, or a caption's photo; None where the index does not know it
     caption: str | None = None  # the text, where captions were searched
+    graph: dict[str, Any] | None = None  # its terms and matched objects, where graphs were used
 
 
 @dataclass(frozen=True)
@@ -78,31 +79,34 @@ class Searcher:
         return [hit for hit in hits if captions or hit.id != image_id][:k]
 
     def nearest(self, queries: Encoding, k: int, *, by_text: bool, captions: bool = False) -> list[list[Hit]]:
+        found = self.ranked(queries, k, by_text=by_text, captions=captions)
+        return [self.hits(rows, scores, captions=captions) for rows, scores in found]
+
+    def ranked(
+        self, queries: Encoding, k: int, *, by_text: bool, captions: bool = False
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each query, the rows of its best `k` results and their scores."""
         check_at_least("k", k, 1)
         vectors = queries.vectors.numpy()
         if not np.isfinite(vectors).all():
             raise TernError("The query's vector is not finite. The model's weights may be damaged.")
         side = "captions" if captions else "images"
-        gallery, pooling, results = self.galleries[side], self.model.config.pooling, []
-        if self.model.config.aligns and not (by_text or captions):
-            pooling = "MrAVGw"  # the query's regions take the place of words
+        pooling = self.model.config.pooling if by_text or captions else self.model.image_pooling
         # In step with k, so that the last results are as reliable as the tenth is.
         length = max(k, shortlist_length(self.model) * max(k, 10) // 10)
         for place, rows in enumerate(self.shortlists[side].nearest(vectors, length)):
-            if not len(rows):
-                results.append([])
-                continue
-            pair = queries[place : place + 1], gallery.encoding(rows)
-            scores = score_all(*(pair[::-1] if captions else pair), pooling).flatten().numpy()
+            scores = np.zeros(0)
+            if len(rows):
+                pair = queries[place : place + 1], self.galleries[side].encoding(rows)
+                scores = score_all(*(pair[::-1] if captions else pair), pooling).flatten().numpy()
             best = np.lexsort((rows, -scores))[:k]
-            items = gallery.items(rows[best])
-            results.append(
-                [
-                    Hit(item.id, float(score), self._path(item), item.text)
-                    for item, score in zip(items, scores[best], strict=True)
-                ]
-            )
-        return results
+            yield rows[best], scores[best]
+
+    def hits(self, rows: np.ndarray, scores: np.ndarray, *, captions: bool = False) -> list[Hit]:
+        items = self.galleries["captions" if captions else "images"].items(rows)
+        return [
+            Hit(item.id, score, self._path(item), item.text) for item, score in zip(items, scores.tolist(), strict=True)
+        ]
 
     def word_matches(self, text: str, image_ids: Sequence[str]) -> list[list[WordMatch]]:
         """For each image, the region that each word of the text matched. Empty for TERN, or without boxes."""
@@ -113,7 +117,7 @@ class Searcher:
         vectors = (Ragged(pieces.values, lengths).sum() / torch.from_numpy(lengths)[:, None]).numpy()
         matches = []
         for image_id in image_ids:
-            entries = gallery.entries(self._row(image_id))
+            entries = gallery.entries(self.row(image_id))
             assert entries.encoding.tokens is not None and entries.boxes is not None
             cosines = vectors @ entries.encoding.tokens.values.numpy().T  # [words, regions]
             best = zip(words, entries.boxes[cosines.argmax(1)].tolist(), cosines.max(1).tolist(), strict=True)
@@ -124,6 +128,12 @@ class Searcher:
         """The file of an indexed image; None for any other id, or where the index knows no file."""
         row = self.galleries["images"].find(image_id)
         return None if row is None else self._path(*self.galleries["images"].items(np.array([row])))
+
+    def row(self, image_id: str) -> np.ndarray:
+        """[1]"""
+        if (row := self.galleries["images"].find(image_id)) is None:
+            raise NotIndexed(f"There is no image {image_id!r} in the index.")
+        return np.array([row])
 
     def _open(self, earlier: "Searcher | None") -> bool:
         with INDEX.opening(self.folder) as manifest:
@@ -148,6 +158,8 @@ class Searcher:
                 return False
             if any(not len(self.galleries[s]) == len(self.shortlists[s]) == manifest[s]["count"] for s in sides):
                 raise ValueError("its files disagree on how many rows there are")
+            if manifest["graphs"] and self.galleries["images"].graphs is None and self._is_current():
+                raise ValueError("its graphs are missing")
             return self._is_current()
 
     def _is_current(self) -> bool:
@@ -158,13 +170,8 @@ class Searcher:
         if captions and "captions" not in self.galleries:
             raise TernError(f"{self.folder} holds no captions. Index a store to search them.")
 
-    def _row(self, image_id: str) -> np.ndarray:
-        if (row := self.galleries["images"].find(image_id)) is None:
-            raise NotIndexed(f"There is no image {image_id!r} in the index.")
-        return np.array([row])
-
     def _stored(self, image_id: str) -> Encoding:
-        return self.galleries["images"].encoding(self._row(image_id))
+        return self.galleries["images"].encoding(self.row(image_id))
 
     def _path(self, item: Item) -> Path | None:
         return self.photo_folder / item.file if self.photo_folder and item.file else None

@@ -5,20 +5,23 @@ import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from tern.batching import batches_of
 from tern.data.batches import ImageBatch
-from tern.data.collection import Collection
+from tern.data.collection import CaptionedImage, Collection
+from tern.data.graphs import Graphs
 from tern.data.photos import photo_collection
-from tern.data.regions import Regions, Unreadable
+from tern.data.regions import Regions, RegionSource, Unreadable
 from tern.data.store import STORE, Store
-from tern.distributed import batches_of, from_leader, sharded_map
+from tern.distributed import from_leader, sharded_map
 from tern.errors import TernError, abridge
 from tern.evaluation.embeddings import EmbeddingsFile
+from tern.graphs.builder import GraphSource, WithGraphs
 from tern.index.gallery import Entries, Gallery, Item
 from tern.models.dual_encoder import DualEncoder
 from tern.models.inference import encode_captions, encode_store
@@ -32,6 +35,7 @@ log = logging.getLogger(__name__)
 
 class Source(Protocol):
     photo_folder: Path | None
+    graph_origin: dict[str, Any] | None  # what makes the images' graphs, if they have any
 
     def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
         """`earlier` holds images that the same model has encoded before; only the first rank has them."""
@@ -39,14 +43,20 @@ class Source(Protocol):
     def captions(self) -> Iterator[Entries]: ...
 
 
-def open_source(path: Path, model: DualEncoder, model_hash: str) -> Source:
+def open_source(path: Path, model: DualEncoder, model_hash: str, *, graphs: bool, boxes: Path | None) -> Source:
+    """A store's own graphs are kept unless true `boxes` replace them."""
     if STORE.holds(path):
         store = Store(path)
-        return StoreSource(store, store.collection, model)
+        anew = boxes or (graphs and store.graphs is None)
+        graph_source = GraphSource(store.collection, boxes, model.device) if anew else None
+        return StoreSource(store, store.collection, model, graph_source)
     if path.is_file():
+        if graphs:
+            raise TernError(f"Graphs are made from photos, and {path} holds only vectors. Index the store or photos.")
         return _EmbeddingsSource(EmbeddingsFile(path), model, model_hash)
     if path.is_dir():
-        return _PhotosSource(path, model)
+        photos = photo_collection(path)
+        return _PhotosSource(photos, model, GraphSource(photos, boxes, model.device) if graphs else None)
     raise TernError(f"{path} does not exist. Give a folder of photos, a store or an exported .npz file.")
 
 
@@ -62,10 +72,13 @@ def for_search(encoding: Encoding, model: DualEncoder) -> Encoding:
 
 
 class StoreSource:
-    def __init__(self, store: Store, collection: Collection, model: DualEncoder) -> None:
+    def __init__(
+        self, store: Store, collection: Collection, model: DualEncoder, graphs: GraphSource | None = None
+    ) -> None:
         model.check_accepts(store.spec, store.folder)
         self.store, self.collection, self.model = store, collection, model
-        self.photo_folder = collection.photo_folder
+        self.photo_folder, self.graph_source = collection.photo_folder, graphs
+        self.graph_origin = graphs.origin if graphs else store.graph_origin
 
     def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
         store, remaining = self.store, iter(self.collection.images)
@@ -73,7 +86,17 @@ class StoreSource:
             images = list(itertools.islice(remaining, len(encoding)))
             items, rows = [Item(image.id, image.file) for image in images], store.rows(images)
             boxes = None if store.boxes is None else store.boxes[store.region_rows(rows)]
-            yield Entries(items, for_search(encoding, self.model), boxes)
+            yield Entries(items, for_search(encoding, self.model), boxes, self._graphs(images))
+
+    def _graphs(self, images: list[CaptionedImage]) -> Graphs | None:
+        if self.graph_source is None:
+            return self.store.graphs[self.store.rows(images)] if self.store.graphs else None
+        graphs = []
+        for graph in itertools.chain.from_iterable(sharded_map(self.graph_source.read, batches_of(images, 8))):
+            if isinstance(graph, Unreadable):
+                raise TernError(f"Graphs need each photo. {graph.reason} Run `tern prepare --graphs` with --images.")
+            graphs.append(graph)
+        return Graphs.cat(graphs)
 
     def captions(self) -> Iterator[Entries]:
         items = (
@@ -87,6 +110,7 @@ class StoreSource:
 
 class _EmbeddingsSource:
     photo_folder: Path | None = None
+    graph_origin: dict[str, Any] | None = None
 
     def __init__(self, file: EmbeddingsFile, model: DualEncoder, model_hash: str) -> None:
         if model.config.aligns:
@@ -114,10 +138,11 @@ class _EmbeddingsSource:
 
 
 class _PhotosSource:
-    def __init__(self, folder: Path, model: DualEncoder) -> None:
-        self.photos, self.model = photo_collection(folder), model
-        self.photo_folder: Path | None = folder
-        self.regions = PhotoSource(self.photos, photo_extractor(model), model.device)
+    def __init__(self, photos: Collection, model: DualEncoder, graphs: GraphSource | None) -> None:
+        self.photos, self.model, self.photo_folder = photos, model, photos.photo_folder
+        regions = PhotoSource(photos, photo_extractor(model), model.device)
+        self.regions: RegionSource = WithGraphs(regions, graphs) if graphs else regions
+        self.graph_origin = graphs.origin if graphs else None
 
     def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
         # Stamped before they are read: a photo that changes in between is then encoded again next time.
@@ -155,7 +180,9 @@ class _PhotosSource:
             return [], reasons
         batch = ImageBatch.stack(list(read.values()))
         encoding = for_search(self.model.encode_images(batch.to(self.model.device)), self.model)
-        return [Entries(list(read), encoding, batch.boxes.values.numpy() if batch.boxes else None)], reasons
+        boxes = batch.boxes.values.numpy() if batch.boxes else None
+        graphs = [regions.graph for regions in read.values() if regions.graph]
+        return [Entries(list(read), encoding, boxes, Graphs.cat(graphs) if graphs else None)], reasons
 
 
 def _reused(gallery: Gallery, wanted: set[Item]) -> Iterator[Entries]:

@@ -30,6 +30,11 @@ class DualEncoder(nn.Module, ABC):
     def device(self) -> device:
         return next(self.parameters()).device
 
+    @property
+    def image_pooling(self) -> str:
+        """How one image is scored against another: in TERAN, the query's regions take the place of words."""
+        return "MrAVGw" if self.config.aligns else "cls"
+
     def score(self, captions: Encoding, images: Encoding) -> Tensor:
         """[captions, images]"""
         return score_all(captions, images, self.config.pooling)

@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from tern.batching import batches_of
 from tern.data.arrays import release_pages
 from tern.data.batches import ImageBatch
 from tern.data.collection import Collection
 from tern.data.ragged import Ragged
 from tern.data.store import Store
-from tern.distributed import batches_of, sharded_map
+from tern.distributed import sharded_map
 from tern.models.dual_encoder import DualEncoder
-from tern.models.scoring import Encoding
+from tern.models.scoring import Encoding, score_all
 from tern.models.text_cache import FrozenStates
 from tern.progress import progress
 
@@ -82,6 +83,15 @@ def score_collection(model: DualEncoder, store: Store, collection: Collection) -
     repeats = np.flatnonzero(originals != np.arange(len(ids)))
     scores[repeats] = scores[originals[repeats]]
     return scores
+
+
+def score_images(model: DualEncoder, store: Store, collection: Collection) -> np.ndarray:
+    """[query images, images]"""
+    images = _join(encode_store(model, store, collection), store.counts[store.rows(collection.images)]).to(model.device)
+    blocks = sharded_map(
+        lambda queries: score_all(queries, images, model.image_pooling).cpu().numpy(), batches_of(images, _IMAGE_BATCH)
+    )
+    return np.concatenate(list(blocks))
 
 
 def _join(parts: Iterator[Encoding], counts: np.ndarray) -> Encoding:

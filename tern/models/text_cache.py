@@ -8,8 +8,9 @@ from contextlib import closing, contextmanager
 import numpy as np
 import torch
 
+from tern.batching import batches_of
 from tern.data.ragged import Ragged
-from tern.distributed import batches_of, rank, world_size
+from tern.distributed import rank, world_size
 from tern.errors import TernError
 from tern.files import cache_folder
 from tern.models.text import TextBackbone

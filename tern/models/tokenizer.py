@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
+from tern.batching import batches_of
 from tern.data.ragged import Ragged
-from tern.distributed import batches_of
 from tern.errors import TernError
 from tern.pretrained import load_pretrained
 

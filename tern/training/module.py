@@ -8,9 +8,9 @@ import pytorch_lightning as pl
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from tern.batching import batches_of
 from tern.data.batches import ImageBatch
 from tern.data.ragged import Ragged
-from tern.distributed import batches_of
 from tern.models.dual_encoder import DualEncoder
 from tern.models.layers import EncoderLayer
 from tern.models.scoring import Encoding

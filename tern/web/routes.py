@@ -3,13 +3,17 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response, UploadFile
 
 from tern.data.regions import READY_FEATURES
 from tern.errors import TernError
+from tern.evaluation.relevance import ParserUnavailable
+from tern.graphs.settings import GraphSettings
 from tern.index import search
+from tern.index.graph_search import GraphSearch
 from tern.web.photos import as_jpeg, read_upload
 from tern.web.schema import Hit, Info, PhotoRequest, PhotoSearch, Problem, Results, SimilarSearch, TextSearch, WordMatch
 
@@ -44,6 +48,7 @@ def info(searcher: Searcher) -> Info:
         has_photos=searcher.photo_folder is not None,
         reads_photos=searcher.model.features.extractor not in (None, READY_FEATURES),
         matches_words=searcher.model.config.aligns and searcher.galleries["images"].has_boxes,
+        has_graphs=searcher.galleries["images"].graphs is not None,
     )
 
 
@@ -52,7 +57,9 @@ def search_by_text(searcher: Searcher, asked: Annotated[TextSearch, Query()]) ->
     """The images that best match a sentence."""
     if asked.words and not info(searcher).matches_words:
         raise TernError("Only a TERAN index with boxes matches words to regions. Leave out `words`.")
-    (hits,) = searcher.search([asked.q], asked.k)
+    graphs = _graph_search(searcher, asked)
+    with _logged_as(503, "The parser that reranks by a text cannot be run.", ParserUnavailable):
+        (hits,) = (graphs or searcher).search([asked.q], asked.k)
     results = _results(hits)
     if asked.words:
         for hit, matches in zip(results.hits, searcher.word_matches(asked.q, [hit.id for hit in hits]), strict=True):
@@ -66,9 +73,10 @@ def search_by_photo(searcher: Searcher, asked: Annotated[PhotoSearch, Query()], 
     _check_captions(searcher, asked)
     if not info(searcher).reads_photos:
         raise TernError("This index's model was trained on ready features, so it cannot read photos. Search by text.")
-    query = read_upload(photo.file)
+    graphs, query = _graph_search(searcher, asked), read_upload(photo.file)
     with _logged_as(503, "The model that reads photos cannot be run."):
-        (hits,) = searcher.search([query], asked.k, captions=asked.captions)
+        search_by = graphs.search if graphs else partial(searcher.search, captions=asked.captions)
+        (hits,) = search_by([query], asked.k)
     return _results(hits)
 
 
@@ -76,6 +84,8 @@ def search_by_photo(searcher: Searcher, asked: Annotated[PhotoSearch, Query()], 
 def similar(searcher: Searcher, asked: Annotated[SimilarSearch, Query()]) -> Results:
     """The other images, or the captions, that best match an indexed image."""
     _check_captions(searcher, asked)
+    if graphs := _graph_search(searcher, asked):
+        return _results(graphs.similar(asked.id, asked.k))
     return _results(searcher.similar(asked.id, asked.k, captions=asked.captions))
 
 
@@ -93,7 +103,17 @@ def photo(searcher: Searcher, asked: Annotated[PhotoRequest, Query()], request: 
 
 
 def _results(hits: Sequence[search.Hit]) -> Results:
-    return Results(hits=[Hit(id=hit.id, score=hit.score, caption=hit.caption, words=None) for hit in hits])
+    return Results(hits=[Hit.model_validate(hit, from_attributes=True) for hit in hits])
+
+
+def _graph_search(searcher: search.Searcher, asked: TextSearch | PhotoSearch) -> GraphSearch | None:
+    if asked.rerank is None:
+        return None
+    if not info(searcher).has_graphs:
+        raise TernError("This index holds no graphs. Index with --graphs to rerank by them.")
+    if isinstance(asked, PhotoSearch) and asked.captions:
+        raise TernError("Graphs rerank images, not captions. Leave out one of the two.")
+    return GraphSearch(searcher, GraphSettings())
 
 
 def _check_captions(searcher: search.Searcher, asked: PhotoSearch) -> None:
@@ -102,10 +122,10 @@ def _check_captions(searcher: search.Searcher, asked: PhotoSearch) -> None:
 
 
 @contextmanager
-def _logged_as(status: int, summary: str) -> Iterator[None]:
+def _logged_as(status: int, summary: str, kind: type[TernError] = TernError) -> Iterator[None]:
     """For failures whose messages name the server's files: those go to the log, and the client gets `summary`."""
     try:
         yield
-    except (TernError, OSError) as error:
+    except (kind, OSError) as error:
         log.warning("%s", error)
         raise HTTPException(status, f"{summary} The server's log has the cause.") from error

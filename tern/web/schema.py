@@ -1,7 +1,7 @@
 """What the API takes and gives, and its limits. The OpenAPI description is made from these."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
@@ -27,6 +27,7 @@ IdIn = Annotated[str, AfterValidator(_unescaped), Field(description="The id of a
 
 class _Search(BaseModel, extra="forbid"):
     k: int = Field(10, ge=1, le=MAX_K, description="How many results.")
+    rerank: Literal["graph"] | None = Field(None, description="Blend in the Attribute-Graph score, and explain it.")
 
 
 class TextSearch(_Search):
@@ -53,11 +54,33 @@ class WordMatch(BaseModel, from_attributes=True):
     cosine: float
 
 
+class GraphObject(BaseModel):
+    class_: str = Field(alias="class")
+    box: tuple[float, float, float, float] | None = Field(None, description="As a word's; a text's objects have none.")
+
+
+class GraphMatch(BaseModel):
+    class_: str = Field(alias="class")
+    query_object: int = Field(description="A place in `query_objects`.")
+    object: int = Field(description="A place in `objects`.")
+
+
+class Graph(BaseModel):
+    score: float
+    local: float = Field(description="How alike the matched objects are.")
+    global_: float | None = Field(None, alias="global", description="How alike the scenes are; not for a text.")
+    edge: float = Field(description="How alike the layouts are.")
+    query_objects: list[GraphObject]
+    objects: list[GraphObject]
+    matches: list[GraphMatch]
+
+
 class Hit(BaseModel):
     id: IdOut
     score: float
     caption: str | None = Field(None, description="The text, where captions were searched.")
     words: list[WordMatch] | None = Field(None, description="In the query's order, where they were asked for.")
+    graph: Graph | None = Field(None, description="Where graphs reranked the results.")
 
 
 class Results(BaseModel):
@@ -77,6 +100,7 @@ class Info(BaseModel):
     has_photos: bool = Field(description="Whether the index knows the images' files.")
     reads_photos: bool = Field(description="Whether the model can search by an uploaded photo.")
     matches_words: bool = Field(description="Whether it can tell the region that each word matched.")
+    has_graphs: bool = Field(description="Whether it can rerank by Attribute-Graphs.")
     limits: Limits = Limits()
 
 

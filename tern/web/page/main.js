@@ -1,9 +1,10 @@
-// The URL holds the query: ?q=TEXT, ?like=ID or ?photo=KEY, with k and captions. Controls change it; `render` shows it.
+// The URL holds the query: ?q=TEXT, ?like=ID or ?photo=KEY, with k, captions and rerank.
+// Controls change it; `render` shows it.
 
 import * as api from "./api.js";
 import { $, counted } from "./dom.js";
 import { THUMBNAIL_SIDE, clearResults, showCaptions, showImages } from "./results.js";
-import { closeViewer } from "./viewer.js";
+import { PHOTO_SIDE, closeViewer } from "./viewer.js";
 
 const PAGE_OF_RESULTS = 40;
 const uploads = new Map(); // a URL cannot hold a photo, so it holds a key to these, for back and forward
@@ -11,7 +12,9 @@ let pending = new AbortController();
 
 const currentQuery = () => Object.fromEntries(new URLSearchParams(location.search));
 
-function go(query) {
+// The switch for reranking stays as it is from one query to the next.
+function go(query, rerank = currentQuery().rerank) {
+  if (rerank) query = { ...query, rerank };
   const url = new URL(`?${new URLSearchParams(query)}`.replace(/^\?$/, "./"), location);
   if (url.href !== location.href) history.pushState(null, "", url);
   scrollTo(0, 0);
@@ -25,20 +28,31 @@ function searchByFile(file) {
   go({ photo: key });
 }
 
-async function findHits({ q, like, photo, k = PAGE_OF_RESULTS, captions = false }, info, signal) {
-  if (q) return api.searchByText({ q, k, words: info.matches_words }, signal);
-  if (like) return api.similar({ id: like, k, captions }, signal);
+async function findHits({ q, like, photo, k = PAGE_OF_RESULTS, captions = false, rerank }, info, signal) {
+  const common = rerank && info.has_graphs && !captions ? { k, rerank } : { k };
+  if (q) return api.searchByText({ q, ...common, words: info.matches_words }, signal);
+  if (like) return api.similar({ id: like, ...common, captions }, signal);
   const file = uploads.get(photo)?.file;
   if (!file) throw new Error("The photo of this search was not kept. Drop it here again.");
   // A browser that is refused while it still sends may report a broken connection instead of the reason.
   const most = info.limits.upload_bytes;
   if (file.size > most) throw new Error(`The photo is over ${most / 1e6} MB. Choose a smaller one.`);
-  return api.searchByPhoto(file, { k, captions }, signal);
+  return api.searchByPhoto(file, { ...common, captions }, signal);
 }
 
-function showQuery({ q, like, photo, captions }, info) {
+// The photo that is searched by, if any.
+function exampleOf({ q, like, photo }, info, size) {
+  if (q) return undefined;
+  if (like) return { name: like, source: info.has_photos && api.photoUrl(like, size) };
   const upload = uploads.get(photo);
-  const name = q ? undefined : (like ?? upload?.file.name);
+  return upload && { name: upload.file.name, source: upload.url };
+}
+
+function showQuery(query, info) {
+  const { q, like, photo, captions, rerank } = query;
+  const { name, source } = exampleOf(query, info, THUMBNAIL_SIDE) ?? {};
+  $("reranking").hidden = !info.has_graphs || Boolean(captions) || !(q || like || photo);
+  $("rerank").checked = Boolean(rerank);
   document.title = q || name ? `${q || name} · tern` : "tern";
   $("welcome").hidden = Boolean(q || like || photo);
   $("count").textContent = counted(info.images, info.has_photos ? "photo" : "image");
@@ -48,7 +62,6 @@ function showQuery({ q, like, photo, captions }, info) {
   $("sides").hidden = !info.captions;
   $("find-images").ariaPressed = String(!captions);
   $("find-captions").ariaPressed = String(Boolean(captions));
-  const source = like ? info.has_photos && api.photoUrl(like, THUMBNAIL_SIDE) : upload?.url;
   $("example-photo").hidden = !source;
   if (source) $("example-photo").src = source;
 }
@@ -56,8 +69,9 @@ function showQuery({ q, like, photo, captions }, info) {
 function showHits(hits, query, info) {
   const asked = Number(query.k ?? PAGE_OF_RESULTS);
   const captions = hits.some((hit) => "caption" in hit);
+  const example = exampleOf(query, info, PHOTO_SIDE);
   if (captions) showCaptions(hits);
-  else showImages(hits, { hasPhotos: info.has_photos, findSimilar: (id) => go({ like: id }) });
+  else showImages(hits, { example, hasPhotos: info.has_photos, findSimilar: (id) => go({ like: id }) });
   const searched = captions ? counted(info.captions, "caption") : counted(info.images, "image");
   $("status").textContent = hits.length ? `The best ${hits.length} of ${searched}` : "Nothing was found.";
   $("more").hidden = hits.length < asked || asked >= info.limits.k;
@@ -103,6 +117,10 @@ $("search").onsubmit = (event) => {
   event.preventDefault();
   const q = $("text").value.trim();
   go(q ? { q } : {});
+};
+$("rerank").onchange = ({ target }) => {
+  const { rerank, ...query } = currentQuery();
+  go(query, target.checked ? "graph" : "");
 };
 $("find-images").onclick = () => chooseSide({});
 $("find-captions").onclick = () => chooseSide({ captions: true });

@@ -3,17 +3,19 @@
 import { photoUrl } from "./api.js";
 import { element } from "./dom.js";
 
-const COLOURS = ["#ffd43b", "#66d9e8", "#ff9ec4", "#8ce99a", "#ffa94d", "#c5b3ff", "#91c4ff", "#d8f56a"];
+export const COLOURS = ["#ffd43b", "#66d9e8", "#ff9ec4", "#8ce99a", "#ffa94d", "#c5b3ff", "#91c4ff", "#d8f56a"];
 
 // The frame takes the photo's shape, so that a box's fractions are percentages of it.
-export function framedPhoto(id, size, hasPhotos) {
+export const framedPhoto = (id, size, hasPhotos) => framed(hasPhotos && photoUrl(id, size), id);
+
+export function framed(source, id) {
   const frame = element("span", { className: "frame" });
   const showName = () => frame.prepend(element("span", { className: "absent" }, id));
-  if (!hasPhotos) {
+  if (!source) {
     showName();
     return frame;
   }
-  const photo = element("img", { loading: "lazy", src: photoUrl(id, size), alt: id, draggable: false });
+  const photo = element("img", { loading: "lazy", src: source, alt: id, draggable: false });
   photo.onload = () => {
     frame.style.setProperty("--shape", photo.naturalWidth / photo.naturalHeight);
     frame.classList.add("loaded");

@@ -1,38 +1,58 @@
-// One result at a time, large, with every word's region.
+// One result at a time, large: with every word's region, or with its graph beside the query's.
 
 import { $ } from "./dom.js";
-import { colouredWords, drawRegions, framedPhoto, separateLabels, wordButtons } from "./regions.js";
+import { colouredObjects, drawGraph, graphFacts, pane } from "./graphs.js";
+import { colouredWords, drawRegions, framed, framedPhoto, separateLabels, wordButtons } from "./regions.js";
 
-const PHOTO_SIDE = 1600;
+export const PHOTO_SIDE = 1600;
 const resizing = new ResizeObserver((changes) => changes.forEach(({ target }) => separateLabels(target)));
+
+// A scene has the `panes` of the stage, its `frames`, the `choices` of what to show alone, and `draw`.
+function wordScene(hit, frame) {
+  const words = colouredWords(hit);
+  const draw = (chosen) => {
+    frame.classList.toggle("spotlit", chosen !== null);
+    drawRegions(frame, chosen === null ? words : [words[chosen]]);
+  };
+  const choices = words.map((word) => ({ ...word, title: `cosine ${word.cosine.toFixed(2)}` }));
+  return { panes: [frame], frames: [frame], choices, draw };
+}
+
+function graphScene({ graph }, frame, example) {
+  const [asked, found] = ["query_object", "object"].map((side) => colouredObjects(graph, side));
+  const sides = example ? [[framed(example.source, example.name), asked], [frame, found]] : [[frame, found]];
+  return {
+    panes: example ? sides.map(([own], place) => pane(own, place ? "Result" : "Query")) : [frame],
+    frames: sides.map(([own]) => own),
+    choices: asked.filter(({ order }) => order >= 0),
+    draw: (chosen) => sides.forEach(([own, objects]) => drawGraph(own, objects, chosen)),
+  };
+}
 
 export function view(hits, place, options) {
   const hit = hits[place];
-  const words = colouredWords(hit);
   const frame = framedPhoto(hit.id, PHOTO_SIDE, options.hasPhotos);
-  const show = (chosen) => {
-    frame.classList.toggle("spotlit", chosen !== null);
-    drawRegions(frame, chosen === null ? words : [words[chosen]]);
-    separateLabels(frame);
-  };
-  const buttons = wordButtons(words, show);
+  const { panes, frames, choices, draw } = hit.graph ? graphScene(hit, frame, options.example) : wordScene(hit, frame);
+  const show = (chosen) => (draw(chosen), frames.forEach(separateLabels));
+  const buttons = wordButtons(choices, show);
   buttons.forEach((button, own) => {
-    button.style.setProperty("--colour", words[own].colour);
-    button.title = `cosine ${words[own].cosine.toFixed(2)}`;
+    button.style.setProperty("--colour", choices[own].colour);
+    button.title = choices[own].title ?? "";
   });
 
   if ($("viewer-words").contains(document.activeElement)) $("close").focus();
   $("viewer-name").textContent = hit.id;
-  $("viewer-facts").textContent = `${place + 1} of ${hits.length} · score ${hit.score.toFixed(3)}`;
+  const facts = [`${place + 1} of ${hits.length}`, `score ${hit.score.toFixed(3)}`, hit.graph && graphFacts(hit.graph)];
+  $("viewer-facts").textContent = facts.filter(Boolean).join(" · ");
   $("viewer-words").replaceChildren(...buttons);
-  $("stage").replaceChildren(frame);
+  $("stage").replaceChildren(...panes);
   $("previous").onclick = () => view(hits, (place || hits.length) - 1, options);
   $("next").onclick = () => view(hits, (place + 1) % hits.length, options);
   $("viewer-similar").onclick = () => options.findSimilar(hit.id);
   if (!$("viewer").open) $("viewer").showModal();
   show(null);
   resizing.disconnect();
-  resizing.observe(frame);
+  frames.forEach((own) => resizing.observe(own));
 }
 
 export const closeViewer = () => $("viewer").close();

@@ -1,0 +1,9 @@
+"""Cutting any sequence, array or batch into runs."""
+
+from typing import Any, TypeVar
+
+S = TypeVar("S", bound=Any)
+
+
+def batches_of(items: S, size: int) -> list[S]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -1,0 +1,94 @@
+"""How well images are ranked by their likeness to a query image."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.stats import spearmanr
+
+from tern.batching import batches_of
+from tern.data.collection import Collection
+from tern.errors import TernError, check_at_least
+from tern.evaluation.judgements import JudgedPairs
+from tern.evaluation.ranking import ndcg
+
+_RESAMPLES = 1000
+
+
+def image_relevance(relevance: np.ndarray, collection: Collection) -> np.ndarray:
+    """[query images, images] from [captions, images]: the mean over the query's captions."""
+    ends = np.cumsum([len(image.captions) for image in collection.images])
+    return np.stack([rows.mean(0) for rows in np.split(relevance, ends[:-1])])
+
+
+def query_ndcgs(scores: np.ndarray, relevance: np.ndarray, depth: int, gain: str) -> np.ndarray:
+    """[query images], from two matrices of [query images, images]."""
+    blocks = zip(*(batches_of(_without_self(matrix), 256) for matrix in (scores, relevance)), strict=True)
+    return np.concatenate([ndcg(own, worth, depth, gain)[:, -1] for own, worth in blocks])
+
+
+def _without_self(matrix: np.ndarray) -> np.ndarray:
+    """[images, images] -> [images, images - 1]: an image is no answer to itself."""
+    return matrix[~np.eye(len(matrix), dtype=bool)].reshape(len(matrix), -1)
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A metric as a function of a sample of its units, the queries or the pairs, so that it can be resampled."""
+
+    units: int
+    over: Callable[[np.ndarray], float]
+
+    @staticmethod
+    def mean_of(values: np.ndarray) -> "Measure":
+        """A query with nothing relevant is left out."""
+        counted = values[~np.isnan(values)]
+        return Measure(len(counted), lambda sample: float(counted[sample].sum() / max(len(sample), 1)))
+
+    @property
+    def value(self) -> float:
+        return self.over(np.arange(self.units))
+
+    def interval(self) -> list[float]:
+        samples = np.random.default_rng(0).integers(max(self.units, 1), size=(_RESAMPLES, self.units))
+        return np.percentile([self.over(sample) for sample in samples], [2.5, 97.5]).tolist()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageTask:
+    """All that rankings of a collection's images are measured against."""
+
+    relevances: dict[str, np.ndarray]  # [images, images] each
+    judgements: JudgedPairs | None
+    ratings: JudgedPairs | None
+    depth: int
+    gain: str
+
+    def __post_init__(self) -> None:
+        check_at_least("depth", self.depth, 1)
+        if not (self.relevances or self.judgements or self.ratings):
+            raise TernError("protocol=i2i needs a relevance, judgements=FILE or ratings=FILE to measure against.")
+        if self.ratings and len(np.unique(self.ratings.values)) < 2:
+            raise TernError("All ratings are equal, so nothing can correlate with them.")
+
+    def measures(self, scores: np.ndarray, pair_scores: np.ndarray | None = None) -> dict[str, Measure]:
+        """`scores`, [query images, images], rank the whole gallery. `pair_scores` replace them for listed pairs."""
+        listed = scores if pair_scores is None else pair_scores
+        measures = {
+            f"i2i/ndcg_{name}": Measure.mean_of(query_ndcgs(scores, relevance, self.depth, self.gain))
+            for name, relevance in self.relevances.items()
+        }
+        if judged := self.judgements:
+            values = listed[judged.queries, judged.images]
+            lists = [judged.queries == query for query in np.unique(judged.queries)]
+            each = [ndcg(values[None, own], judged.values[None, own], self.depth, self.gain)[0, -1] for own in lists]
+            measures["i2i/ndcg_judged"] = Measure.mean_of(np.array(each))
+        if rated := self.ratings:
+            ours, theirs = listed[rated.queries, rated.images], rated.values
+            measures["i2i/spearman"] = Measure(len(ours), lambda sample: _spearman(ours[sample], theirs[sample]))
+        return measures
+
+
+def _spearman(one: np.ndarray, other: np.ndarray) -> float:
+    """Constant scores earn nothing."""
+    return float(spearmanr(one, other).statistic) if np.ptp(one) and np.ptp(other) else 0.0
