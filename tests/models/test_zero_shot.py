@@ -57,8 +57,7 @@ def test_clips_windows_lie_in_the_square_that_it_sees(tmp_path):
     np.testing.assert_allclose([*regions.boxes.min(0)[:2], *regions.boxes.max(0)[2:]], [0.25, 0, 0.75, 1])
 
 
-def test_a_pretrained_model_works_wherever_a_run_does(siglip, tern, tmp_path, monkeypatch):
-    monkeypatch.setitem(library.pretrained.ALIASES, "siglip2", str(siglip))
+def test_a_pretrained_model_works_wherever_a_run_does(siglip, tiny_defaults, tern, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     draw_scenes(tmp_path / "scenes", {"test": 6})
     tern("prepare", "scenes", "--out", "store")

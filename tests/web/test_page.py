@@ -5,6 +5,8 @@ from itertools import combinations
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tern.index.api import Index
+
 expect.set_options(timeout=30_000)
 
 DROP = """([bytes, name]) => {
@@ -134,3 +136,24 @@ def test_without_photos_ids_are_shown_and_a_lost_server_is_reported(page, bare_i
     page.route(re.compile("/api/"), lambda route: route.abort())
     page.get_by_role("searchbox").press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("The server does not answer")
+
+
+def test_reranking_draws_both_graphs(page, serve, own_index, tiny_defaults, client):
+    assert "--graphs" in client.get("/api/search", params={"q": "a", "rerank": "graph"}).json()["detail"]
+    Index.build(own_index.with_name("photos"), own_index, graphs=True)
+    client = serve(own_index)
+    page.goto(f"{client.base_url}/?like=0003.jpg")
+    page.get_by_role("switch").check()
+    expect(page).to_have_url(re.compile("rerank=graph"))
+    expected = hits(client, "similar", id="0003.jpg", rerank="graph")
+    assert_shows(page, expected)
+    page.locator(".tile").first.click()
+    graph = expected[0]["graph"]
+    expect(page.locator("#viewer-facts")).to_contain_text(f"graph {graph['score']:.2f}")
+    expect(page.locator(".pane .loaded")).to_have_count(2)
+    expect(page.locator(".pane circle")).to_have_count(len(graph["query_objects"]) + len(graph["objects"]))
+    expect(page.locator("#viewer-words button")).to_have_count(len(graph["matches"]))
+    page.locator("#viewer-words button").first.click()
+    expect(page.locator(".pane .label")).to_have_text([f"1 {graph['matches'][0]['class']}"] * 2)
+    page.get_by_role("dialog").get_by_text("More like this").click()
+    expect(page).to_have_url(re.compile(f"like={expected[0]['id']}&rerank=graph"))

@@ -1,0 +1,132 @@
+"""What Attribute-Graphs add to SigLIP 2, from image to image and from text to image.
+
+Usage: python benchmarks/graph_quality.py images STORE RATINGS.csv [--true STORE]
+       python benchmarks/graph_quality.py texts STORE
+
+The stores are made by `tern prepare --graphs`, and by `--boxes` for `--true`. Each weight is cross-validated: it is
+chosen on four fifths of the query images and applied to the other fifth.
+"""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from measure import print_table
+from scipy.stats import spearmanr
+
+from tern.data.store import Store
+from tern.evaluation.image_ranking import ImageTask, image_relevance
+from tern.evaluation.judgements import read_pairs
+from tern.evaluation.metrics import evaluate
+from tern.evaluation.relevance import METRICS, relevance
+from tern.graphs.blend import IMAGE_WEIGHT, text_unit
+from tern.graphs.gallery import GraphGallery
+from tern.graphs.reranking import IMAGE_WEIGHTS, TEXT_WEIGHTS, Reranking, graph_scores, rerank_texts
+from tern.graphs.settings import ABLATIONS, GraphSettings
+from tern.models.dual_encoder import DualEncoder
+from tern.models.inference import score_collection, score_images
+from tern.models.run import load_model
+
+FOLDS, TOP_HITS = 5, 3
+
+
+def cross_validated(
+    at: Callable[[float], np.ndarray],
+    weights: Sequence[float],
+    images: np.ndarray,
+    merit: Callable[[np.ndarray, np.ndarray], float],
+) -> np.ndarray:
+    """Each query's weight, [queries]. `images` holds each query's image; `merit` gets scores and a mask of queries."""
+    folds = images % FOLDS
+    return np.array([max(weights, key=lambda w: merit(at(w), folds != fold)) for fold in range(FOLDS)])[folds]
+
+
+def images(store: Store, model: DualEncoder, ratings: Path, true: Path | None) -> None:
+    collection = store.collection
+    rouge, rated = image_relevance(relevance("rouge_l", collection).matrix, collection), read_pairs(ratings, collection)
+    task = ImageTask(relevances={"rouge_l": rouge}, judgements=None, ratings=rated, depth=25, gain="exponential")
+    cosines, gallery = score_images(model, store, collection), GraphGallery(store.graphs)
+
+    def cells(scores: np.ndarray, pair_scores: np.ndarray | None = None) -> list[str]:
+        ndcg, spearman = task.measures(scores, pair_scores).values()
+        return ["{:.3f} ({:.2f} to {:.2f})".format(spearman.value, *spearman.interval()), f"{ndcg.value:.4f}"]
+
+    def blended(graphs: np.ndarray, weight: float | np.ndarray = IMAGE_WEIGHT) -> list[str]:
+        return cells(Reranking.of(cosines, graphs).at(weight), cosines + weight * graphs)
+
+    def correlation(scores: np.ndarray, queries: np.ndarray) -> float:
+        own = queries[rated.queries]
+        return spearmanr(scores[rated.queries, rated.images][own], rated.values[own]).statistic
+
+    classes = np.unique(store.graphs.classes, return_inverse=True)[1]
+    holds = np.zeros((len(collection), classes.max() + 1))
+    holds[np.repeat(np.arange(len(collection)), store.graphs.counts), classes] = 1
+    graphs = graph_scores(gallery, GraphSettings())
+    weights = cross_validated(lambda w: cosines + w * graphs, IMAGE_WEIGHTS, np.arange(len(collection)), correlation)
+    rows = [
+        ["count of common classes", *cells(holds @ holds.T)],
+        ["SigLIP 2 cosine", *cells(cosines)],
+        ["graph alone", *cells(graphs)],
+        [f"cosine + {IMAGE_WEIGHT} x graph", *blended(graphs)],
+        [f"cosine + w x graph, w = {weights[:FOLDS].tolist()} by fold", *blended(graphs, weights[:, None])],
+    ]
+    print_table(["ranking", "Spearman", "nDCG@25"], rows)
+    variants = {f"without {part}": (gallery, GraphSettings(without=[part])) for part in ABLATIONS}
+    variants |= {"true boxes": (GraphGallery(Store(true).graphs), GraphSettings())} if true else {}
+    rows = [[name, *cells(own := graph_scores(*variant)), *blended(own)] for name, variant in variants.items()]
+    print_table(["graph", "alone: Spearman", "nDCG@25", "blended: Spearman", "nDCG@25"], rows)
+
+
+def by_top_hits(captioned: Reranking, graphs: np.ndarray) -> Reranking:
+    """The rival: a caption's best images stand in for it as graph queries."""
+    bonuses = [
+        text_unit(scores[rows]) * graphs[np.ix_(rows[:TOP_HITS], rows)].mean(0)
+        for scores, rows in zip(captioned.scores, captioned.candidates, strict=True)
+    ]
+    return Reranking(captioned.scores, captioned.candidates, np.stack(bonuses))
+
+
+def texts(store: Store, model: DualEncoder) -> None:
+    collection, gallery = store.collection, GraphGallery(store.graphs)
+    scores, owners = score_collection(model, store, collection), collection.caption_images
+    relevances = {name: relevance(name, collection).matrix for name in METRICS}
+    keys = ["r1", "r5", "r10", *(f"ndcg_{name}" for name in METRICS)]
+
+    def cells(own: np.ndarray) -> list[str]:
+        metrics = evaluate(own, owners, relevance=relevances)
+        return [f"{metrics[f't2i/{key}']:.{4 if 'ndcg' in key else 2}f}" for key in keys]
+
+    def recalls(own: np.ndarray, queries: np.ndarray) -> float:
+        ranks = (own >= own[np.arange(len(own)), owners, None]).sum(1)[queries]
+        return sum((ranks <= k).sum() for k in (1, 5, 10))
+
+    captioned = rerank_texts(scores, collection, gallery)
+    rivals = {"caption's graph": captioned, "top hits": by_top_hits(captioned, graph_scores(gallery, GraphSettings()))}
+    rows = [["SigLIP 2", "", *cells(scores)]]
+    for name, reranking in rivals.items():
+        weights = cross_validated(reranking.at, TEXT_WEIGHTS, owners, recalls)
+        chosen = [weights[owners % FOLDS == fold][0].item() for fold in range(FOLDS)]
+        rows += [[name, f"{chosen} by fold", *cells(reranking.at(weights[:, None]))]]
+        rows += [[name, str(weight), *cells(reranking.at(weight))] for weight in (0.5, 2.0)]
+    print_table(["reranked by", "weight", *keys], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=["images", "texts"])
+    parser.add_argument("store", type=Path)
+    parser.add_argument("ratings", type=Path, nargs="?")
+    parser.add_argument("--true", type=Path)
+    arguments = parser.parse_args()
+    store = Store(arguments.store)
+    model = load_model(Path(store.spec.extractor), torch.device("cpu"))
+    if arguments.task == "images":
+        images(store, model, arguments.ratings, arguments.true)
+    else:
+        texts(store, model)
+
+
+if __name__ == "__main__":
+    main()

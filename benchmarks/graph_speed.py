@@ -1,0 +1,74 @@
+"""Reranking 100 candidates by their graphs, beside `pygmtools` called pair by pair.
+
+Usage: python benchmarks/graph_speed.py STORE
+
+STORE is made by `tern prepare --graphs`; the candidates are each query's nearest images by SigLIP's cosine. tern's
+time runs from the stored graphs to the scores. pygmtools is handed finished affinity matrices, and is not asked
+about pairs that share no class.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import pygmtools
+from measure import latencies, print_table
+
+from tern.data.store import Store
+from tern.graphs.blend import RERANKED
+from tern.graphs.gallery import GraphGallery
+from tern.graphs.matching import Problem
+from tern.graphs.settings import GraphSettings
+from tern.graphs.walk import affinity_matrix
+
+QUERIES = 20
+
+
+def dense_matrices(problem: Problem, counts: np.ndarray) -> dict[int, tuple[np.ndarray, int, int]]:
+    """For each candidate with anything to match, the affinities of all pairs of objects, and the two counts."""
+    matrices, n1 = {}, problem.allowed.shape[1]
+    for place in np.flatnonzero(problem.allowed.any((1, 2))):
+        (rows, columns), n2 = np.nonzero(problem.allowed[place]), int(counts[place])
+        nodes, weights = problem.local_share * problem.nodes[place], problem.edge_share * problem.edge_weights
+        dense, pairs = np.zeros((n1 * n2, n1 * n2)), columns * n1 + rows
+        dense[np.ix_(pairs, pairs)] = affinity_matrix(
+            rows, columns, nodes, problem.query_edges, problem.edges[place], weights
+        )
+        matrices[place] = dense, n1, n2
+    return matrices
+
+
+def pair_by_pair(problem: Problem, matrices: dict[int, tuple[np.ndarray, int, int]]) -> np.ndarray:
+    objects = np.full(problem.allowed.shape[:2], -1)
+    for place, (dense, n1, n2) in matrices.items():
+        chosen = pygmtools.hungarian(pygmtools.rrwm(dense, n1, n2)) * problem.allowed[place, :, :n2]
+        objects[place] = np.where(chosen.any(1), chosen.argmax(1), -1)
+    return problem.scored(objects).scores
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("store", type=Path)
+    store, settings = Store(parser.parse_args().store), GraphSettings()
+    gallery, graphs, vectors = GraphGallery(store.graphs), store.graphs, store.whole.astype(np.float32)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    searches = [
+        (graphs[np.array([query])], np.argsort(-vectors @ vectors[query])[1 : RERANKED + 1])
+        for query in np.random.default_rng(0).choice(len(graphs), QUERIES, replace=False)
+    ]
+    problems = [Problem(gallery.layout(query), gallery.layout(graphs[rows]), settings) for query, rows in searches]
+    given = [(own, dense_matrices(own, graphs.counts[rows])) for own, (_, rows) in zip(problems, searches, strict=True)]
+    results = {
+        "pygmtools": latencies(lambda inputs: pair_by_pair(*inputs), given),
+        "tern": latencies(lambda search: gallery.match(*search, settings).scores, searches),
+    }
+    slow = results["pygmtools"][1].mean()
+    rows = [
+        [name, f"{took.mean():.1f}", f"{took.max():.1f}", f"{slow / took.mean():.0f}x", f"{np.mean(scores):.4f}"]
+        for name, (scores, took) in results.items()
+    ]
+    print_table([f"{RERANKED} candidates", "mean ms", "slowest ms", "speed", "mean score"], rows)
+
+
+if __name__ == "__main__":
+    main()
