@@ -1,6 +1,7 @@
 """Sharing work between the ranks of a torch.distributed group. Without a group, one rank does it all."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -38,6 +39,21 @@ def sharded_map(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
 def from_leader(function: Callable[[], R]) -> R:
     """Call `function` on the leader alone. Every rank waits for it and gets its result."""
     return _exchange(function if is_leader() else None)[0]
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """Hand an error that only this rank met to the others, which are waiting for its next result."""
+    try:
+        yield
+    except (TernError, OSError) as error:
+        if not getattr(error, "on_all_ranks", False):
+            _exchange(partial(_raise, error))
+        raise
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def _exchange(work: Callable[[], R] | None) -> list[R]:

@@ -22,6 +22,7 @@ def canonical_name(name: str) -> str:
 
 def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     """`auto_class.from_pretrained`, without its reports on the layers and towers that we leave out on purpose."""
+    from safetensors import SafetensorError
     from transformers.utils import logging as transformers_logging
 
     verbosity = transformers_logging.get_verbosity()
@@ -29,8 +30,8 @@ def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     transformers_logging.disable_progress_bar()
     try:
         return auto_class.from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0].removesuffix(".") + "."
         raise TernError(
             f"Cannot load the model {name!r}: {cause} Give a Hugging Face model's name, or a folder that holds one."
         ) from error

@@ -44,7 +44,7 @@ def save_tokenizer(folder):
     return len(pieces)
 
 
-def save_dual_encoder(folder, family="siglip", seed=0):
+def save_dual_encoder(folder, family="siglip"):
     """A tiny CLIP, SigLIP or NaFlex SigLIP 2, with the real SigLIP's 14 x 14 patches."""
     import transformers
 
@@ -53,7 +53,7 @@ def save_dual_encoder(folder, family="siglip", seed=0):
     vision = {"patch_size": 4} | ({"num_patches": 196} if family == "siglip2" else {"image_size": 56})
     config = transformers.AutoConfig.for_model(family, text_config=sizes | text, vision_config=sizes | vision)
     config.projection_dim = 12  # CLIP's
-    torch.manual_seed(seed)
+    torch.manual_seed(0)
     transformers.AutoModel.from_config(config).save_pretrained(folder)
     if family == "clip":
         processor = transformers.CLIPImageProcessor(size={"shortest_edge": 56}, crop_size=56)

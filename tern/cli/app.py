@@ -74,16 +74,21 @@ def prepare(
     ] = None,
     graphs: WithGraphs = False,
     boxes: Boxes = None,
+    no_captions: Annotated[bool, Option("--no-captions", help="The source is a folder of photos alone.")] = False,
     devices: Devices = None,
 ) -> None:
     """Turn captions with photos or features into a store."""
     from tern.data.captions import read_captions
     from tern.data.features import find_features, open_features
+    from tern.data.graphs import had_graphs
+    from tern.data.photos import photo_collection
+    from tern.data.store import STORE
 
     if extractor and features:
         raise TernError("Give --extractor for photos or --features for ready features, not both.")
-    collection = read_captions(source, images)
-    if not (extractor or features) and (features := find_features(source)):
+    collection = photo_collection(source) if no_captions else read_captions(source, images)
+    graphs = graphs or boxes is not None or had_graphs(STORE, out)
+    if not (extractor or features or no_captions) and (features := find_features(source)):
         log.info("Using the features in %s. Give --extractor to start from the photos instead.", features)
 
     from tern.cli.ranks import on_devices
@@ -97,7 +102,7 @@ def prepare(
             if features
             else PhotoSource(collection, extractor or DEFAULT_MODEL, device)
         )
-        if graphs or boxes:
+        if graphs:
             from tern.graphs import builder
 
             graph_source = builder.GraphSource(collection, boxes, device)

@@ -13,7 +13,7 @@ from tern.cli.terminal import log
 from tern.data.collection import Collection
 from tern.data.sources import open_collection
 from tern.data.store import Store
-from tern.errors import TernError, check_choice
+from tern.errors import TernError, check_at_least, check_choice
 from tern.evaluation.embeddings import score_embeddings, score_image_embeddings
 from tern.evaluation.image_evaluation import ImageEvaluation
 from tern.evaluation.image_ranking import ImageTask, image_relevance
@@ -21,6 +21,7 @@ from tern.evaluation.judgements import read_pairs
 from tern.evaluation.outcomes import NDCG_DEPTH
 from tern.evaluation.protocols import Evaluation, Protocol, available_relevances
 from tern.evaluation.relevance import METRICS, Relevance, RelevanceOptions
+from tern.evaluation.relevance.spice.spacy_model import find_spacy_model
 from tern.evaluation.results import check_results_folder, write_results
 from tern.graphs.settings import GraphSettings
 
@@ -78,8 +79,13 @@ class _Settings:
             check_choice("relevance", name, METRICS)
         if self.protocol != "i2i" and (self.judgements or self.ratings or self.depth != NDCG_DEPTH):
             raise TernError("judgements, ratings and depth measure images against images. Add protocol=i2i.")
+        if self.protocol == "i2i" and not (self.relevance or self.judgements or self.ratings):
+            raise TernError("protocol=i2i needs a relevance, judgements=FILE or ratings=FILE to measure against.")
+        check_at_least("depth", self.depth, 1)
         if self.rerank is not None:
             check_choice("rerank", self.rerank, ["graph"])
+            if self.protocol != "i2i":
+                self.graph.check_for_texts()
         elif self.graph != GraphSettings():
             raise TernError("The graph settings have no effect without rerank=graph.")
 
@@ -164,6 +170,8 @@ def _reranker(settings: _Settings) -> "GraphReranker | None":
         return None
     from tern.graphs.evaluation import GraphReranker
 
+    if settings.protocol != "i2i":
+        find_spacy_model(settings.spacy_model)
     return GraphReranker(Store(Path(settings.data.path)), settings.graph, settings.spacy_model)
 
 
@@ -172,7 +180,7 @@ def _relevances(settings: _Settings, collection: Collection) -> dict[str, Releva
         rouge_variant=settings.rouge_variant,
         rouge_l_file=_path(settings.rouge_l_file),
         spice_file=_path(settings.spice_file),
-        spacy_model=settings.spacy_model,
+        spacy_model=None if settings.spice_file and settings.rerank else settings.spacy_model,
     )
     return available_relevances(settings.relevance, collection, options)
 

@@ -11,10 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from tern.data.arrays import map_array, spans
+from tern.errors import TernError
+from tern.manifest import FolderFormat
 
 CLASS_BYTES = 48
 _PER_OBJECT = ("classes", "boxes", "attributes")
-_STORED_AS = {"counts": np.uint8, "aspects": np.float32, "classes": f"S{CLASS_BYTES}"}  # the rest as fp16
+_STORED_AS = {"counts": "uint8", "aspects": "float32", "classes": f"S{CLASS_BYTES}"}  # the rest as fp16
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,7 +51,7 @@ class Graphs:
 
     def files(self) -> dict[str, np.ndarray]:
         """The arrays as they are saved, by the stems of their files."""
-        return {f"graph_{name}": array.astype(_STORED_AS.get(name, np.float16)) for name, array in self._items()}
+        return {f"graph_{name}": array.astype(_STORED_AS.get(name, "float16")) for name, array in self._items()}
 
     def as_stored(self) -> "Graphs":
         """Rounded as saving rounds them, so that a photo's fresh graph equals its stored one."""
@@ -61,3 +63,14 @@ class Graphs:
 
     def _items(self) -> list[tuple[str, np.ndarray]]:
         return [(field.name, getattr(self, field.name)) for field in fields(self)]
+
+
+def had_graphs(kind: FolderFormat, out: Path) -> bool:
+    """Whether the store or index that is about to be replaced has graphs, which its successor must not lose."""
+    if not kind.holds(out):
+        return False
+    with kind.opening(out) as manifest:
+        origin = manifest.get("graphs")
+    if origin and origin["boxes"]:
+        raise TernError(f"{out} has graphs from {origin['boxes']}. Give --boxes again, or --graphs for the detector.")
+    return origin is not None

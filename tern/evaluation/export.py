@@ -7,6 +7,7 @@ import torch
 
 from tern.data.store import Store
 from tern.distributed import from_leader
+from tern.errors import TernError
 from tern.evaluation.embeddings import write_embeddings
 from tern.models.inference import encode_captions, encode_store
 from tern.models.run import load_model, model_identity
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 def export_embeddings(store_folder: Path, run: Path, out: Path, split: str, device: torch.device) -> None:
     store = Store(store_folder)
     collection, model = store.collection.split(split), load_model(run, device)
+    if not collection.captions:
+        raise TernError(f"{store_folder} has no captions to export. `tern index` takes it as it is.")
     images = torch.cat([part.vectors for part in encode_store(model, store, collection)]).numpy()
     captions = torch.cat([part.vectors for part in encode_captions(model, collection.captions)]).numpy()
     from_leader(lambda: write_embeddings(out, images, captions, collection, model_identity(run, model)["sha256"]))

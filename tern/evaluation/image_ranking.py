@@ -8,7 +8,7 @@ from scipy.stats import spearmanr
 
 from tern.batching import batches_of
 from tern.data.collection import Collection
-from tern.errors import TernError, check_at_least
+from tern.errors import TernError
 from tern.evaluation.judgements import JudgedPairs
 from tern.evaluation.ranking import ndcg
 
@@ -65,9 +65,8 @@ class ImageTask:
     gain: str
 
     def __post_init__(self) -> None:
-        check_at_least("depth", self.depth, 1)
         if not (self.relevances or self.judgements or self.ratings):
-            raise TernError("protocol=i2i needs a relevance, judgements=FILE or ratings=FILE to measure against.")
+            raise TernError("No relevance is available, and there are no judgements or ratings to measure against.")
         if self.ratings and len(np.unique(self.ratings.values)) < 2:
             raise TernError("All ratings are equal, so nothing can correlate with them.")
 

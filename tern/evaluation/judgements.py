@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from tern.data.captions.records import is_photo_name
 from tern.data.captions.text import read_text
 from tern.data.collection import Collection
 from tern.errors import TernError, abridge
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _SEPARATORS = "\t;,| "
 _QUERY_HEADING = re.compile(r"query|.*(1|[\W_]a)$", re.IGNORECASE)
+_IMAGE_HEADING = re.compile(r"query|image|img|photo|file", re.IGNORECASE)
 _VALUE_HEADING = re.compile(r"score|grade|rating|relevan|judg|similar|label", re.IGNORECASE)
 
 
@@ -67,7 +69,7 @@ def _rows(file: Path) -> list[tuple[str, str, str, float]]:
     rows, order = list[tuple[str, str, str, float]](), None
     for number, line in lines:
         where, cells = f"{file}, line {number}", _cells(line, separator)
-        if not rows and order is None and all(math.isnan(_number(cell)) for cell in cells):
+        if not rows and order is None and not any(map(_is_data, cells)):
             order = _column_order(cells) if len(cells) == 3 else None  # a header, or a title above it
             continue
         query, image, value = (cells[column] for column in order or range(3)) if len(cells) == 3 else ("", "", "")
@@ -75,6 +77,10 @@ def _rows(file: Path) -> list[tuple[str, str, str, float]]:
             raise TernError(f"{where}: expected two images and a number, but found {line.strip()!r:.80}.")
         rows.append((where, query, image, _number(value)))
     return rows
+
+
+def _is_data(cell: str) -> bool:
+    return is_photo_name(cell) or not math.isnan(_number(cell))
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -87,7 +93,8 @@ def _cells(line: str, separator: str) -> list[str]:
 
 def _column_order(headings: list[str]) -> list[int]:
     """The query's column, the other image's, and the number's."""
-    value = next((column for column, name in enumerate(headings) if _VALUE_HEADING.search(name)), 2)
+    named = [bool(_VALUE_HEADING.search(name)) for name in headings]
+    value = max(range(3), key=lambda column: (not _IMAGE_HEADING.search(headings[column]), named[column], column))
     return [*sorted({0, 1, 2} - {value}, key=lambda column: not _QUERY_HEADING.match(headings[column])), value]
 
 

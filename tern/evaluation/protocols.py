@@ -44,6 +44,8 @@ class Protocol:
         split = collection.split(self.split)
         if self.name == "i2i" and len(split) < 2:
             raise TernError("protocol=i2i needs at least two images.")
+        if self.name != "i2i" and not split.captions:
+            raise TernError("The data has no captions. Use protocol=i2i, with judgements=FILE or ratings=FILE.")
         if self.name in ("full", "i2i"):
             check_folds(len(split), self.fold_count)
             return split

@@ -64,7 +64,7 @@ def graph_of(tuples: Sequence[SceneTuple], classes: set[str]) -> CaptionGraph:
     ]
     relations = [
         (class_of[fact[0]], placement, class_of[fact[2]])
-        for fact in tuples
+        for fact in [*tuples, *_by_sides(tuples)]
         if len(fact) == 3 and fact[0] in class_of and fact[2] in class_of and (placement := _placement(fact[1]))
     ]
     return CaptionGraph(counts, attributes, relations)
@@ -102,6 +102,17 @@ def _class(noun: str, modifiers: list[str], classes: set[str]) -> str | None:
     """A compound comes first, since a hot dog is no dog."""
     phrases = [*(f"{modifier} {noun}" for modifier in modifiers), noun]
     return next((name for phrase in phrases for name in (phrase, CLASS_WORDS.get(phrase)) if name in classes), None)
+
+
+def _by_sides(tuples: Sequence[SceneTuple]) -> list[SceneTuple]:
+    """The parser takes "left" for an object: (dog, to, left) and (left, of, cat) make (dog, left of, cat)."""
+    relations = [fact for fact in tuples if len(fact) == 3]
+    return [
+        (one, f"{side} of", other)
+        for one, _, side in relations
+        for same, of, other in relations
+        if (same, of) == (side, "of")
+    ]
 
 
 def _placement(relation: str) -> str | None:

@@ -39,7 +39,7 @@ class Problem:
             np.fill_diagonal(edge_weights, 0)
         self.edge_weights = edge_weights / max(edge_weights.sum(), 1e-300)
         # A term that the query has nothing for, such as objects, passes its share to the others.
-        shares = np.multiply(settings.shares, [real.any(), True, edge_weights.any()])
+        shares = np.array(settings.shares) * np.array([real.any(), True, edge_weights.any()])
         self.local_share, self.scene_share, self.edge_share = shares / max(shares.sum(), 1e-300)
 
     def soft_matches(self) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What a user may set of the graph score."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tern.errors import TernError, check_at_least, check_choice
@@ -37,6 +37,10 @@ class GraphSettings:
             raise TernError("graph.alpha and graph.beta may add up to 1 at most, and graph.weight must be finite.")
         if sum(self.shares) < 1e-9:
             raise TernError("These graph settings leave nothing to score. Keep a node or the edges.")
+
+    def check_for_texts(self) -> None:
+        if replace(self, weight=None) != GraphSettings():
+            raise TernError("alpha, beta and without apply between two photos. A text query takes only the weight.")
 
     @property
     def shares(self) -> tuple[float, float, float]:

@@ -1,6 +1,7 @@
 """Objects that people marked, read from COCO's instance format, in place of the detector's."""
 
 import math
+from collections import Counter
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -28,13 +29,13 @@ def read_true_boxes(file: Path, collection: Collection) -> dict[str, Objects]:
     """The objects of each of the collection's images, by its id. Crowds are left out."""
     data = read_json_object(file)
     names = {_field(*entry, "id"): _class_name(*entry) for entry in objects_under(str(file), data, "categories")}
-    sizes, known_as = {}, {}
+    sizes, files = {}, dict[str, str | None]()
     for place, image in objects_under(str(file), data, "images"):
         key = _field(place, image, "id")
         sizes[key] = _numbers(place, [image.get("width"), image.get("height")], 2, "width and height")
         if min(sizes[key]) <= 0:
             raise TernError(f"{place} has no area. Mend its width and height.")
-        known_as[str(image.get("file_name", key)).replace("\\", "/")] = key
+        files[key] = str(image.get("file_name") or "").replace("\\", "/") or None
     found: dict[str, list[tuple[str, list[float]]]] = {key: [] for key in sizes}
     for place, annotation in objects_under(str(file), data, "annotations"):
         key, category = _field(place, annotation, "image_id"), _field(place, annotation, "category_id")
@@ -44,16 +45,29 @@ def read_true_boxes(file: Path, collection: Collection) -> dict[str, Objects]:
         if annotation.get("iscrowd") not in ("1", True) and width > 0 and height > 0:
             found[key].append((names[category], np.divide([x, y, x + width, y + height], sizes[key] * 2).tolist()))
 
-    keys = {image.id: _key(image, known_as, sizes) for image in collection.images}
+    keys = _keys(collection, files)
     if missing := [image_id for image_id, key in keys.items() if key is None]:
         raise TernError(f"{file} does not list {abridge(missing)}. Add them, or use the detector with --graphs.")
     return {image_id: _arrays(found[key]) for image_id, key in keys.items() if key is not None}
 
 
-def _key(image: CaptionedImage, known_as: dict[str, str], ids: dict[str, Any]) -> str | None:
-    file = image.file or image.id
-    by_name = known_as.get(file) or known_as.get(PurePosixPath(file).name)
-    return by_name or (image.id if image.id in ids else None)
+def _keys(collection: Collection, files: dict[str, str | None]) -> dict[str, str | None]:
+    """Each image's id in the boxes' file, whose `files` go by those ids.
+
+    Images are matched by path, else by a base name that is unique on both sides, and by id only without a name.
+    """
+    by_path = {path: key for key, path in files.items() if path}
+    by_name = {PurePosixPath(path).name: key for path, key in by_path.items()}
+    theirs = Counter(PurePosixPath(path).name for path in by_path)
+    ours = Counter(PurePosixPath(image.file).name for image in collection.images if image.file)
+
+    def key_of(image: CaptionedImage) -> str | None:
+        if image.id in files and not (image.file and files[image.id]):
+            return image.id
+        name = PurePosixPath(image.file or "").name
+        return by_path.get(image.file or "") or (by_name[name] if ours[name] == theirs[name] == 1 else None)
+
+    return {image.id: key_of(image) for image in collection.images}
 
 
 def _arrays(objects: list[tuple[str, list[float]]]) -> Objects:

@@ -77,10 +77,10 @@ ATTRIBUTE_WORDS = _by_word(
 )
 PLACEMENT_WORDS = _by_word(
     {
-        "above": "on, atop, on top of, above, over, ride",
-        "below": "under, underneath, beneath, below",
+        "above": "on, atop, top of, above, over, ride",
+        "below": "bottom of, under, underneath, beneath, below",
         "touching": "in, inside, hold, carry, wear, hug, swing, use, eat",
-        "near": "near, next to, beside, by, at, with, behind, in front of, alongside",
+        "near": "near, side of, next to, beside, by, at, with, behind, in front of, alongside",
         "left": "left of",
         "right": "right of",
     }

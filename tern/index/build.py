@@ -17,9 +17,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from tern.data.store import record_folder
-from tern.distributed import from_leader
+from tern.data.graphs import had_graphs
+from tern.data.store import STORE, Store, record_folder
+from tern.distributed import failing_together, from_leader
 from tern.errors import TernError
+from tern.evaluation.embeddings import EmbeddingsFile
 from tern.files import flush_to_disk, replacing_folder, sole_writer
 from tern.index.gallery import Entries, Gallery, GalleryWriter
 from tern.index.sentences import stock_sentences
@@ -58,30 +60,22 @@ def shortlist_length(model: DualEncoder) -> int:
 
 def build_index(path: Path, out: Path, run: Path | None, options: IndexOptions, device: torch.device) -> dict[str, Any]:
     """Index photos, a store or exported embeddings, and return the manifest. An update keeps the index's model."""
+    if run is None and path.is_file() and not INDEX.holds(out) and EmbeddingsFile(path).model_hash is None:
+        raise TernError(f"{path} does not say which model made its vectors. Give that model with --model.")
     run = run or (out / "model" if INDEX.holds(out) else Path(DEFAULT_MODEL))
     model = load_model(run, device)
     identity = model_identity(run, model)
-    graphs = options.graphs or options.boxes is not None or _keeps_graphs(out)
+    brings_graphs = STORE.holds(path) and Store(path).graphs is not None
+    graphs = options.graphs or options.boxes is not None or brings_graphs or had_graphs(INDEX, out)
     source = open_source(path, model, identity["sha256"], graphs=graphs, boxes=options.boxes)
     return write_generation(source, out, model, identity, options)
-
-
-def _keeps_graphs(out: Path) -> bool:
-    """Whether this is an update of an index with graphs, which it must not lose."""
-    if not INDEX.holds(out):
-        return False
-    with INDEX.opening(out) as manifest:
-        origin = manifest.get("graphs")
-    if origin and origin["boxes"]:
-        raise TernError(f"{out} has graphs from {origin['boxes']}. Give --boxes again, or --graphs for the detector.")
-    return origin is not None
 
 
 def write_generation(
     source: Source, out: Path, model: DualEncoder, identity: dict[str, str], options: IndexOptions
 ) -> dict[str, Any]:
     empty_index(options.factory or "Flat", model.config.width)  # a misspelt factory should not cost the encoding
-    with ExitStack() as stack:
+    with ExitStack() as stack, failing_together():
         draft = _Draft(stack, out, model)
         from_leader(partial(draft.open, identity))
         for entries in source.images(draft.earlier):

@@ -27,6 +27,8 @@ class GraphSearch:
     def __init__(self, searcher: Searcher, settings: GraphSettings, *, alone: bool = False) -> None:
         if searcher.galleries["images"].graphs is None:
             raise TernError(f"{searcher.folder} holds no graphs. Run `tern index` again with --graphs.")
+        if alone and settings.weight is not None:
+            raise TernError("The weight blends a graph with the model's score, so graph-only has no use for it.")
         self.searcher, self.settings, self.alone = searcher, settings, alone
         self.models = _models.get(searcher) or _models.setdefault(searcher, _Models(searcher))
 
@@ -35,6 +37,7 @@ class GraphSearch:
         if texts := [query for query in queries if isinstance(query, str)]:
             if self.alone:
                 raise TernError("Graphs alone rank by a photo, not by a text. Rerank instead.")
+            self.settings.check_for_texts()
             return self._by_texts(texts, self.searcher.encode(queries), k)
         results = []
         for photo in map(open_photo, queries):

@@ -148,7 +148,7 @@ class Searcher:
                 self.retriever = Retriever(self.model)
             self.photo_folder = locate_folder(manifest["photo_folder"], self.folder)
             generation = self.folder / f"generation-{manifest['generation']}"
-            sides = [side for side in ("images", "captions") if side in manifest]
+            sides: list[str] = [side for side in ("images", "captions") if side in manifest]
             try:
                 self.galleries = {s: Gallery(generation / s, has_tokens=self.model.config.aligns) for s in sides}
                 self.shortlists = {side: Shortlist(generation / side / "shortlist.faiss") for side in sides}

@@ -42,6 +42,8 @@ def encode_store(model: DualEncoder, store: Store, collection: Collection) -> It
 
 def encode_captions(model: DualEncoder, captions: Sequence[str]) -> Iterator[Encoding]:
     """The captions, batch by batch, on the CPU."""
+    if not captions:
+        return
     texts = text_inputs(model, model.text_backbone.tokenizer(captions))
 
     @torch.no_grad()

@@ -1,6 +1,5 @@
 """A frozen text backbone reads each caption once. Its states are kept on disk for every epoch, run and command."""
 
-import hashlib
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -13,22 +12,13 @@ from tern.data.ragged import Ragged
 from tern.distributed import rank, world_size
 from tern.errors import TernError
 from tern.files import cache_folder
+from tern.models.fingerprint import fingerprint
 from tern.models.text import TextBackbone
 from tern.models.text_tower import TextTower
 from tern.progress import progress
 
 _BATCH = 32
-_SAMPLES_A_TENSOR = 4096
 _PATIENCE_SECONDS = 600
-
-
-def fingerprint(backbone: TextBackbone | TextTower) -> bytes:
-    """Tells one set of weights from another by a sample of each tensor, since all of them can be gigabytes."""
-    digest = hashlib.sha256(f"{type(backbone).__name__} {backbone.architecture.model_type}".encode())
-    for tensor in backbone.parameters():
-        values = tensor.detach().flatten()
-        digest.update(values[:: len(values) // _SAMPLES_A_TENSOR | 1].cpu().numpy().tobytes())
-    return digest.digest()
 
 
 class FrozenStates:

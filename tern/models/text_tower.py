@@ -5,6 +5,7 @@ from torch import nn
 from transformers import AutoModel
 
 from tern.data.ragged import Ragged, on_device
+from tern.models.fingerprint import fingerprint
 from tern.models.tokenizer import Tokenizer
 from tern.pretrained import dual_encoder_config, load_pretrained
 
@@ -21,6 +22,7 @@ class TextTower(nn.Module):
         # SigLIP was trained on lower-case text, which its tokenizer does not always see to.
         self.tokenizer = Tokenizer(name, self.architecture.text_config.max_position_embeddings, lower_case=True)
         both = load_pretrained(AutoModel, name, dtype=torch.float32)
+        self.both_towers = fingerprint(both)
         self.model = both.text_model
         self.projection = both.text_projection if self.is_clip else self.model.head
         self.width: int = self.projection.out_features

@@ -11,7 +11,6 @@ from tern.data.store import FeatureSpec
 from tern.models.config import PretrainedConfig
 from tern.models.dual_encoder import DualEncoder
 from tern.models.scoring import Encoding
-from tern.models.text_cache import fingerprint
 from tern.models.text_tower import TextTower
 
 
@@ -28,7 +27,7 @@ class ZeroShotEncoder(DualEncoder):
         self.text_backbone = TextTower(name)
         self.config = PretrainedConfig(name=name, width=self.text_backbone.width)
         self.features = FeatureSpec(extractor=name, width=self.config.width, has_boxes=True, has_whole=True)
-        self.register_buffer("fingerprint", torch.tensor(list(fingerprint(self.text_backbone)), dtype=torch.uint8))
+        self.register_buffer("fingerprint", torch.tensor(list(self.text_backbone.both_towers), dtype=torch.uint8))
 
     def encode_images(self, images: ImageBatch) -> Encoding:
         assert images.whole is not None

@@ -35,7 +35,7 @@ class GridRegions:
 
     @torch.inference_mode()
     def __call__(self, photos: Sequence[Image.Image]) -> list[Regions]:
-        squeezed = np.stack([photo.resize(self.size, Image.Resampling.BICUBIC) for photo in photos])
+        squeezed = np.stack([np.asarray(photo.resize(self.size, Image.Resampling.BICUBIC)) for photo in photos])
         pixels = (self.black + torch.from_numpy(squeezed).float() @ self.primaries).permute(0, 3, 1, 2)
         maps = _as_map(self.model(pixel_values=pixels.to(self.model.device)).last_hidden_state).cpu()
         side = min(_CELLS_A_SIDE, maps.shape[-1])

@@ -21,17 +21,27 @@ from tern.training.resume import NOT_SAVED_YET
 class RenamedCheckpoints(TorchCheckpointIO):
     """Lightning's own writer copies the checkpoint in memory and stages it in the system's temporary folder."""
 
+    failure: OSError | None = None
+
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        with replacing_file(Path(path)) as draft, draft.open("wb") as stream:
-            try:
-                torch.save(checkpoint, stream)
-            except RuntimeError as error:  # torch reports a full disk as a fault in its zip writer
-                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        try:
+            with replacing_file(Path(path)) as draft, draft.open("wb") as stream:
+                try:
+                    torch.save(checkpoint, stream)
+                except RuntimeError as error:  # torch reports a full disk as a fault in its zip writer
+                    raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        except OSError as error:
+            self.failure = error  # raised once the other ranks, which wait in a barrier, can hear of it
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure
 
 
 class Checkpoints(pl.Callback):
     def __init__(self, module: RetrievalModule, monitor: Monitor) -> None:
         self.module, self.monitor = module, monitor
+        self.writer = RenamedCheckpoints()
         self.signalled = False  # on this rank
         self.stopped = False  # by agreement of all ranks
 
@@ -49,6 +59,7 @@ class Checkpoints(pl.Callback):
             self.monitor.flush()
             from_leader(self._check_weights)
             trainer.save_checkpoint(Path(module.config.out) / LAST_CHECKPOINT, weights_only=False)
+            from_leader(self.writer.check)
             from_leader(lambda: Path(module.config.out, NOT_SAVED_YET).unlink(missing_ok=True))
         trainer.should_stop |= self.stopped
 

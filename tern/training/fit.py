@@ -23,7 +23,7 @@ from tern.models.run import LAST_CHECKPOINT
 from tern.models.text import TextBackbone
 from tern.models.text_cache import FrozenStates
 from tern.training.batches import TrainingBatches
-from tern.training.checkpoints import Checkpoints, RenamedCheckpoints
+from tern.training.checkpoints import Checkpoints
 from tern.training.config import TrainConfig
 from tern.training.launch import process_group
 from tern.training.loggers import make_logger
@@ -66,7 +66,7 @@ def fit(config: TrainConfig) -> Outcome:
             stack.push(lambda failure, *_: logger.experiment.finish(exit_code=int(failure is not None)))
         monitor = Monitor(module)
         checkpoints = Checkpoints(module, monitor)
-        trainer = _trainer(module, fabric, logger, [monitor, validation, checkpoints])
+        trainer = _trainer(module, fabric, logger, [monitor, validation], checkpoints)
         trainer.fit(module, ckpt_path=out / LAST_CHECKPOINT if steps_taken else None, weights_only=True)
         return Outcome(validation.best, stopped=trainer.global_step < module.total_steps)
 
@@ -99,6 +99,8 @@ def _assemble(
 
 def training_splits(collection: Collection, val_share: float) -> tuple[Collection, Collection]:
     """The train and val splits. Where the data lacks them, images are held out, the same ones for every `seed`."""
+    if not collection.captions:
+        raise TernError("Training needs captions, and this store has none. Prepare it from a caption file.")
     train = collection.split("train") if collection.has_splits else collection
     if any(image.split == "val" for image in collection.images):
         val = collection.split("val")
@@ -110,7 +112,9 @@ def training_splits(collection: Collection, val_share: float) -> tuple[Collectio
     return train, val
 
 
-def _trainer(module: RetrievalModule, fabric: Fabric, logger: Logger, callbacks: list[pl.Callback]) -> pl.Trainer:
+def _trainer(
+    module: RetrievalModule, fabric: Fabric, logger: Logger, callbacks: list[pl.Callback], checkpoints: Checkpoints
+) -> pl.Trainer:
     """A trainer in the process group that `fabric` has set up."""
     precision, on_gpu = module.config.trainer.precision, fabric.device.type == "cuda"
     if on_gpu:
@@ -129,8 +133,8 @@ def _trainer(module: RetrievalModule, fabric: Fabric, logger: Logger, callbacks:
         max_epochs=-1,
         max_steps=module.total_steps,
         logger=logger,
-        callbacks=callbacks,
-        plugins=[RenamedCheckpoints(), *cluster],
+        callbacks=[*callbacks, checkpoints],
+        plugins=[checkpoints.writer, *cluster],
         use_distributed_sampler=False,
         enable_checkpointing=False,
         enable_progress_bar=False,

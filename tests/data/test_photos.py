@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tern.data.photos import find_photos, load_photo
+from tern.data.photos import find_photos, load_photo, photo_collection
 from tern.errors import TernError
 
 
@@ -42,3 +42,13 @@ def test_system_files_are_not_photos(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert find_photos(tmp_path) == ["b.JPG", "sub/a.webp"]
+
+
+def test_linked_folders_are_followed_once_and_other_formats_named(tmp_path, caplog):
+    for name in ("photos/a.jpg", "photos/b.HEIC", "elsewhere/c.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "photos/album").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "photos")
+    assert photo_collection(tmp_path / "photos").image_ids == ["a.jpg", "album/c.png"]
+    assert "b.HEIC" in caplog.text

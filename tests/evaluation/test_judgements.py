@@ -19,6 +19,7 @@ def read(tmp_path, text, encoding="utf-8", **options):
         ("007,7,2.5\n7,é b.jpg,0", "utf-8"),
         ("image1,image2,score\r\n007,7,2.5\r\n,,\r\n7,é b.jpg,0\r\n", "utf-8-sig"),
         ("Ratings;;\n\nGrade;Image;Query\n2,5;7;007\n0;é b.jpg;7\n", "cp1252"),
+        ("query,similar_image,score\n007,7,2.5\n7,é b.jpg,0", "utf-8"),
         ('007\t7\t2.5\n"7"\t"é b.jpg"\t0\n', "utf-16"),
         ('007 7 2.5\n7 "é b.jpg" 0\n', "utf-8"),
     ],
@@ -37,6 +38,7 @@ def test_pairs_of_other_images_are_counted_and_skipped(tmp_path, caplog):
     [
         ("007,7,1\n007,7\n7,007,1", "line 2: expected two images and a number"),
         ("007,7,1\n7,007,nan", "line 2: expected"),
+        ("a.jpg,b.jpg,NA\n007,7,1", "line 1: expected"),
         ("007,7,4", "line 1: the grade 4 is not between 0 and 3"),
         ("007,7,1\n007,7,2", "line 2 grades 007 and 7 a second time"),
         ("a,b,1", "no pair of evaluated images. It names a"),

@@ -7,13 +7,16 @@ from PIL import Image
 from scipy.stats import spearmanr
 from sklearn.metrics import ndcg_score
 
+from tern.data.collection import CaptionedImage, Collection
 from tern.data.scenes import draw_scenes
 from tern.data.store import Store
+from tern.errors import TernError
 from tern.evaluation.relevance import ParserUnavailable
 from tern.evaluation.relevance.spice.spacy_model import find_spacy_model
 from tern.graphs.builder import MOST_OBJECTS
 from tern.graphs.gallery import GraphGallery
 from tern.graphs.settings import GraphSettings
+from tern.graphs.true_boxes import read_true_boxes
 from tern.index.api import Index
 from tern.regions.siglip import WindowRegions
 
@@ -133,6 +136,7 @@ def test_a_photo_is_reranked_by_its_detected_graph(data, tern):
     assert best["score"] == pytest.approx(1, abs=1e-3)
     assert all(hit["score"] == hit["graph"]["score"] for hit in alone)
     assert "by a photo" in tern("search", "index", "a dog", "--rerank", "graph-only", status=1).err
+    assert "between two photos" in tern("search", "index", "a", "--rerank", "graph", "--graph", "beta=0", status=1).err
     assert "no effect" in tern("search", *query, "--graph", "weight=2", status=1).err
 
 
@@ -149,9 +153,44 @@ def test_an_update_keeps_the_graphs(data, tern, tmp_path):
     assert "--boxes again" in tern("index", "photos", "--out", "index", status=1).err
 
 
+def test_a_store_keeps_its_graphs_and_hands_them_on(data, tern, tmp_path):
+    tern("prepare", "captions.csv", "--graphs", "--out", "store")
+    tern("prepare", "captions.csv", "--out", "store")
+    assert Store(tmp_path / "store").graphs.counts.tolist() == [5] * 9
+    tern("prepare", "captions.csv", "--boxes", "boxes.json", "--out", "store")
+    for _ in range(2):
+        tern("index", "store", "--out", "index")
+    hits = found(tern, "index", "--image", "photos/0004.jpg", "--rerank", "graph")
+    assert {hit["id"]: len(hit["graph"]["objects"]) for hit in hits}["0004.jpg"] == MOST_OBJECTS
+
+
+def test_boxes_follow_file_names_rather_than_ids(data, tmp_path):
+    for image in data["images"]:
+        image["file_name"] = f"elsewhere/{image['file_name']}"
+    (tmp_path / "boxes.json").write_text(json.dumps(data))
+    swapped = Collection(images=(CaptionedImage(id="0", file="0006.jpg"), CaptionedImage(id="6", file="0000.jpg")))
+    objects = read_true_boxes(tmp_path / "boxes.json", swapped)
+    assert (objects["0"][0].tolist(), objects["6"][0].tolist()) == (["cat"], ["dog"])
+    twins = Collection(images=tuple(CaptionedImage(id=name, file=f"{name}/0000.jpg") for name in "ab"))
+    with pytest.raises(TernError, match="does not list a, b"):
+        read_true_boxes(tmp_path / "boxes.json", twins)
+
+
+def test_photos_without_captions_are_evaluated_against_judgements(data, siglip, tern, tmp_path):
+    tern("prepare", "photos", "--no-captions", "--graphs", "--out", "store")
+    (tmp_path / "grades.csv").write_text("0000,0001,3\n0000,0002,3\n")
+    command = ("evaluate", f"checkpoint={siglip}", "data.path=store", "out=.")
+    assert "no captions" in tern(*command, status=1).err
+    tern(*command, "protocol=i2i", "judgements=grades.csv", "relevance=[]", "rerank=graph")
+    assert json.loads((tmp_path / "metrics.json").read_text())["graph"]["metrics"] == {"i2i/ndcg_judged": 1}
+    assert "9 images" in tern("index", "store", "--out", "index").out
+
+
 def test_a_text_is_reranked_by_its_own_graph(data, parser, tern):
     tern("prepare", "captions.csv", "--out", "store")
     tern("index", "store", "--out", "index", "--boxes", "boxes.json")
+    placed = [found(tern, "index", f"a cat to the {side} of a sofa", "--rerank", "graph") for side in ("left", "right")]
+    assert sorted(hit["graph"]["edge"] for hits in placed for hit in hits if hit["id"] == "0002.jpg") == [0, 1]
     hits = found(tern, "index", "two dogs", "--rerank", "graph", "--graph", "weight=1000")
     assert hits[0]["id"] == "0001.jpg"
     assert [hit["graph"]["score"] for hit in hits] == [1, 0.5, 0.5, 0.5, 0, 0, 0, 0, 0]

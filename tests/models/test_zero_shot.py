@@ -72,6 +72,8 @@ def test_a_pretrained_model_works_wherever_a_run_does(siglip, tiny_defaults, ter
         tern("index", source, "--out", f"index of {source}")
         hits = json.loads(tern("search", f"index of {source}", "a red dog", "--json").out)
         np.testing.assert_allclose([hit["score"] for hit in hits], (images @ texts[0]).sort().values.flip(0), atol=1e-3)
+    np.savez("foreign.npz", images=vectors["images"])
+    assert "which model" in tern("index", "foreign.npz", "--out", "other", status=1).err
     assert "Kept 6 unchanged" in tern("index", "scenes", "--out", "index of scenes", "--model", "siglip2").err
     assert (tmp_path / "index of scenes/model/model.safetensors").stat().st_size < 1000
 
@@ -79,8 +81,12 @@ def test_a_pretrained_model_works_wherever_a_run_does(siglip, tiny_defaults, ter
 def test_an_index_refuses_towers_that_have_changed(tern, tmp_path):
     draw_scenes(tmp_path / "scenes", {"test": 2})
     tern("index", tmp_path / "scenes", "--out", tmp_path / "index", "--model", save_dual_encoder(tmp_path / "towers"))
-    save_dual_encoder(tmp_path / "towers", seed=1)
+    model = transformers.AutoModel.from_pretrained(tmp_path / "towers")
+    model.vision_model.head.probe.data += 1
+    model.save_pretrained(tmp_path / "towers")
     assert "have changed" in tern("search", tmp_path / "index", "a dog", status=1).err
+    (tmp_path / "towers/model.safetensors").write_bytes(b"cut short")
+    assert "Cannot load the model" in tern("search", tmp_path / "index", "a dog", status=1).err
 
 
 def test_other_models_and_missing_runs_are_refused_by_name(text_model, tmp_path, monkeypatch):

@@ -202,3 +202,11 @@ def test_while_an_index_is_updated_each_answer_is_of_the_old_or_the_new(own_inde
     assert (seen[0], seen[-1]) == (old, new)
     assert seen == [old] * seen.count(old) + [new] * seen.count(new)
     assert get(client, "photo", id="new.jpg").status_code == 200
+
+
+def test_an_upload_is_reranked_by_its_graph(serve, own_index, tiny_defaults):
+    photos = own_index.with_name("photos")
+    index = Index.build(photos, own_index, graphs=True)
+    files = {"photo": (photos / "0004.jpg").read_bytes()}
+    hits = serve(own_index).post("/api/search", params={"rerank": "graph"}, files=files).json()["hits"]
+    assert [hit["graph"] for hit in hits] == [hit.graph for hit in index.search(photos / "0004.jpg", rerank="graph")]

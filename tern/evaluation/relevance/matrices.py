@@ -53,7 +53,7 @@ def relevance(metric: str, collection: Collection, options: RelevanceOptions = R
     """
     check_choice("relevance", metric, METRICS)
     if not collection.captions:
-        raise TernError("Relevance compares captions, and the data has none. Give a caption file.")
+        raise TernError("Relevance compares captions, and the data has none. Give a caption file, or relevance=[].")
     if file := options.rouge_l_file if metric == "rouge_l" else options.spice_file:
         return _from_file(metric, collection, Path(file))
     if metric == "rouge_l":

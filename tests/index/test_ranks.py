@@ -1,0 +1,65 @@
+"""Photos, graphs and a pretrained model on two real processes."""
+
+import json
+import shutil
+
+import numpy as np
+
+from tern.data.scenes import draw_scenes
+from tests.support import finish, free_port, start
+
+SCRIPT = """
+import errno, json, sys
+from tern import pretrained
+from tern.cli.app import app
+from tern.distributed import rank
+from tern.index.gallery import GalleryWriter
+
+aliases, commands = json.loads(sys.argv[1])
+pretrained.ALIASES.update(aliases)
+for command in commands:
+    app(command, standalone_mode=False)
+
+def full_disk(*_):
+    raise OSError(errno.ENOSPC, "No space")
+
+GalleryWriter.add = full_disk  # which only the first rank calls
+try:
+    app(commands[-1], standalone_mode=False)
+except OSError as error:
+    print(f"rank {rank()}: {error.strerror}")
+"""
+
+
+def commands(photos, out):
+    ranking = ["checkpoint=siglip2", "protocol=i2i", "rerank=graph", "relevance=[rouge_l]", "trainer.accelerator=cpu"]
+    return [
+        ["prepare", photos, "--graphs", "--out", out / "store"],
+        ["evaluate", f"data.path={out / 'store'}", f"out={out}", *ranking],
+        ["index", photos, "--out", out / "index"],
+    ]
+
+
+def test_two_ranks_write_what_one_does_and_fail_together(tiny_defaults, siglip, detr, tern, tmp_path):
+    photos, one, two = (tmp_path / name for name in ("photos", "one", "two"))
+    draw_scenes(photos, {"test": 21})
+    shutil.copytree(photos, tmp_path / "earlier", ignore=shutil.ignore_patterns("00?[0-4].jpg"))
+    tern("index", tmp_path / "earlier", "--graphs", "--out", one / "index")
+    shutil.copytree(one, two)
+    for command in commands(photos, one):
+        tern(*command)
+
+    (tmp_path / "script.py").write_text(SCRIPT)
+    given = json.dumps([{"siglip2": siglip, "detr": detr}, commands(photos, two)], default=str)
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    out, _ = finish(
+        start(*torchrun, f"--master-port={free_port()}", tmp_path / "script.py", given, CUDA_VISIBLE_DEVICES="")
+    )
+    assert "rank 0: No space" in out
+    assert "rank 1: No space" in out
+    files = [file.relative_to(one) for file in one.rglob("*.npy")]
+    assert sum("graph_" in file.name for file in files) == 12
+    for file in files:
+        alone, shared = np.load(one / file), np.load(two / file)
+        assert np.allclose(alone, shared, atol=2e-3) if alone.dtype.kind == "f" else np.array_equal(alone, shared)
+    assert "reranked" in json.loads((two / "metrics.json").read_text())
