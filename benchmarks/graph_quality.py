@@ -29,7 +29,7 @@ from tern.models.dual_encoder import DualEncoder
 from tern.models.inference import score_collection, score_images
 from tern.models.run import load_model
 
-FOLDS, TOP_HITS = 5, 3
+FOLDS, TOP_HITS, CAPTIONS_EACH = 5, 3, 2
 
 
 def cross_validated(
@@ -89,7 +89,7 @@ def by_top_hits(captioned: Reranking, graphs: np.ndarray) -> Reranking:
 
 
 def texts(store: Store, model: DualEncoder) -> None:
-    collection, gallery = store.collection, GraphGallery(store.graphs)
+    collection, gallery = store.collection.first_captions(CAPTIONS_EACH), GraphGallery(store.graphs)
     scores, owners = score_collection(model, store, collection), collection.caption_images
     relevances = {name: relevance(name, collection).matrix for name in METRICS}
     keys = ["r1", "r5", "r10", *(f"ndcg_{name}" for name in METRICS)]
