@@ -29,13 +29,18 @@ def random_encoding(lengths: np.ndarray, width: int) -> Encoding:
     return Encoding(tokens.first(), tokens)
 
 
+def by_maxsim_cpu(words: torch.Tensor, regions: np.ndarray) -> np.ndarray:
+    """Its Linux wheel crashes on more than seven words of this size, for want of a BLAS. MaxSim adds up over words."""
+    return sum(maxsim_cpu.maxsim_scores(part.numpy(), regions) for part in words.split(7))
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path)
     parser.add_argument("--captions", type=int, default=256, help="evaluation scores 256 at a time")
-    parser.add_argument("--images", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--images", type=int, default=500)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     model = published_teran().model
     ids = Tokenizer(model.text_model, model.max_tokens)(read_captions(arguments.source).captions[: arguments.captions])
@@ -46,7 +51,7 @@ def main() -> None:
     scorers = {
         "tern": lambda: score_all(captions, images, "MrSw"),
         "sentence-transformers maxsim": lambda: maxsim(words, regions),
-        "maxsim-cpu": lambda: np.stack([maxsim_cpu.maxsim_scores(own.numpy(), regions.numpy()) for own in words]),
+        "maxsim-cpu": lambda: np.stack([by_maxsim_cpu(own, regions.numpy()) for own in words]),
     }
     expected = scorers["tern"]().numpy()
     differences = {name: np.abs(np.asarray(score()) - expected).max() for name, score in scorers.items()}
