@@ -29,6 +29,7 @@ from tern.training.module import batch_loss
 from tern.training.optim import make_optimizer
 
 IMAGES, LOSS_BATCH, SHARED_CAPTIONS = 1000, 128, 5
+HEADINGS = ["", "plain: seconds (core-seconds)", "tern", "ratio"]
 
 
 class Bench:
@@ -168,21 +169,26 @@ def main() -> None:
     parser.add_argument("source", type=Path, help="any captions, five an image")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--loss-only", action="store_true", help="skip the steps, which take minutes on a CPU")
     parser.add_argument("--profile", action="store_true", help="also show where tern's steps spend their time")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(arguments.source, Path(scratch), arguments.device)
-        loss, loading = race(bench.losses(), arguments.rounds), race(bench.loaders(), arguments.rounds)
+        loss = race(bench.losses(), arguments.rounds)
+        rows = [compared(f"loss, batch {LOSS_BATCH}", loss["plain"], loss["tern"])]
+        if arguments.loss_only:
+            print_table(HEADINGS, rows)
+            return
+        loading = race(bench.loaders(), arguments.rounds)
         steps = bench.steps()
         step, size = race(steps, arguments.rounds), bench.config.data.batch_size
         print(f"On {torch.cuda.get_device_name() if bench.on_gpu else f'{torch.get_num_threads()} threads'}\n")
-        rows = [
-            compared(f"loss, batch {LOSS_BATCH}", loss["plain"], loss["tern"]),
+        rows += [
             compared(f"step, the same batch of {size}", step["plain"], step["tern"]),
             compared(f"step, {size} pairs with {SHARED_CAPTIONS} captions an image", step["plain"], step["shared"]),
             compared(f"loading {10 * size} images", loading["plain"], loading["tern"]),
         ]
-        print_table(["", "plain: seconds (core-seconds)", "tern", "ratio"], rows)
+        print_table(HEADINGS, rows)
         if bench.on_gpu:
             uses = [[name, *gpu_use(work)] for name, work in steps.items()]
             print_table(["step", "utilisation", "peak GB, with both models and optimisers"], uses)

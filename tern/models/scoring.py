@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tern.data.ragged import Ragged, on_device
+from tern.models.known_cosines import with_gradient
 
 POOLINGS = ("cls", "MrSw", "MwSr", "Symm", "MrAVGw")
 
@@ -16,6 +19,7 @@ POOLINGS = ("cls", "MrSw", "MwSr", "Symm", "MrAVGw")
 # a GPU's (1 GB) keeps kernel launches few.
 _BLOCK_TOKENS = {"cpu": 2048}
 _ACCELERATOR_BLOCK_TOKENS = 16384
+_ALIGNMENT = 32
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,11 @@ def score_all(captions: Encoding, images: Encoding, pooling: str) -> Tensor:
             return captions.vectors.float() @ images.vectors.float().T
         assert captions.tokens is not None and images.tokens is not None
         region_blocks = list(_blocks(images.tokens))
-        rows = [
-            torch.cat([_score_block(words, regions, pooling) for regions in region_blocks], dim=1)
-            for words in _blocks(captions.tokens)
-        ]
+        rows = []
+        for words in _blocks(captions.tokens):
+            columns = _aligned(words.values.float()).T
+            cosines = ((regions.values.float() @ columns, regions) for regions in region_blocks)
+            rows.append(torch.cat([_pool_block(own, words, regions, pooling) for own, regions in cosines], dim=1))
         return torch.cat(rows)
 
 
@@ -63,19 +68,48 @@ def score_pairs(captions: Encoding, images: Encoding, pairs: tuple[Tensor, Tenso
             left, right = captions.vectors.index_select(0, rows), images.vectors.index_select(0, columns)
             return (left.float() * right.float()).sum(1)
         assert captions.tokens is not None and images.tokens is not None
-        words, is_word = _padded_rows(captions.tokens, rows)
-        regions, is_region = _padded_rows(images.tokens, columns)
-        cosines = words @ regions.mT  # [pairs, words, regions]
+        words, regions = _Rows.of(captions.tokens, rows), _Rows.of(images.tokens, columns)
+        with torch.no_grad():
+            cosines = words.padded() @ regions.padded().mT  # [pairs, words, regions]
         return _pool(
             pooling,
-            summed_words=lambda: (cosines.amax(2) * is_word).sum(1),
-            summed_regions=lambda: (cosines.amax(1) * is_region).sum(1),
-            word_counts=lambda: is_word.sum(1),
+            summed_words=lambda: _pair_maxsim(cosines, regions, words),
+            summed_regions=lambda: _pair_maxsim(cosines.mT, words, regions),
+            word_counts=lambda: words.mask.sum(1),
         )
 
 
-def _score_block(words: Ragged, regions: Ragged, pooling: str) -> Tensor:
-    cosines = regions.values.float() @ words.values.float().T  # [regions, words], real ones only
+class _Rows(NamedTuple):
+    """One side of some pairs."""
+
+    values: Tensor  # [tokens, width], of all sequences
+    slots: Tensor  # [pairs, longest]: the tokens of each pair's sequence
+    mask: Tensor  # [pairs, longest]: True where a slot is real
+
+    @staticmethod
+    def of(sequences: Ragged, rows: Tensor) -> "_Rows":
+        slots, mask, _ = sequences.padding
+        return _Rows(sequences.values.float(), slots.index_select(0, rows), mask.index_select(0, rows))
+
+    def padded(self) -> Tensor:
+        return self.values.index_select(0, self.slots.flatten()).unflatten(0, self.slots.shape)
+
+
+def _pair_maxsim(cosines: Tensor, maxed: _Rows, summed: _Rows) -> Tensor:
+    """[pairs, summed tokens, maxed tokens] -> [pairs]. Only the winning cosines are differentiated."""
+    best, winners = cosines.max(2)
+    best = with_gradient(best, summed.values, summed.slots, maxed.values, maxed.slots.gather(1, winners))
+    return (best * summed.mask).sum(1)
+
+
+def _aligned(vectors: Tensor) -> Tensor:
+    """With rows of zeros up to a round number: a product with an odd number of columns can take a third longer."""
+    return F.pad(vectors, (0, 0, 0, -len(vectors) % _ALIGNMENT)) if len(vectors) > 4 * _ALIGNMENT else vectors
+
+
+def _pool_block(cosines: Tensor, words: Ragged, regions: Ragged, pooling: str) -> Tensor:
+    """[regions, words and their alignment] -> [captions, images]"""
+    cosines = cosines[:, : len(words.values)]
     return _pool(
         pooling,
         summed_words=lambda: _maxsim(cosines, regions, words),
@@ -107,12 +141,6 @@ def _pool(
         case "MrAVGw":
             return summed_words() / word_counts()
     raise ValueError(f"unknown pooling {pooling!r}")
-
-
-def _padded_rows(sequences: Ragged, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """These sequences as [rows, longest, width], and the mask of their real tokens, [rows, longest]."""
-    slots, mask = sequences.padding.slots.index_select(0, rows), sequences.padding.mask.index_select(0, rows)
-    return sequences.values.index_select(0, slots.flatten()).unflatten(0, slots.shape).float(), mask
 
 
 def _blocks(sequences: Ragged) -> Iterator[Ragged]:
