@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/scale.py STORE RUN [--images 100000 1000000] [--export FILE.npz]
 
-A synthetic image blends the encoded regions of three of the store's images; the queries are real test captions.
+A synthetic image blends the encoded regions of three real ones; the queries are real test captions.
 No image is encoded during the build, so its time is that of making, writing and indexing the vectors.
 """
 
@@ -32,8 +32,8 @@ from tern.models.inference import encode_store
 from tern.models.run import load_model, model_identity
 from tern.models.scoring import Encoding
 
-QUERIES, CHECKED_QUERIES, EXHAUSTIVE_QUERIES, MOST_EXHAUSTIVE_IMAGES = 1000, 50, 20, 100_000
-BLEND = (0.6, 0.25, 0.15)
+QUERIES, CHECKED_QUERIES, EXHAUSTIVE_QUERIES, MOST_EXHAUSTIVE_IMAGES = 500, 20, 10, 100_000
+BLEND, REAL_IMAGES = (0.6, 0.25, 0.15), 2000
 
 
 class Blends(StoreSource):
@@ -41,7 +41,10 @@ class Blends(StoreSource):
 
     def __init__(self, store: Store, model: DualEncoder, count: int) -> None:
         super().__init__(store, store.collection.split("val").first_captions(1), model)
-        self.real, self.count = Encoding.cat(list(encode_store(model, store, store.collection))), count
+        self.real, self.count = (
+            Encoding.cat(list(encode_store(model, store, store.collection.head(REAL_IMAGES)))),
+            count,
+        )
 
     def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
         generator, regions = torch.Generator().manual_seed(0), self.real.tokens.padded()
