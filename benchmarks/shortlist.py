@@ -23,7 +23,7 @@ from tern.models.dual_encoder import DualEncoder
 from tern.models.inference import encode_captions
 from tern.models.run import load_model
 
-QUERIES, DEPTH = 1000, 10
+QUERIES, DEPTH = 500, 10
 
 
 def text_vectors(model: DualEncoder, store: Store, split: str) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Recalls of two-stage search through a real index, beside exhaustive TERAN and other shortlists of 100.
 
-Usage: python benchmarks/two_stage.py STORE RUN [--split val] [--export FILE.npz]
+Usage: python benchmarks/two_stage.py STORE RUN [--split val] [--rivals] [--export FILE.npz]
 """
 
 import argparse
@@ -45,6 +45,7 @@ def main() -> None:
     parser.add_argument("store", type=Path)
     parser.add_argument("run", type=Path)
     parser.add_argument("--split", default="test")
+    parser.add_argument("--rivals", action="store_true", help="also try the other ways to make a shortlist")
     parser.add_argument("--export", type=Path, help="also write the vectors for plaid.py")
     arguments = parser.parse_args()
     store, model = Store(arguments.store), load_model(arguments.run, torch.device("cpu"))
@@ -77,12 +78,15 @@ def main() -> None:
         "exhaustive": recall_cells(scores.topk(10).indices.numpy(), owners)
         + recall_cells(owners[scores.T.topk(10).indices], each_image),
         "tern's index": recall_cells(t2i, owners) + recall_cells(i2t, each_image),
-        "shortlist by position 0": rescored(captions.vectors @ images.vectors.T),
-        "shortlist by mean word and region": rescored(
-            captions.tokens.sum() @ torch.nn.functional.normalize(images.tokens.sum()).T
-        ),
-        "shortlist word by word": rescored(word_by_word(captions, images)),
     }
+    if arguments.rivals:
+        rows |= {
+            "shortlist by position 0": rescored(captions.vectors @ images.vectors.T),
+            "shortlist by mean word and region": rescored(
+                captions.tokens.sum() @ torch.nn.functional.normalize(images.tokens.sum()).T
+            ),
+            "shortlist word by word": rescored(word_by_word(captions, images)),
+        }
     headings = [f"{direction} R@{k}" for direction in ("t2i", "i2t") for k in DEPTHS]
     print_table([arguments.run.name, *headings], [[name, *cells] for name, cells in rows.items()])
     if arguments.export:
