@@ -3,7 +3,7 @@
 import numpy as np
 
 RERANKED = 100  # the embedding's best so many are ranked again
-IMAGE_WEIGHT, TEXT_WEIGHT = 0.4, 0.5  # chosen as docs/attribute-graph.md says
+IMAGE_WEIGHT, TEXT_WEIGHT = 0.6, 0.5  # chosen as docs/attribute-graph.md says
 
 
 def text_unit(scores: np.ndarray) -> float:

@@ -37,6 +37,7 @@ class Layout:
         self.scenes = scene_probabilities(graphs.scenes)
         self.areas = np.maximum((self.boxes[..., 2:] - self.boxes[..., :2]).prod(-1), 1e-6) * self.real
         self.weights = self.areas / np.maximum(self.areas.sum(1, keepdims=True), 1e-12)
+        self.even_weights = self.real / np.maximum(self.real.sum(1, keepdims=True), 1)
         sides = np.stack([graphs.aspects, np.ones(len(graphs))], axis=1)
         # In units of the image's diagonal, so that resizing changes nothing.
         self.centres = (self.boxes[..., :2] + self.boxes[..., 2:]) / 2 * (sides / np.hypot(*sides.T)[:, None])[:, None]

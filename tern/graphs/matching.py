@@ -29,9 +29,12 @@ class Problem:
 
     def __init__(self, query: Layout, candidates: Layout, settings: GraphSettings) -> None:
         real = query.real[0]
-        weights = real / max(real.sum(), 1) if "weights" in settings.without else query.weights[0]
+        (weights,), others = (
+            side.even_weights if "weights" in settings.without else side.weights for side in (query, candidates)
+        )
         self.allowed = (query.classes[0, :, None] == candidates.classes[:, None]) & real[:, None]
-        self.nodes = weights[:, None] * node_affinities(query, candidates)  # [candidates, query objects, objects]
+        # A pair earns the smaller of its two weights, so a picture's subject is not matched by a speck in another.
+        self.nodes = np.minimum(weights[:, None], others[:, None]) * node_affinities(query, candidates)
         self.scene = scene_affinities(query.scenes[0], candidates.scenes)
         self.query_edges, self.edges = query.edges()[0] / _EDGE_SCALES, candidates.edges() / _EDGE_SCALES
         edge_weights = np.outer(weights, weights)
@@ -63,10 +66,10 @@ class Problem:
 
 
 def node_affinities(query: Layout, candidates: Layout) -> np.ndarray:
-    """[candidates, query objects, objects]"""
+    """[candidates, query objects, objects]: a Gaussian of the attributes' root mean square difference."""
     one, other = query.attributes[0], candidates.attributes
     squares = (one**2).sum(1)[:, None] + (other**2).sum(2)[:, None] - 2 * one @ other.mT
-    return np.exp(-squares.clip(min=0) / one.shape[1] / 2)
+    return np.exp(-squares.clip(min=0) / one.shape[1] / 4)
 
 
 def scene_affinities(query: np.ndarray, candidates: np.ndarray) -> np.ndarray:

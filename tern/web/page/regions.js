@@ -42,6 +42,7 @@ export function drawRegions(frame, words) {
       ["--x1", "--y1", "--x2", "--y2"].forEach((name, side) => part.style.setProperty(name, shared[0].box[side]));
       part.style.setProperty("--colour", shared[0].colour);
     }
+    label.classList.toggle("minor", shared[0].order < 0);
     frame.append(box, label);
   }
 }
