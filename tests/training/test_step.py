@@ -57,7 +57,8 @@ def test_word_masking_spares_the_special_tokens(text_model, store):
     assert 0.4 < hidden.sum() / (len(hidden) - 2 * len(masked)) < 0.6
 
 
-def test_a_frozen_backbone_reads_each_caption_once(text_model, store):
+def test_a_frozen_backbone_reads_each_caption_once(text_model, store, tmp_path, monkeypatch):
+    monkeypatch.setenv("TERN_CACHE", str(tmp_path))
     model = tiny_model(text_model, freeze_text=True)
     backbone, calls = model.text_backbone, []
     ids = backbone.tokenizer(store.collection.captions[:20])
