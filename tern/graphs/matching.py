@@ -7,7 +7,7 @@ from scipy.optimize import linear_sum_assignment
 
 from tern.graphs.layout import Layout
 from tern.graphs.settings import GraphSettings
-from tern.graphs.walk import edge_terms, soft_matches
+from tern.graphs.walk import edge_terms, improve, soft_matches
 
 # The differences in distance, angle and overlap or area at which an edge's affinity falls to 1/e.
 _EDGE_SCALES = np.array([0.5, np.pi / 2, 1.0])
@@ -47,14 +47,14 @@ class Problem:
 
     def soft_matches(self) -> np.ndarray:
         """[candidates, query objects, objects]"""
-        nodes, edge_weights = self.local_share * self.nodes, self.edge_share * self.edge_weights
-        return soft_matches(self.allowed, nodes, self.query_edges, self.edges, edge_weights)
+        return soft_matches(*self._objective())
 
     def solve(self) -> Matches:
         soft, objects = self.soft_matches(), np.full(self.allowed.shape[:2], -1)
         for candidate in np.flatnonzero(self.allowed.any((1, 2))):
             rows, columns = linear_sum_assignment(soft[candidate], maximize=True)
             objects[candidate, rows] = np.where(self.allowed[candidate, rows, columns], columns, -1)
+        improve(objects, *self._objective())
         return self.scored(objects)
 
     def scored(self, objects: np.ndarray) -> Matches:
@@ -63,6 +63,10 @@ class Problem:
         edge = edge_terms(objects, self.query_edges, self.edges, self.edge_weights)
         scores = self.local_share * local + self.scene_share * self.scene + self.edge_share * edge
         return Matches(scores=scores, local=local, scene=self.scene, edge=edge, objects=objects)
+
+    def _objective(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        nodes, edge_weights = self.local_share * self.nodes, self.edge_share * self.edge_weights
+        return self.allowed, nodes, self.query_edges, self.edges, edge_weights
 
 
 def node_affinities(query: Layout, candidates: Layout) -> np.ndarray:

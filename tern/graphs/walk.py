@@ -33,6 +33,62 @@ def soft_matches(
 
 
 @_compiled
+def improve(
+    matches: np.ndarray,
+    allowed: np.ndarray,
+    nodes: np.ndarray,
+    query_edges: np.ndarray,
+    edges: np.ndarray,
+    edge_weights: np.ndarray,
+) -> None:
+    """Move or swap objects in `matches`, [candidates, query objects], while that raises the score.
+
+    The walk is sharpened against its strongest pair, which can leave a weaker class's matches undecided.
+    """
+    for candidate, own in enumerate(matches):
+        problem = nodes[candidate], query_edges, edges[candidate], edge_weights
+        rows, columns = np.nonzero(allowed[candidate])
+        changed = True
+        while changed:
+            changed = False
+            for pair in range(len(rows)):
+                i, old, new = rows[pair], own[rows[pair]], columns[pair]
+                if new == old:
+                    continue
+                holder = i
+                for k in range(len(own)):
+                    holder = k if own[k] == new else holder
+                before = _worth(own, i, holder, *problem)
+                own[holder], own[i] = old, new
+                if _worth(own, i, holder, *problem) > before + _SETTLED:
+                    changed = True
+                else:
+                    own[holder], own[i] = new, old
+
+
+@_compiled
+def _worth(
+    own: np.ndarray,
+    one: int,
+    other: int,
+    nodes: np.ndarray,
+    query_edges: np.ndarray,
+    edges: np.ndarray,
+    edge_weights: np.ndarray,
+) -> float:
+    """The part of the score that involves two query objects, which may be the same."""
+    worth = 0.0
+    for i in range(len(own)):
+        if own[i] >= 0 and i in (one, other):
+            worth += nodes[i, own[i]]
+            for k in range(len(own)):
+                if own[k] >= 0:
+                    ends = 1 if k in (one, other) else 2  # an edge to a third object is not met again from its side
+                    worth += ends * edge_weights[i, k] * _likeness(query_edges, i, k, edges, own[i], own[k])
+    return worth
+
+
+@_compiled
 def edge_terms(matches: np.ndarray, query_edges: np.ndarray, edges: np.ndarray, edge_weights: np.ndarray) -> np.ndarray:
     """[candidates]: the weighted affinities of the edges that `matches`, [candidates, query objects], pair up."""
     terms = np.zeros(len(matches))

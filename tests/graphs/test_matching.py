@@ -47,15 +47,15 @@ def test_the_walk_equals_pygmtools(counts, random_graphs):
     np.testing.assert_allclose(problem.soft_matches()[0], pygmtools_walk(problem), atol=1e-6)
 
 
-def test_with_several_classes_it_scores_as_pygmtools_does(random_graphs):
+def test_with_several_classes_it_scores_as_well_as_pygmtools(random_graphs):
     ours, theirs = [], []
     for seed in range(25):
         problem = problem_of(random_graphs((5, 6), seed=seed))
         assignment = pygmtools.hungarian(pygmtools_walk(problem), backend="numpy") * problem.allowed[0]
         theirs.append(problem.scored(np.where(assignment.any(1), assignment.argmax(1), -1)[None]).scores[0])
         ours.append(problem.solve().scores[0])
-    np.testing.assert_allclose(ours, theirs, atol=0.02)
-    assert np.mean(ours) > np.mean(theirs) - 1e-3
+    assert min(np.subtract(ours, theirs)) > -0.01
+    assert np.mean(ours) >= np.mean(theirs)
 
 
 def test_it_nears_the_brute_force_optimum(random_graphs):
