@@ -52,12 +52,16 @@ def score_all(captions: Encoding, images: Encoding, pooling: str) -> Tensor:
             return captions.vectors.float() @ images.vectors.float().T
         assert captions.tokens is not None and images.tokens is not None
         region_blocks = list(_blocks(images.tokens))
-        rows = []
-        for words in _blocks(captions.tokens):
-            columns = _aligned(words.values.float()).T
-            cosines = ((regions.values.float() @ columns, regions) for regions in region_blocks)
-            rows.append(torch.cat([_pool_block(own, words, regions, pooling) for own, regions in cosines], dim=1))
-        return torch.cat(rows)
+        scores = captions.vectors.new_empty(len(captions), len(images), dtype=torch.float32)
+        # Without gradients the blocks share a buffer: fresh ones, among small allocations, fragment the heap.
+        buffer = None if torch.is_grad_enabled() else scores.new_empty(0)
+        for rows, words in _blocks(captions.tokens):
+            aligned = _aligned(words.values.float()).T
+            for columns, regions in region_blocks:
+                out = None if buffer is None else buffer.resize_(len(regions.values), aligned.shape[1])
+                cosines = torch.mm(regions.values.float(), aligned, out=out)
+                scores[rows, columns] = _pool_block(cosines, words, regions, pooling)
+        return scores
 
 
 def score_pairs(captions: Encoding, images: Encoding, pairs: tuple[Tensor, Tensor], pooling: str) -> Tensor:
@@ -143,13 +147,13 @@ def _pool(
     raise ValueError(f"unknown pooling {pooling!r}")
 
 
-def _blocks(sequences: Ragged) -> Iterator[Ragged]:
+def _blocks(sequences: Ragged) -> Iterator[tuple[slice, Ragged]]:
     """Runs of whole sequences, about equal in tokens and no longer than a block."""
     tokens = len(sequences.values)
     count = -(-tokens // _BLOCK_TOKENS.get(sequences.values.device.type, _ACCELERATOR_BLOCK_TOKENS))
     cuts = np.unique(np.searchsorted(sequences.starts, np.linspace(0, tokens, count + 1)))
-    for start, end in pairwise(cuts):
-        yield sequences[start:end]
+    for start, end in pairwise(cuts.tolist()):
+        yield slice(start, end), sequences[start:end]
 
 
 def _full_precision(like: Tensor) -> torch.autocast:
