@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tern.data.arrays import release_pages
 from tern.evaluation.ranking import first_right_ranks, ndcg
 
 DIRECTIONS = ("t2i", "i2t")
@@ -57,6 +58,7 @@ def _rank(
     def block(matrix: np.ndarray, part: slice) -> np.ndarray:
         """[queries of this part, gallery]"""
         cells = matrix[captions[part], fold] if by_text else matrix[:, fold][captions, part].T
+        release_pages(matrix)
         return np.ascontiguousarray(cells)
 
     ranks, curves = [], {name: list[np.ndarray]() for name in relevance}
