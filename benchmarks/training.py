@@ -24,7 +24,7 @@ from tern.data.captions import read_captions
 from tern.data.ragged import Ragged
 from tern.models.scoring import Encoding
 from tern.training.batches import Batch, TrainingBatches
-from tern.training.loss import hinge_loss
+from tern.training.loss import ranking_loss
 from tern.training.module import batch_loss
 from tern.training.optim import make_optimizer
 
@@ -66,7 +66,7 @@ class Bench:
 
         def ours() -> tuple[torch.Tensor, ...]:
             captions, images = (Encoding(tokens.first(), tokens) for tokens in map(Ragged, leaves, lengths))
-            loss = hinge_loss(captions, images, batch.pairs, pooling="MrSw", margin=self.margin).loss
+            loss = ranking_loss(captions, images, batch.pairs, pooling="MrSw", margin=self.margin).loss
             return loss, *torch.autograd.grad(loss, leaves)
 
         def plain() -> tuple[torch.Tensor, ...]:

@@ -1,5 +1,5 @@
 lr: 1e-5
-text_lr_scale: 1.0  # the pretrained text encoder's rate, as a share of lr
+pretrained_lr_scale: 1.0  # the rate of pretrained layers, as a share of lr
 weight_decay: 0.0  # decoupled, as in AdamW
 clip: 2.0  # the gradient's greatest norm; null for none
 warmup_steps: 0  # the rate rises linearly over these

@@ -25,10 +25,13 @@ class DataConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class LossConfig:
-    margin: float
-    warmup_epochs: float
+    margin: float = 0.0
+    warmup_epochs: float = 0.0
+    temperature: float | None = None  # InfoNCE's, which has no use for the other two
 
     def __post_init__(self) -> None:
+        if self.temperature is not None:
+            check_at_least("loss.temperature", self.temperature, 1e-4)
         check_at_least("loss.margin", self.margin, 0.0)
         check_at_least("loss.warmup_epochs", self.warmup_epochs, 0.0)
 
@@ -36,7 +39,7 @@ class LossConfig:
 @dataclass(frozen=True, kw_only=True)
 class OptimConfig:
     lr: float
-    text_lr_scale: float
+    pretrained_lr_scale: float
     weight_decay: float
     clip: float | None
     warmup_steps: int
@@ -45,7 +48,7 @@ class OptimConfig:
 
     def __post_init__(self) -> None:
         check_choice("optim.schedule", self.schedule, ("step", "cosine"))
-        for name in ("lr", "text_lr_scale", "weight_decay"):
+        for name in ("lr", "pretrained_lr_scale", "weight_decay"):
             check_at_least(f"optim.{name}", getattr(self, name), 0.0)
         check_at_least("optim.clip", self.clip or 0.0, 0.0)
         check_at_least("optim.warmup_steps", self.warmup_steps, 0)

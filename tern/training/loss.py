@@ -1,4 +1,4 @@
-"""The hinge triplet loss, over the negatives of all ranks.
+"""The hinge triplet loss or InfoNCE, over the negatives of all ranks.
 
 Only images travel between ranks. Each rank scores its own captions against all of them, which is its rows of
 the step's [captions, images] matrix, and the ranks' losses add up to that of a single process.
@@ -19,6 +19,7 @@ from tern.models.scoring import Encoding, score_all, score_pairs
 from tern.training.gather import gather
 
 _TEACHER_SHARPNESS, _STUDENT_SHARPNESS, _DISTILLATION_WEIGHT = 2.0, 15.0, 0.5
+_NEGLIGIBLE_LOGIT = -1e9  # a row of -inf would have a gradient of NaN
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,7 @@ class Hinges(NamedTuple):
     distillation: Tensor  # to be added to the loss; 0 unless the model distils
 
 
-def hinge_loss(
+def ranking_loss(
     captions: Encoding,
     own_images: Encoding,
     pairs: Pairs,
@@ -73,9 +74,15 @@ def hinge_loss(
     pooling: str,
     margin: float,
     hardest: bool = True,
+    temperature: float | None = None,
     distill: bool = False,
 ) -> Hinges:
-    """Each pair's hinges against the hardest other image and caption, or against all of them."""
+    """Each pair's hinges against the hardest other image and caption, or against all of them.
+
+    With a `temperature` it is InfoNCE: the same, with a soft choice of the hardest, a soft hinge and no margin.
+    """
+    if temperature is not None:
+        hardest, margin = False, 0.0
     device = captions.vectors.device
     images = _gather_images(own_images, pairs)
     owners, image_ids = on_device(pairs.caption_images, device), on_device(pairs.image_ids, device)
@@ -85,13 +92,15 @@ def hinge_loss(
         scores = score_all(captions, images, pooling)
     if hardest:
         gaps = _hardest_gaps(scores, pairs, owners, same_image, partial(score_pairs, captions, images, pooling=pooling))
+    elif temperature is not None:
+        gaps = _soft_gaps(scores / temperature, pairs, owners, same_image)
     else:
         gaps = _all_gaps(scores, pairs, owners, same_image)
-    hinges = (margin + gaps).relu()
+    hinges = (margin + gaps).relu() if temperature is None else F.softplus(gaps)
     distillation = (
         distillation_loss(score_all(captions, images, "cls"), scores.detach()) if distill else hinges.new_zeros(())
     )
-    return Hinges(hinges.sum(), (hinges > 0).sum(), (gaps != -torch.inf).sum(), distillation)
+    return Hinges(hinges.sum(), (margin + gaps > 0).sum(), (gaps != -torch.inf).sum(), distillation)
 
 
 def distillation_loss(cosines: Tensor, scores: Tensor) -> Tensor:
@@ -122,6 +131,15 @@ def _hardest_gaps(
     # Each rank has put up its hardest caption for every image; the hardest of those is the step's.
     other_caption = gather(own_other_caption[None], [1] * pairs.ranks).max(0).values
     return torch.cat([other_image - positive, other_caption.index_select(0, owners) - positive])
+
+
+def _soft_gaps(logits: Tensor, pairs: Pairs, owners: Tensor, same_image: Tensor) -> Tensor:
+    """[2 * own captions]: `_hardest_gaps`, with the log of a sum of exponentials in place of each maximum."""
+    owners = owners[pairs.own_captions]
+    positive = logits.gather(1, owners[:, None])[:, 0]
+    negatives = logits.masked_fill(same_image, _NEGLIGIBLE_LOGIT)
+    other_captions = gather(negatives.logsumexp(0, keepdim=True), [1] * pairs.ranks).logsumexp(0)
+    return torch.cat([negatives.logsumexp(1) - positive, other_captions.index_select(0, owners) - positive])
 
 
 def _all_gaps(scores: Tensor, pairs: Pairs, owners: Tensor, same_image: Tensor) -> Tensor:

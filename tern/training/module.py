@@ -16,11 +16,19 @@ from tern.models.layers import EncoderLayer
 from tern.models.scoring import Encoding
 from tern.training.batches import Batch, TrainingBatches
 from tern.training.config import TrainConfig
-from tern.training.loss import Hinges, hinge_loss
+from tern.training.loss import Hinges, ranking_loss
 from tern.training.optim import make_optimizer, rate_factor
 
 
-def batch_loss(model: DualEncoder, batch: Batch, *, margin: float, hardest: bool, chunk_size: int | None) -> Hinges:
+def batch_loss(
+    model: DualEncoder,
+    batch: Batch,
+    *,
+    margin: float,
+    hardest: bool,
+    chunk_size: int | None,
+    temperature: float | None = None,
+) -> Hinges:
     """The forward half of a step.
 
     A `chunk_size` turns on gradient caching: only the encodings are kept, and once their gradients are known
@@ -35,13 +43,14 @@ def batch_loss(model: DualEncoder, batch: Batch, *, margin: float, hardest: bool
         return Encoding.cat([checkpoint(lambda x, _: tower(x), x, marker, use_reentrant=False) for x in chunks])
 
     images, captions = encode(model.encode_images, batch.images), encode(model.encode_texts, batch.texts)
-    return hinge_loss(
+    return ranking_loss(
         captions,
         images,
         batch.pairs,
         pooling=model.config.pooling,
         margin=margin,
         hardest=hardest,
+        temperature=temperature,
         distill=model.config.distill,
     )
 
@@ -66,7 +75,8 @@ class RetrievalModule(pl.LightningModule):
         return self.global_step % self.batches.steps_an_epoch == 0 or self.global_step == self.total_steps
 
     def mines_hardest(self, step: int) -> bool:
-        return step >= self.config.loss.warmup_epochs * self.batches.steps_an_epoch
+        loss = self.config.loss
+        return loss.temperature is None and step >= loss.warmup_epochs * self.batches.steps_an_epoch
 
     def train_dataloader(self) -> Iterator[Batch]:
         return self.batches.stream(range(self.global_step, self.total_steps), pinned=self.device.type == "cuda")
@@ -84,6 +94,7 @@ class RetrievalModule(pl.LightningModule):
             margin=self.config.loss.margin,
             hardest=self.mines_hardest(self.global_step),
             chunk_size=self.config.trainer.chunk_size,
+            temperature=self.config.loss.temperature,
         )
         # The loss is a sum over all ranks' pairs, and DDP averages.
         return {"loss": (hinges.loss + hinges.distillation) * batch.pairs.ranks, "hinges": torch.stack(hinges).detach()}

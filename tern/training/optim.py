@@ -14,7 +14,7 @@ def make_optimizer(model: DualEncoder, config: OptimConfig) -> torch.optim.Optim
     groups = [{"params": [weight for weight in model.parameters() if weight not in pretrained]}]
     optimizer = torch.optim.AdamW(groups, lr=config.lr, weight_decay=config.weight_decay, fused=True)
     if not model.text_backbone.frozen:
-        text_lr = config.lr * config.text_lr_scale
+        text_lr = config.lr * config.pretrained_lr_scale
         optimizer.add_param_group({"params": list(model.text_backbone.parameters()), "lr": text_lr})
     return optimizer
 

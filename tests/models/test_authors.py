@@ -8,7 +8,7 @@ import torch
 
 from tern.data.store import Store
 from tern.models.run import load_model
-from tern.training.loss import Pairs, hinge_loss
+from tern.training.loss import Pairs, ranking_loss
 from tests.support import all_images
 
 
@@ -30,7 +30,7 @@ def test_imported_models_give_the_authors_outputs(name, golden, tern, tmp_path):
     images = model.encode_images(all_images(store))
     captions = model.encode_texts(model.text_backbone.tokenizer(store.collection.first_captions(1).captions))
     pairs = Pairs(image_ids=np.arange(10), caption_counts=np.ones(10, int), region_counts=store.counts)
-    found["loss"] = hinge_loss(captions, images, pairs, pooling=model.config.pooling, margin=0.2).loss
+    found["loss"] = ranking_loss(captions, images, pairs, pooling=model.config.pooling, margin=0.2).loss
     found["regions"] = images.tokens and images.tokens.padded()
     for key in expected:
         np.testing.assert_allclose(found[key], expected[key], atol=1e-4, rtol=0, err_msg=key)

@@ -16,6 +16,7 @@ STEPS = {
     "uneven": ["model=teran", "loss.warmup_epochs=0", "data.batch_size=15", "data.captions_per_image=3"],
     "cached": ["model=teran", "loss.warmup_epochs=0", "trainer.chunk_size=3"],
     "distilled": ["model=teran", "loss.warmup_epochs=0", "model.distill=true"],
+    "infonce": ["model=teran", "loss=infonce", "loss.temperature=0.5"],
     "frozen": ["model=teran", "loss.warmup_epochs=0", "model.freeze_text=true"],
 }
 IN_TURN = """

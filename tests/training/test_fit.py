@@ -145,13 +145,13 @@ def test_a_broken_feature_names_its_image_and_keeps_the_checkpoint(row, value, t
 
 
 def test_a_nan_loss_names_its_step_and_keeps_the_checkpoint(train, tmp_path, monkeypatch):
-    real, calls = module.hinge_loss, []
+    real, calls = module.ranking_loss, []
 
     def spoiled(*arguments, **options):
         calls.append(hinges := real(*arguments, **options))
         return hinges._replace(loss=hinges.loss * torch.nan) if len(calls) == 5 else hinges
 
-    monkeypatch.setattr(module, "hinge_loss", spoiled)
+    monkeypatch.setattr(module, "ranking_loss", spoiled)
     assert "nan at step 5" in train("trainer.checkpoint_every_n_steps=3", status=1).err
     assert torch.load(tmp_path / "run" / "last.ckpt", weights_only=True)["global_step"] == 3
     assert all(weight.isfinite().all() for weight in weights_of(tmp_path / "run").values())

@@ -126,7 +126,7 @@ def test_a_step_never_reads_a_value_back_from_the_device(pooling, hardest, text_
 
 
 def optim(**changes):
-    settings = {"lr": 1.0, "text_lr_scale": 0.1, "weight_decay": 0.0, "clip": None, "warmup_steps": 4}
+    settings = {"lr": 1.0, "pretrained_lr_scale": 0.1, "weight_decay": 0.0, "clip": None, "warmup_steps": 4}
     return OptimConfig(**settings | {"schedule": "step", "decay_epoch": 2} | changes)
 
 
