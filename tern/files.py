@@ -20,6 +20,12 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
+def check_suffix(target: Path, suffix: str) -> None:
+    """Refuse a file to write that is named like something else, which it might replace."""
+    if target.suffix != suffix:
+        raise TernError(f"--out takes the name of a {suffix} file; got {target}.")
+
+
 def flush_to_disk(file: Path) -> None:
     """Wait until the file's bytes would survive a power cut."""
     with file.open("rb+") as stream:

@@ -4,12 +4,15 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from tern import __version__
-from tern.errors import TernError
+from tern.errors import TernError, abridge
 from tern.files import replacing_file, replacing_folder, restore_folder, sole_writer
+
+_LITTER = (".DS_Store", "._*", "Thumbs.db", "desktop.ini", ".*.lock", ".*.partial-*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,13 +22,14 @@ class FolderFormat:
     kind: str
     version: int
     made_by: str
+    contents: tuple[str, ...] = ()  # patterns of the names in it, besides the manifest
 
     def holds(self, folder: Path) -> bool:
         """Whether `folder` is of this kind, in any version."""
         restore_folder(folder)
         try:
             return bool(self._fields(folder)["format"] == f"tern-{self.kind}")
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return False
 
     def check_replaceable(self, folder: Path) -> None:
@@ -33,11 +37,22 @@ class FolderFormat:
         if folder.exists() and not self.holds(folder) and (folder.is_file() or any(folder.iterdir())):
             raise TernError(f"{folder} exists and is not a tern {self.kind}. Choose a new or empty folder.")
 
+    def check_disposable(self, folder: Path) -> None:
+        """Refuse, besides, to replace a folder of this kind that someone has put other things in."""
+        self.check_replaceable(folder)
+        ours = (self._path(folder).name, *self.contents, *_LITTER)
+        names = sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
+        if foreign := [name for name in names if not any(fnmatch(name, pattern) for pattern in ours)]:
+            raise TernError(
+                f"Replacing the {self.kind} {folder} would remove {abridge(foreign)}. "
+                "Move that out, or choose a new folder."
+            )
+
     @contextmanager
     def replacing(self, folder: Path, *, resumable: bool = False) -> Iterator[Path]:
-        """`replacing_folder`, for one writer at a time and never over a folder of another kind."""
+        """`replacing_folder`, for one writer at a time and never over what is not ours."""
         with sole_writer(folder):
-            self.check_replaceable(folder)
+            self.check_disposable(folder)
             with replacing_folder(folder, resumable=resumable) as draft:
                 yield draft
 

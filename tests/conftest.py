@@ -7,6 +7,10 @@ from typing import NamedTuple
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--moments", type=int, default=2, help="how often test_faults.py kills each command")
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = Path(__file__).parents[2] / "shared"

@@ -141,8 +141,9 @@ def relevance(
 
     from tern.data.sources import open_collection
     from tern.evaluation.relevance import relevance
-    from tern.files import replacing_file
+    from tern.files import check_suffix, replacing_file
 
+    check_suffix(out, ".npy")
     found = relevance(metric, open_collection(source).split(split))
     with replacing_file(out) as draft, draft.open("wb") as stream:
         np.save(stream, found.matrix)

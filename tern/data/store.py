@@ -15,7 +15,8 @@ from tern.data.graphs import Graphs
 from tern.errors import TernError
 from tern.manifest import FolderFormat
 
-STORE = FolderFormat(kind="store", version=1, made_by="`tern prepare`")
+_CONTENTS = ("images.jsonl", "counts.npy", "features.npy", "boxes.npy", "whole.npy", "graph_*.npy")
+STORE = FolderFormat(kind="store", version=1, made_by="`tern prepare`", contents=_CONTENTS)
 
 
 @dataclass(frozen=True, kw_only=True)

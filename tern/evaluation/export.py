@@ -9,6 +9,7 @@ from tern.data.store import Store
 from tern.distributed import from_leader
 from tern.errors import TernError
 from tern.evaluation.embeddings import write_embeddings
+from tern.files import check_suffix
 from tern.models.inference import encode_captions, encode_store
 from tern.models.run import load_model, model_identity
 
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def export_embeddings(store_folder: Path, run: Path, out: Path, split: str, device: torch.device) -> None:
+    check_suffix(out, ".npz")
     store = Store(store_folder)
     collection, model = store.collection.split(split), load_model(run, device)
     if not collection.captions:

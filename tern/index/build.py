@@ -35,7 +35,7 @@ from tern.pretrained import DEFAULT_MODEL
 
 log = logging.getLogger(__name__)
 
-INDEX = FolderFormat(kind="index", version=1, made_by="`tern index`")
+INDEX = FolderFormat(kind="index", version=1, made_by="`tern index`", contents=("model", "generation-*"))
 TERAN_SHORTLIST, TERN_SHORTLIST = 100, 10
 _TUNING_QUERIES = 1000
 _SECONDS_BETWEEN_COMMITS = 30.0
@@ -149,6 +149,7 @@ class _Draft:
                         f"{self.out} was built with the model {own['path']} ({own['sha256']:.12}), not with "
                         f"{identity['path']} ({identity['sha256']:.12}). Leave out --model, or choose a new folder."
                     )
+        INDEX.check_disposable(self.out)
         with replacing_folder(self.out) as folder:
             describe_model(folder / "model", self.model, {"copied_from": identity})
             save_weights(folder / "model", self.model)

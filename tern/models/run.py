@@ -21,10 +21,13 @@ from tern.models.text import TextBackbone
 from tern.models.zero_shot import ZeroShotEncoder
 from tern.pretrained import ALIASES, canonical_name
 
-RUN = FolderFormat(kind="run", version=1, made_by="`tern train` or `tern import`")
 WEIGHTS = "model.safetensors"
 LAST_CHECKPOINT = "last.ckpt"
+CONFIG = "config.yaml"
+NOT_SAVED_YET = ".not-saved-yet"  # tells a run that died young from one whose checkpoint was tidied away
 _TEXT = "text"
+_CONTENTS = (WEIGHTS, LAST_CHECKPOINT, CONFIG, NOT_SAVED_YET, _TEXT, "logs", "wandb")
+RUN = FolderFormat(kind="run", version=1, made_by="`tern train` or `tern import`", contents=_CONTENTS)
 
 
 def describe_model(folder: Path, model: DualEncoder, origin: dict[str, Any]) -> None:

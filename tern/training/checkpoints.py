@@ -12,10 +12,9 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 from tern.distributed import from_leader
 from tern.errors import TernError
 from tern.files import replacing_file
-from tern.models.run import LAST_CHECKPOINT
+from tern.models.run import LAST_CHECKPOINT, NOT_SAVED_YET
 from tern.training.module import RetrievalModule
 from tern.training.monitor import Monitor
-from tern.training.resume import NOT_SAVED_YET
 
 
 class RenamedCheckpoints(TorchCheckpointIO):

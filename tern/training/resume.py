@@ -11,11 +11,9 @@ import yaml
 from tern.errors import TernError
 from tern.files import replacing_file, replacing_folder
 from tern.models.dual_encoder import DualEncoder
-from tern.models.run import LAST_CHECKPOINT, RUN, describe_model
+from tern.models.run import CONFIG, LAST_CHECKPOINT, NOT_SAVED_YET, RUN, describe_model
 from tern.training.config import TrainConfig
 
-NOT_SAVED_YET = ".not-saved-yet"  # tells a run that died young from one whose checkpoint was tidied away
-_CONFIG = "config.yaml"
 _MAY_CHANGE = ("out", "data.path", "trainer.", "logger.")  # where and how long it runs, not what it learns
 
 
@@ -32,16 +30,17 @@ def open_run(config: TrainConfig, model: DualEncoder, data_digest: str) -> tuple
         raise TernError(f"{out} holds a model but no {LAST_CHECKPOINT} to continue from. Choose a new folder.")
     else:
         run_id, steps = uuid.uuid4().hex[:12], 0
+        RUN.check_disposable(out)
         with replacing_folder(out) as folder:
             describe_model(folder, model, {"id": run_id, "data": data_digest})
             (folder / NOT_SAVED_YET).touch()
-    with replacing_file(out / _CONFIG) as file:
+    with replacing_file(out / CONFIG) as file:
         file.write_text(yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True), encoding="utf-8")
     return run_id, steps
 
 
 def _check_same_run(manifest: dict[str, Any], config: TrainConfig, model: DualEncoder, data_digest: str) -> None:
-    saved = _flatten(yaml.safe_load(Path(config.out, _CONFIG).read_text(encoding="utf-8")))
+    saved = _flatten(yaml.safe_load(Path(config.out, CONFIG).read_text(encoding="utf-8")))
     changes = [
         f"{key}={saved[key]} (now {value})"
         for key, value in _flatten(asdict(config)).items()

@@ -7,24 +7,24 @@ from typing import BinaryIO
 from fastapi import HTTPException
 from PIL import Image
 
-from tern.data.photos import PHOTO_SUFFIXES, as_shown, load_photo
+from tern.data.photos import DECODING_ERRORS, PHOTO_FORMATS, as_shown, load_photo
+from tern.errors import TernError
 from tern.web.schema import MAX_UPLOAD_PIXELS
-
-# Left to itself, Pillow would try every decoder that it has, and hand PostScript to another program.
-_FORMATS = sorted({name for suffix, name in Image.registered_extensions().items() if suffix in PHOTO_SUFFIXES})
 
 
 def read_upload(file: BinaryIO) -> Image.Image:
     """Decode an uploaded photo, unless its header shows that it is too large."""
     try:
-        with Image.open(file, formats=_FORMATS) as photo:
+        with Image.open(file, formats=PHOTO_FORMATS) as photo:
             if photo.width * photo.height > MAX_UPLOAD_PIXELS:
                 raise Image.DecompressionBombError
             return as_shown(photo)
     except Image.DecompressionBombError:
         raise HTTPException(413, f"The photo has over {MAX_UPLOAD_PIXELS:,} pixels. Scale it down.") from None
-    except (OSError, SyntaxError, ValueError, EOFError):
-        raise HTTPException(415, f"The file is not a readable photo ({', '.join(_FORMATS)}).") from None
+    except TernError as error:
+        raise HTTPException(413, f"{error}. Crop it.") from None
+    except DECODING_ERRORS:
+        raise HTTPException(415, f"The file is not a readable photo ({', '.join(PHOTO_FORMATS)}).") from None
 
 
 def as_jpeg(path: Path, side: int) -> bytes:
