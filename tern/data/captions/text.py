@@ -27,9 +27,12 @@ _WESTERN = "cp1252"
 
 def read_text(file: Path) -> str:
     """The file's text, without byte order marks and with every line ending as a line feed."""
-    if file.stat().st_size > MAX_FILE_BYTES:
-        raise TernError(f"{file} is larger than 2 GiB, the most for a caption file. Is it the right file?")
-    text = _decode(file, file.read_bytes())
+    try:
+        if file.stat().st_size > MAX_FILE_BYTES:
+            raise TernError(f"{file} is larger than 2 GiB, the most for a text file. Is it the right file?")
+        text = _decode(file, file.read_bytes())
+    except OSError as error:
+        raise TernError(f"Cannot read {file}: {error.strerror}.") from error
     if "\0" in text:
         raise TernError(f"{file} is not a text file. Save it as CSV, JSON or plain text, in UTF-8.")
     # Files that were joined end to end have marks in the middle too.
@@ -82,7 +85,8 @@ def _guess_encoding(data: bytes) -> str | None:
     # The detector samples its input, so it is given only the lines that tell encodings apart.
     telling = b"\n".join(line for line in data.splitlines() if not line.isascii())
     matches = charset_normalizer.from_bytes(telling, preemptive_behaviour=False)
-    guesses = [match.encoding for match in matches if match.encoding not in _WIDE_ENCODINGS]
+    # The detector also offers UTF-16 and EBCDIC, in which the lines that it was given are no lines.
+    guesses = [match.encoding for match in matches if "\n".encode(match.encoding) == b"\n"]
     # A few accents fit many code pages, and the detector's pick among them is chance. Other scripts come in
     # whole words of high bytes.
     if len(re.findall(rb"[\x80-\xff]{4}", telling)) * 40 < len(telling.translate(None, bytes(range(128)))):

@@ -14,16 +14,17 @@ from tern.errors import TernError
 @pytest.fixture
 def lay_out(tmp_path):
     """Write text, JSON or arrays under their names, and return the folder."""
+    folder = tmp_path / "données, set=[1]"
 
     def lay_out(files):
         for name, content in files.items():
-            file = tmp_path / "data set" / name
+            file = folder / name
             file.parent.mkdir(parents=True, exist_ok=True)
             if isinstance(content, np.ndarray):
                 np.save(file, content)
             else:
                 file.write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
-        return tmp_path / "data set"
+        return folder
 
     return lay_out
 
@@ -177,6 +178,19 @@ def test_scan_testall_replaces_test(lay_out):
 def test_doubtful_folders_are_refused(lay_out, files, message):
     with pytest.raises(TernError, match=message):
         read_captions(lay_out(files))
+
+
+def test_an_empty_folder_is_answered_with_the_layouts(tmp_path):
+    with pytest.raises(TernError, match=r"(?s)Found no captions.*Karpathy.*COCO.*Flickr8k.*SCAN.*CSV"):
+        read_captions(tmp_path)
+
+
+def test_an_id_array_with_a_damaged_header_is_refused(lay_out):
+    folder = lay_out({"captions_val2014.json": coco((1, 1)), "coco_test_ids.npy": np.array([1], "<i8")})
+    array = folder / "coco_test_ids.npy"
+    array.write_bytes(array.read_bytes().replace(b"'<i8'", b"()   "))
+    with pytest.raises(TernError, match="not a plain NumPy array"):
+        read_captions(folder)
 
 
 def test_missing_paths_are_named(tmp_path):

@@ -105,6 +105,7 @@ def test_what_is_skipped_is_counted_and_listed(read, caplog):
         ("a,b\n1,2\n", "(?s)no known layout.*Karpathy"),
         ("", "no known layout"),
         ("image,caption\na.jpg,café née\n".encode() + b"b.jpg,caf\xe9\n", "line 3: .*mixes encodings"),
+        (b"1\n\x8d\n", "no known layout|line 2: the text is damaged"),  # EBCDIC would decode it
         (b"PK\x03\x04\x14\x00\x00\x00\x08\x00\xff\xd8\x00\xdc\x00", "not a text file"),
         pytest.param("image,caption\na.jpg," + "x" * 100_001, "line 2: .*100,001 characters", id="long"),
         pytest.param("image,caption\na.jpg," + "x" * 200_000, "line 2: .*field limit", id="longer"),
@@ -154,3 +155,25 @@ def test_any_table_reads_back(read, data, separator, encoding):
 def test_any_json_lines_read_back(read, data, escaped):
     lines = (json.dumps({"file_name": name, "text": data[name]}, ensure_ascii=escaped) for name in data)
     assert list(read("\n".join(lines), "data.jsonl").items()) == list(data.items())
+
+
+SOUND_FILES = {
+    "data.csv": CLEAN,
+    "data.jsonl": '{"file_name": "a.jpg", "text": ["é", "B"], "split": "val"}\n{"image_id": 7, "caption": "C"}\n',
+    "data.json": '{"images": [{"id": 1, "width": 4, "height": 3}], "annotations": [{"image_id": 1, "caption": "é"}]}',
+}
+noises = st.binary(max_size=4) | st.text(',;:"[]{}\\ \r\n0', max_size=4).map(str.encode)
+
+
+@pytest.mark.parametrize("name", SOUND_FILES)
+@seeded
+@given(st.integers(0, 100), st.integers(0, 4), noises)
+def test_damaged_bytes_give_a_collection_or_a_refusal(read, name, start, lost, noise):
+    clean = SOUND_FILES[name].encode()
+    try:
+        images = read(clean[:start] + noise + clean[start + lost :], name)
+    except TernError as error:
+        assert name in str(error)
+    else:
+        assert images
+        assert all(image_id and own and all(own) for image_id, own in images.items())
