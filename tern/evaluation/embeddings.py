@@ -1,7 +1,6 @@
 """`embeddings.npz`: any model's single vectors for a collection's images and captions."""
 
 import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from tern.data.collection import Collection
+from tern.data.features.npy import ARCHIVE_DAMAGE, ArrayHeader, read_header
 from tern.errors import TernError, abridge
 from tern.files import replacing_file
 
@@ -40,8 +40,8 @@ class EmbeddingsFile:
         return f"{kind}s" in self._names
 
     def shape(self, kind: str) -> tuple[int, ...]:
-        with self._vectors(kind) as (_, shape, _, _):
-            return shape
+        with self._vectors(kind) as (_, header):
+            return header.shape
 
     def ids(self, kind: str) -> list[str] | None:
         if f"{kind}_ids" not in self._names:
@@ -60,14 +60,14 @@ class EmbeddingsFile:
         """Ids with their vectors, [rows, width] in fp64 and of unit length. The ids default to the file's, or else
         to row numbers."""
         ids = ids or self.ids(kind) or [str(row) for row in range(self.shape(kind)[0])]
-        with self._vectors(kind) as (stream, (count, width), by_columns, dtype):
-            whole = self._array(f"{kind}s") if by_columns else None
+        with self._vectors(kind) as (stream, header):
+            (count, width), dtype = header.shape, header.dtype
+            whole = self._array(f"{kind}s") if header.fortran_order else None
             for start in range(0, count, _ROWS_AT_ONCE):
                 own = ids[start : start + _ROWS_AT_ONCE]
                 if whole is None:
-                    block = np.frombuffer(stream.read(len(own) * width * dtype.itemsize), dtype).reshape(
-                        len(own), width
-                    )
+                    values = stream.read(len(own) * width * dtype.itemsize)
+                    block = np.frombuffer(values, dtype).reshape(len(own), width)
                 else:
                     block = whole[start : start + _ROWS_AT_ONCE]
                 block = block.astype(np.float64)
@@ -85,27 +85,40 @@ class EmbeddingsFile:
                 yield archive
         except TernError:
             raise
-        except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, KeyError) as error:
+        except (*ARCHIVE_DAMAGE, KeyError) as error:
             raise TernError(
                 f"{self.path} is not a readable .npz file ({error}). Save plain arrays with numpy.savez."
             ) from error
 
-    def _array(self, name: str) -> np.ndarray:
+    @contextmanager
+    def _member(self, name: str) -> Iterator[tuple[IO[bytes], ArrayHeader]]:
+        """The stream at an array's first value, and its header."""
         with self._archive() as archive, archive.open(f"{name}.npy") as stream:
-            return npy.read_array(stream, allow_pickle=False)
+            try:
+                header = read_header(stream, or_text=True)
+            except ValueError as error:
+                raise ValueError(f"`{name}`: {error}") from error
+            if header.file_bytes > archive.getinfo(f"{name}.npy").file_size:
+                raise ValueError(f"`{name}` is cut short")
+            yield stream, header
+
+    def _array(self, name: str) -> np.ndarray:
+        with self._member(name) as (stream, header):
+            stream.seek(0)
+            array = npy.read_array(stream, allow_pickle=False)
+            if header.dtype.kind == "U":  # NumPy takes any four bytes for a character, and Python does not
+                array.astype(array.dtype.newbyteorder("<")).tobytes().decode("utf-32-le", "surrogatepass")
+            return np.char.decode(array, "utf-8") if header.dtype.kind == "S" else array
 
     @contextmanager
-    def _vectors(self, kind: str) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype]]:
-        """The stream at the first value, the shape, whether values go by columns, and their type."""
+    def _vectors(self, kind: str) -> Iterator[tuple[IO[bytes], ArrayHeader]]:
         refusal = TernError(f"{self.path} needs an array `{kind}s` of numbers, with shape [{kind}s, width].")
         if not self.holds(kind):
             raise refusal
-        with self._archive() as archive, archive.open(f"{kind}s.npy") as stream:
-            read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-            shape, by_columns, dtype = read_header(stream)
-            if len(shape) != 2 or 0 in shape or dtype.kind not in "fiu":
+        with self._member(f"{kind}s") as (stream, header):
+            if len(header.shape) != 2 or 0 in header.shape or header.dtype.kind not in "fiu":
                 raise refusal
-            yield stream, shape, by_columns, dtype
+            yield stream, header
 
 
 def score_embeddings(path: Path, split: Collection, evaluated: Collection) -> np.ndarray:

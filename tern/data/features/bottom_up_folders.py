@@ -1,18 +1,16 @@
 """A file an image: bu_att/NAME.npz with its features, and bu_box/NAME.npy with its boxes."""
 
 import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
 
 from tern.data.collection import CaptionedImage, Collection
-from tern.data.features.npy import read_array
+from tern.data.features.npy import ARCHIVE_DAMAGE, read_array
 from tern.data.features.ready import RawRegions, file_stamp, names_of_images
 from tern.data.regions import Unreadable
 
 _PATTERN = "[!.]*.np[yz]"
-_DAMAGE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 def is_feature_folder(folder: Path) -> bool:
@@ -40,7 +38,7 @@ class BottomUpFolders:
                 arrays.append(_load(file))
             except FileNotFoundError:
                 return Unreadable(f"{file} does not exist.")
-            except _DAMAGE as error:
+            except ARCHIVE_DAMAGE as error:
                 return Unreadable(f"{file} is not a readable array ({error}).")
         if not arrays:
             return Unreadable(f"{self._folder} has no file for image {image.id}.")

@@ -103,6 +103,8 @@ def _read_row(row: _Row) -> RawRegions | Unreadable:
         if len(fields) not in _SIZE_FIELDS:
             raise ValueError(f"it has {len(fields)} fields")
         width, height = (int(fields[position]) for position in _SIZE_FIELDS[len(fields)])
+        if max(width, height) >= 2**31:
+            raise ValueError("its width or height is too large")
         count = int(fields[-3])
         if count < 1:
             raise ValueError("it has no regions")

@@ -1,13 +1,22 @@
 """Reads .npy data piece by piece: nothing is unpickled, mapped, or allocated on a header's word alone."""
 
+import lzma
 import math
 import tokenize
+import zipfile
+import zlib
 from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
 
+from tern.data.captions.id_arrays import MAX_HEADER_BYTES
 from tern.data.features.ready import MAX_IMAGE_BYTES
+
+# What a damaged .npz raises. RuntimeError is zipfile's word for encryption or an unknown compression.
+ARCHIVE_DAMAGE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+# NumPy evaluates a header as a Python literal, and lets that parser's errors out.
+_HEADER_DAMAGE = (ValueError, TypeError, IndexError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError)
 
 
 @dataclass(frozen=True)
@@ -17,20 +26,27 @@ class ArrayHeader:
     dtype: np.dtype
     data_offset: int
 
+    @property
+    def file_bytes(self) -> int:
+        """The size of the whole file, if the header is right."""
+        return self.data_offset + math.prod(self.shape) * self.dtype.itemsize
 
-def read_header(stream: IO[bytes]) -> ArrayHeader:
+
+def read_header(stream: IO[bytes], *, or_text: bool = False) -> ArrayHeader:
     """Raises ValueError unless the stream opens with an array of numbers."""
     npy = np.lib.format
     read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     try:
-        header = ArrayHeader(*read(stream), data_offset=stream.tell())
-    except (tokenize.TokenError, SyntaxError, TypeError) as error:
+        shape, fortran_order, dtype = read(stream, max_header_size=MAX_HEADER_BYTES)
+    except _HEADER_DAMAGE as error:
         raise ValueError("its header is damaged") from error
-    if header.dtype.hasobject:
+    if any(isinstance(length, bool) or not 0 <= length < 2**63 for length in shape):
+        raise ValueError("its header is damaged")
+    if dtype.hasobject:
         raise ValueError("it holds pickled objects, which are never loaded")
-    if header.dtype.kind not in "fiu" or any(length < 0 for length in header.shape):
-        raise ValueError(f"it holds {header.dtype} of shape {header.shape}, not numbers")
-    return header
+    if dtype.kind not in ("fiuSU" if or_text else "fiu"):
+        raise ValueError(f"it holds {dtype} of shape {shape}, not numbers")
+    return ArrayHeader(shape, fortran_order, dtype, data_offset=stream.tell())
 
 
 def read_values(stream: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:

@@ -1,11 +1,11 @@
 """Relevance matrices made elsewhere: true .npy files, or the authors', which have the name but no header."""
 
 from pathlib import Path
-from tokenize import TokenError
 
 import numpy as np
 
 from tern.data.collection import Collection
+from tern.data.features.npy import read_header
 from tern.errors import TernError
 
 _MISSING = -1  # the authors' scripts start from a matrix of these
@@ -27,16 +27,19 @@ def read_matrix(file: Path, collection: Collection) -> np.ndarray:
 
 def _map_npy(file: Path, shape: tuple[int, int]) -> np.ndarray:
     try:
-        matrix = np.load(file, mmap_mode="r")
-    except (ValueError, EOFError, SyntaxError, TokenError) as error:
-        raise TernError(f"{file} is cut short or damaged ({error}). {_REMEDY}") from None
-    if matrix.shape != shape:
-        remedy = "Transpose it." if matrix.shape == shape[::-1] else _REMEDY
-        found = " x ".join(f"{length:,}" for length in matrix.shape)
+        with file.open("rb") as stream:
+            header = read_header(stream, or_text=True)
+    except ValueError as error:
+        raise TernError(f"{file} is cut short or is no plain array ({error}). {_REMEDY}") from None
+    if header.shape != shape:
+        remedy = "Transpose it." if header.shape == shape[::-1] else _REMEDY
+        found = " x ".join(f"{length:,}" for length in header.shape)
         raise TernError(f"{file} is {found or 'one number'}, but the data has {_describe(shape)}. {remedy}")
-    if matrix.dtype.kind != "f":
-        raise TernError(f"{file} holds {matrix.dtype} values. Save the relevances as float32.")
-    return matrix
+    if header.dtype.kind != "f":
+        raise TernError(f"{file} holds {header.dtype} values. Save the relevances as float32.")
+    if file.stat().st_size < header.file_bytes:
+        raise TernError(f"{file} is cut short. Fetch it again, or leave it out to compute the relevances.")
+    return np.memmap(file, header.dtype, "r", header.data_offset, shape, "F" if header.fortran_order else "C")
 
 
 def _map_headerless(file: Path, shape: tuple[int, int]) -> np.ndarray:

@@ -115,6 +115,41 @@ def test_only_the_truncated_image_is_lost_and_its_stamp_changes(tmp_path, write,
     assert open_features(tmp_path, collection).stamp(collection.images[row]) != stamp
 
 
+@pytest.mark.parametrize(("write", "boxes"), [(write_folders, "bu_box"), (write_array, "test_ims_bbx.npy")])
+def test_missing_boxes_are_stated_and_not_invented(tmp_path, caplog, write, boxes):
+    (write(tmp_path) / boxes).rename(tmp_path / "unused")
+    write_store(collection_of(), open_features(tmp_path, collection_of()), tmp_path / "store")
+    store = Store(tmp_path / "store")
+    assert (store.features.tolist(), store.spec.has_boxes) == (FEATURES.reshape(6, 6).tolist(), False)
+    assert "have no boxes" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("sound", "damaged"), [(b"'<f4'", b"()"), (b"'descr'", b"{}"), (b"(2, 4)", b"(True, 4)"), (b"(2, 4)", b"(-2, 4)")]
+)
+def test_a_damaged_header_loses_only_its_image(tmp_path, sound, damaged):
+    file = write_folders(tmp_path) / "bu_box/7.npy"
+    data = file.read_bytes()
+    file.write_bytes(data[:127].replace(sound, damaged).ljust(127)[:127] + data[127:])
+    first, lost, _ = read(tmp_path)
+    assert first.boxes.tolist() == FRACTIONS
+    assert "7.npy is not a readable array (its header is damaged)" in lost.reason
+
+
+def test_a_long_header_is_refused_unparsed(tmp_path):
+    header = b"{'descr': '<f4', 'fortran_order': False, 'shape': (3, 2, 6)}".ljust(2000)
+    (tmp_path / "test_ims.npy").write_bytes(
+        b"\x93NUMPY\1\0" + (2000).to_bytes(2, "little") + header + FEATURES.tobytes()
+    )
+    with pytest.raises(TernError, match="its header is damaged"):
+        read(tmp_path)
+
+
+def test_a_tsv_row_with_an_absurd_size_is_named(tmp_path):
+    (tmp_path / "a.tsv").write_bytes(tsv_row(0) + tsv_row(1, head="{}\t100\t" + "9" * 400))
+    assert "a.tsv, line 2 is damaged" in read(tmp_path)[1].reason
+
+
 def test_tsv_restarted_after_a_cut_row(tmp_path):
     (tmp_path / "a.tsv").write_bytes(tsv_row(0)[:-20] + b"\n" + tsv_row(0))
     assert read(tmp_path / "a.tsv", collection_of(["42"], size=None))[0].boxes.tolist() == FRACTIONS

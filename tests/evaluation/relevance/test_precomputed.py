@@ -54,6 +54,7 @@ def test_floats_that_begin_with_a_bracket_are_not_taken_for_json(file, read):
         (lambda file: np.save(file, np.zeros((10, 2))), "is 10 x 2, but the data has 3 captions x 2 images"),
         (lambda file: np.save(file, MATRIX.T), "is 2 x 3.*Transpose it"),
         (lambda file: np.save(file, MATRIX.astype(str)), "Save the relevances as float32"),
+        (lambda file: np.save(file, MATRIX.astype(object)), "pickled objects"),
         (lambda file: file.write_text('[{"image_id": 10}]'), "give it as spice_file"),
     ],
 )
@@ -68,6 +69,14 @@ def test_a_truncated_npy_is_refused(file, read, length):
     np.save(file, MATRIX)
     file.write_bytes(file.read_bytes()[:length])
     with pytest.raises(TernError, match="cut short"):
+        read()
+
+
+@pytest.mark.parametrize(("sound", "damaged"), [(b"'<f4'", b"()   "), (b"'descr'", b"{}     ")])
+def test_a_damaged_header_is_refused(file, read, sound, damaged):
+    np.save(file, MATRIX)
+    file.write_bytes(file.read_bytes().replace(sound, damaged))
+    with pytest.raises(TernError, match="its header is damaged"):
         read()
 
 
