@@ -1,6 +1,5 @@
 """The graphs that the official SPICE program writes with `-detailed`."""
 
-import json
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -8,11 +7,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tern.data.captions.json_text import json_values
+from tern.data.captions.text import peek
 from tern.data.collection import Collection
 from tern.errors import TernError
 from tern.evaluation.relevance.spice.graph import Concept, Graph
 
-_LIST_OF_OBJECTS = re.compile(rb'(\xef\xbb\xbf)?\s*\[\s*\{\s*"')
+_JSON_OPENING = re.compile(r'[\s\[]*\{\s*"[\w -]+"\s*:')
 _REMEDY = (
     "Run SPICE with -detailed on one entry per caption, in order, each with its image's id as image_id and "
     "all of that image's captions as refs."
@@ -26,9 +27,8 @@ class _Entry:
 
 
 def is_detailed_json(file: Path) -> bool:
-    """Whether the file opens as a JSON list of objects does. A lone "[" could be a byte of a float."""
-    with file.open("rb") as stream:
-        return bool(_LIST_OF_OBJECTS.match(stream.read(1024)))
+    """Whether the file opens as JSON does, up to its first key. A lone "[" could be a byte of a float."""
+    return bool(_JSON_OPENING.match(peek(file)))
 
 
 def read_detailed_json(file: Path, collection: Collection) -> tuple[list[Graph], list[Graph]]:
@@ -54,12 +54,11 @@ def read_detailed_json(file: Path, collection: Collection) -> tuple[list[Graph],
 
 
 def _read_entries(file: Path) -> dict[str, list[_Entry]]:
-    try:
-        records = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise TernError(f"{file} is cut short or is not JSON ({error}). {_REMEDY}") from None
+    values = [value for _, value in json_values(file)]
+    if len(values) != 1 or not isinstance(values[0], list):
+        raise TernError(f"{file} should hold one JSON list of entries. {_REMEDY}")
     entries = defaultdict(list)
-    for number, record in enumerate(records, start=1):
+    for number, record in enumerate(values[0], start=1):
         try:
             entry = _Entry(_read_graph(record["test_tuples"]), _read_graph(record["ref_tuples"]))
             entries[str(record["image_id"])].append(entry)

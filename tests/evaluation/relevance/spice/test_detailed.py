@@ -26,17 +26,17 @@ ENTRIES = [
 
 @pytest.fixture
 def score(tmp_path, collect):
-    def run(text):
+    def run(text, encoding="utf-8"):
         file = tmp_path / "detailed"
-        file.write_text(text, encoding="utf-8")
+        file.write_text(text, encoding=encoding)
         return relevance("spice", collect("ab", "c"), RelevanceOptions(spice_file=file))
 
     return run
 
 
-@pytest.mark.parametrize("text", [json.dumps(ENTRIES), "\ufeff" + json.dumps(ENTRIES, indent=2)], ids=["plain", "BOM"])
-def test_entries_are_matched_by_image_id_and_scored_against_every_image(score, text):
-    result = score(text)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_entries_are_matched_by_image_id_and_scored_against_every_image(score, encoding):
+    result = score(json.dumps(ENTRIES, indent=2), encoding)
     # "machine" is a synonym of "car" and of "automobile".
     np.testing.assert_allclose(result.matrix, [[1, 2 / 5], [2 / 4, 2 / 3], [2 / 5, 1]], 1e-6)
     assert result.variant.startswith("official parser, file detailed")
@@ -55,7 +55,7 @@ def test_merged_tuples_are_not_merged_again_and_an_edited_file_is_read_again(sco
         ([*ENTRIES[:3], entry(10, [], YARD)], "image 10 .* differ in ref_tuples"),
         ([{"image_id": 10, "scores": {}}], "Entry 1 .* -detailed"),
         ([*ENTRIES, entry(12, ["dog"], [])], "Entry 5"),
-        ([*ENTRIES, entry(12, [[3]], [])], "Entry 5"),
+        ([*ENTRIES, entry(12, [[None]], [])], "Entry 5"),
         ([*ENTRIES, entry(12, [[]], [])], "Entry 5"),
         ([*ENTRIES, None], "Entry 5"),
     ],
@@ -65,6 +65,15 @@ def test_a_file_that_does_not_fit_is_refused(score, entries, message):
         score(json.dumps(entries))
 
 
-def test_a_truncated_file_is_refused(score):
-    with pytest.raises(TernError, match="cut short"):
-        score(json.dumps(ENTRIES)[:-30])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (json.dumps(ENTRIES)[:-30], "line 1, column .* cut short"),
+        (json.dumps(ENTRIES[0]), "should hold one JSON list"),
+        ('[{"image_id": ' + "[" * 200_000, "nested too deeply"),
+    ],
+    ids=["truncated", "no list", "deep"],
+)
+def test_json_of_another_shape_is_refused(score, text, message):
+    with pytest.raises(TernError, match=message):
+        score(text)
