@@ -4,7 +4,9 @@ import csv
 import logging
 import math
 import re
+import unicodedata
 from collections import Counter
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -18,6 +20,7 @@ from tern.errors import TernError, abridge
 log = logging.getLogger(__name__)
 
 _SEPARATORS = "\t;,| "
+_SAMPLE_LINES = 100
 _QUERY_HEADING = re.compile(r"query|.*(1|[\W_]a)$", re.IGNORECASE)
 _IMAGE_HEADING = re.compile(r"query|image|img|photo|file", re.IGNORECASE)
 _VALUE_HEADING = re.compile(r"score|grade|rating|relevan|judg|similar|label", re.IGNORECASE)
@@ -35,7 +38,7 @@ class JudgedPairs:
 def read_pairs(file: Path, collection: Collection, grades: tuple[float, float] | None = None) -> JudgedPairs:
     """Rows of a query image, another image and a number. `grades` bound the number, and allow a pair only once."""
     places, pairs, unknown, seen = _places(collection), [], list[str](), dict[tuple[int, int], str]()
-    for where, query, image, value in _rows(file):
+    for where, query, image, value in _rows(file, places):
         if grades and not grades[0] <= value <= grades[1]:
             raise TernError(f"{where}: the grade {value:g} is not between {grades[0]} and {grades[1]}.")
         if absent := [name for name in (query, image) if name not in places]:
@@ -60,42 +63,73 @@ def _places(collection: Collection) -> dict[str, int]:
     ]
     uses = Counter(name for own in names for name in own)
     by_file = {name: place for place, own in enumerate(names) for name in own if uses[name] == 1}
-    return by_file | {image_id: place for place, image_id in enumerate(collection.image_ids)}
+    places = by_file | {image_id: place for place, image_id in enumerate(collection.image_ids)}
+    # macOS writes an accent as a character of its own.
+    return {unicodedata.normalize(form, name): places[name] for form in ("NFC", "NFD") for name in places} | places
 
 
-def _rows(file: Path) -> list[tuple[str, str, str, float]]:
+def _rows(file: Path, names: Container[str]) -> Iterator[tuple[str, str, str, float]]:
+    """Each row's place for messages, its two images and its number."""
     lines = [(number, line) for number, line in enumerate(read_text(file).split("\n"), 1) if line.strip(_SEPARATORS)]
-    separator = next((s for s in _SEPARATORS if lines and len(_cells(lines[-1][1], s)) == 3), ",")
-    rows, order = list[tuple[str, str, str, float]](), None
+    separator = _separator([line for _, line in lines[:_SAMPLE_LINES]])
+    header, order, has_begun = list[str](), None, False
     for number, line in lines:
         where, cells = f"{file}, line {number}", _cells(line, separator)
-        if not rows and order is None and not any(map(_is_data, cells)):
-            order = _column_order(cells) if len(cells) == 3 else None  # a header, or a title above it
+        has_begun = has_begun or _is_full(cells) or any(cell in names or is_photo_name(cell) for cell in cells)
+        if not has_begun and (found := _column_order(cells)):
+            header, order = cells, found
+        if not has_begun or (header and cells == header):  # files that were joined repeat their header
             continue
-        query, image, value = (cells[column] for column in order or range(3)) if len(cells) == 3 else ("", "", "")
-        if math.isnan(_number(value)):
-            raise TernError(f"{where}: expected two images and a number, but found {line.strip()!r:.80}.")
-        rows.append((where, query, image, _number(value)))
-    return rows
+        if order:
+            chosen = [cells[column] for column in order] if max(order) < len(cells) <= len(header) else []
+        else:
+            chosen = list(filter(None, cells))
+        if len(chosen) != 3 or not all(chosen) or math.isnan(value := _number(chosen[2])):
+            raise TernError(
+                f"{where}: expected two images and a number, but found {line.strip()!r:.80}. "
+                "Mend the row, or name the columns query, image and score in a header."
+            )
+        yield where, chosen[0], chosen[1], value
 
 
-def _is_data(cell: str) -> bool:
-    return is_photo_name(cell) or not math.isnan(_number(cell))
+def _separator(lines: list[str]) -> str:
+    """The one that makes the most full rows. Where none does, the most used, so that a refusal can name a row."""
+
+    def merit(separator: str) -> tuple[int, int]:
+        full = sum(_is_full(_cells(line, separator)) for line in lines)
+        return full, 0 if full else sum(separator in line for line in lines)
+
+    return max(_SEPARATORS, key=merit)
+
+
+def _is_full(cells: list[str]) -> bool:
+    """Whether the cells could be two images and a number."""
+    return sum(map(bool, cells)) >= 3 and not all(math.isnan(_number(cell)) for cell in cells)
 
 
 def _cells(line: str, separator: str) -> list[str]:
+    """Without the empty ones at the end."""
     try:
-        cells = next(csv.reader([line.rstrip(separator)], delimiter=separator, skipinitialspace=True))
+        cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
     except csv.Error:
-        return []
-    return [cell.strip() for cell in cells]
+        return [line]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
 
 
-def _column_order(headings: list[str]) -> list[int]:
-    """The query's column, the other image's, and the number's."""
-    named = [bool(_VALUE_HEADING.search(name)) for name in headings]
-    value = max(range(3), key=lambda column: (not _IMAGE_HEADING.search(headings[column]), named[column], column))
-    return [*sorted({0, 1, 2} - {value}, key=lambda column: not _QUERY_HEADING.match(headings[column])), value]
+def _column_order(headings: list[str]) -> list[int] | None:
+    """The query's column, the other image's, and the number's. Among more than three, their names must tell."""
+    columns = [column for column, name in enumerate(headings) if name]
+    images = {column for column in columns if _IMAGE_HEADING.search(headings[column])}
+    values = {column for column in columns if _VALUE_HEADING.search(headings[column])}
+    if len(columns) > 3 and len(images) == 2 and len(values - images) == 1:
+        columns = sorted(images | values)
+    if len(columns) != 3:
+        return None
+    value = max(columns, key=lambda column: (column not in images, column in values, column))
+    columns.remove(value)
+    return [*sorted(columns, key=lambda column: not _QUERY_HEADING.match(headings[column])), value]
 
 
 def _number(text: str) -> float:
