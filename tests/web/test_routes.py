@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import shutil
 import sys
@@ -8,6 +9,8 @@ import pytest
 from PIL import Image
 
 from tern.errors import TernError
+from tern.evaluation.relevance import ParserUnavailable
+from tern.evaluation.relevance.spice.spacy_model import find_spacy_model
 from tern.index.api import Index
 from tern.index.search import Searcher
 from tern.web.schema import MAX_UPLOAD_BYTES
@@ -210,3 +213,23 @@ def test_an_upload_is_reranked_by_its_graph(serve, own_index, tiny_defaults):
     files = {"photo": (photos / "0004.jpg").read_bytes()}
     hits = serve(own_index).post("/api/search", params={"rerank": "graph"}, files=files).json()["hits"]
     assert [hit["graph"] for hit in hits] == [hit.graph for hit in index.search(photos / "0004.jpg", rerank="graph")]
+
+
+def test_a_text_is_reranked_by_its_graph(serve, own_index, tiny_defaults, tern, tmp_path):
+    try:
+        find_spacy_model()
+    except ParserUnavailable as error:
+        pytest.skip(str(error))
+    boxes = {
+        "images": [{"id": n, "file_name": f"000{n}.jpg", "width": 9, "height": 9} for n in (3, 4, 5)],
+        "categories": [{"id": 1, "name": "dog"}],
+        "annotations": [{"image_id": n, "category_id": 1, "bbox": [x, 0, 3, 3]} for x, n in enumerate((4, 4, 5))],
+    }
+    (tmp_path / "boxes.json").write_text(json.dumps(boxes))
+    tern("index", tmp_path / "photos", "--out", own_index, "--boxes", tmp_path / "boxes.json")
+    index = Index.open(own_index)
+    found = hits(get(serve(own_index), "search", q="two dogs", rerank="graph", words=True))
+    assert {hit["id"]: hit["graph"]["score"] for hit in found} == {"0003.jpg": 0, "0004.jpg": 1, "0005.jpg": 0.5}
+    expected = [(hit.id, pytest.approx(hit.score), hit.graph) for hit in index.search("two dogs", rerank="graph")]
+    assert [(hit["id"], hit["score"], hit["graph"]) for hit in found] == expected
+    assert all(hit["words"] for hit in found)
