@@ -1,12 +1,16 @@
 """`.npy` files that are written and read a few rows at a time."""
 
+import ctypes
 import mmap
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import DTypeLike
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class ArrayWriter:
@@ -66,6 +70,12 @@ def release_pages(*arrays: np.ndarray | None) -> None:
         # A writable map may be copy-on-write, and would lose its changes.
         if isinstance(owner, mmap.mmap) and memoryview(owner).readonly and hasattr(mmap, "MADV_DONTNEED"):
             owner.madvise(mmap.MADV_DONTNEED)
+
+
+def release_heap() -> None:
+    """Hand freed memory back to the system. glibc keeps it, and batches of changing shapes leave gigabytes of holes."""
+    if _malloc_trim:
+        _malloc_trim(0)
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from tern.batching import batches_of
-from tern.data.arrays import release_pages
+from tern.data.arrays import release_heap, release_pages
 from tern.data.batches import ImageBatch
 from tern.data.collection import Collection
 from tern.data.ragged import Ragged
@@ -32,6 +32,7 @@ def encode_store(model: DualEncoder, store: Store, collection: Collection) -> It
         if not encoding.vectors.isfinite().all():
             store.check_finite(rows)
         release_pages(store.features, store.boxes, store.whole)
+        release_heap()
         return encoding
 
     with progress("Encoding images", len(collection)) as advance:
@@ -72,7 +73,9 @@ def score_collection(model: DualEncoder, store: Store, collection: Collection) -
 
     @torch.no_grad()
     def score(rows: np.ndarray) -> np.ndarray:
-        return model.score(model.encode_texts(texts[rows].to(model.device)), images).cpu().numpy()
+        captions = model.encode_texts(texts[rows].to(model.device))
+        release_heap()
+        return model.score(captions, images).cpu().numpy()
 
     # Equal captions are scored once: rounding must not break a tie that counts against the model.
     originals = _first_occurrences(ids)
