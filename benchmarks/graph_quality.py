@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from measure import print_table
-from scipy.stats import spearmanr
+from scipy.stats import sem, spearmanr
 
 from tern.data.store import Store
 from tern.evaluation.image_ranking import ImageTask, image_relevance
@@ -54,7 +54,13 @@ def images(store: Store, model: DualEncoder, ratings: Path, true: Path | None) -
         return ["{:.3f} ({:.2f} to {:.2f})".format(spearman.value, *spearman.interval()), f"{ndcg.value:.4f}"]
 
     def blended(graphs: np.ndarray, weight: float | np.ndarray = IMAGE_WEIGHT) -> list[str]:
-        return cells(Reranking.of(cosines, graphs).at(weight), cosines + weight * graphs)
+        # Pairs from all folds are ranked together, so each weight's scores are first put on one scale, without labels.
+        pair_scores = np.empty_like(cosines)
+        for own in np.unique(weight):
+            blend, queries = cosines + own * graphs, np.broadcast_to(weight, (len(cosines), 1))[:, 0] == own
+            on_pairs = blend[rated.queries, rated.images]
+            pair_scores[queries] = (blend[queries] - on_pairs.mean()) / on_pairs.std()
+        return cells(Reranking.of(cosines, graphs).at(weight), pair_scores)
 
     def correlation(scores: np.ndarray, queries: np.ndarray) -> float:
         own = queries[rated.queries]
@@ -69,6 +75,7 @@ def images(store: Store, model: DualEncoder, ratings: Path, true: Path | None) -
         ["count of common classes", *cells(holds @ holds.T)],
         ["SigLIP 2 cosine", *cells(cosines)],
         ["graph alone", *cells(graphs)],
+        ["cosine + 0.4 x graph", *blended(graphs, 0.4)],
         [f"cosine + {IMAGE_WEIGHT} x graph", *blended(graphs)],
         [f"cosine + w x graph, w = {weights[:FOLDS].tolist()} by fold", *blended(graphs, weights[:, None])],
     ]
@@ -96,21 +103,30 @@ def texts(store: Store, model: DualEncoder) -> None:
 
     def cells(own: np.ndarray) -> list[str]:
         metrics = evaluate(own, owners, relevance=relevances)
-        return [f"{metrics[f't2i/{key}']:.{4 if 'ndcg' in key else 2}f}" for key in keys]
+        return [*(f"{metrics[f't2i/{key}']:.{4 if 'ndcg' in key else 2}f}" for key in keys), change(own, scores)]
+
+    def found(own: np.ndarray) -> np.ndarray:
+        """[captions]: each one's part in R@1 + R@5 + R@10."""
+        ranks = (own >= own[np.arange(len(own)), owners, None]).sum(1)
+        return 100.0 * (ranks[:, None] <= (1, 5, 10)).sum(1)
 
     def recalls(own: np.ndarray, queries: np.ndarray) -> float:
-        ranks = (own >= own[np.arange(len(own)), owners, None]).sum(1)[queries]
-        return sum((ranks <= k).sum() for k in (1, 5, 10))
+        return found(own)[queries].sum()
+
+    def change(own: np.ndarray, other: np.ndarray) -> str:
+        by_image = np.bincount(owners, found(own) - found(other)) / np.bincount(owners)
+        return f"{by_image.mean():+.2f} ± {1.96 * sem(by_image):.2f}"
 
     captioned = rerank_texts(scores, collection, gallery)
     rivals = {"caption's graph": captioned, "top hits": by_top_hits(captioned, graph_scores(gallery, GraphSettings()))}
-    rows = [["SigLIP 2", "", *cells(scores)]]
+    rows, reranked = [["SigLIP 2", "", *cells(scores)]], []
     for name, reranking in rivals.items():
         weights = cross_validated(reranking.at, TEXT_WEIGHTS, owners, recalls)
         chosen = [weights[owners % FOLDS == fold][0].item() for fold in range(FOLDS)]
-        rows += [[name, f"{chosen} by fold", *cells(reranking.at(weights[:, None]))]]
-        rows += [[name, str(weight), *cells(reranking.at(weight))] for weight in (0.5, 2.0)]
-    print_table(["reranked by", "weight", *keys], rows)
+        reranked.append(reranking.at(weights[:, None]))
+        rows += [[name, f"{chosen} by fold", *cells(reranked[-1])]]
+    print_table(["reranked by", "weight", *keys, "change in the recalls' sum, 95%"], rows)
+    print(f"Top hits against the caption's graph: {change(*reranked[::-1])}")
 
 
 def main() -> None:
