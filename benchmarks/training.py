@@ -43,7 +43,7 @@ class Bench:
     def batches(self, **changes: int) -> TrainingBatches:
         collection, tokenizer = self.store.collection, self.model.text_backbone.tokenizer
         data = replace(self.config.data, **changes)
-        return TrainingBatches(self.store, collection, tokenizer(collection.captions), tokenizer, data, seed=0)
+        return TrainingBatches(self.store, collection, tokenizer(collection.captions), self.model, data, seed=0)
 
     def typical_batch(self, **changes: int) -> Batch:
         """The median batch of an epoch, by how much of its text is padding."""

@@ -45,6 +45,10 @@ def pretrained_config(name: str) -> Any:
     return load_pretrained(AutoConfig, name)
 
 
+def is_dual_encoder(name: str) -> bool:
+    return pretrained_config(name).model_type in _DUAL_ENCODERS
+
+
 def dual_encoder_config(name: str) -> Any:
     config = pretrained_config(name)
     if config.model_type not in _DUAL_ENCODERS:

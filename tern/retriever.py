@@ -61,7 +61,7 @@ class Retriever:
 
     @cached_property
     def _extract(self) -> Extractor:
-        return load_extractor(photo_extractor(self._model), self._model.device)
+        return self._model.own_extractor() or load_extractor(photo_extractor(self._model), self._model.device)
 
 
 def open_photo(photo: Photo) -> Image.Image:

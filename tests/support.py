@@ -156,6 +156,8 @@ def looped_scores(captions, images, pooling):
     """The papers' definitions, one pair at a time."""
     if pooling == "cls":
         return captions.vectors @ images.vectors.T
+    if pooling == "fused":
+        return looped_scores(captions, images, "cls") + looped_scores(captions, images, "MrSw")
 
     def score(words, regions):
         cosines = words @ regions.T
@@ -206,9 +208,7 @@ def batches_for(model, store, seed=0, rank=0, ranks=1, **changes):
     settings = {"batch_size": 8, "captions_per_image": 1, "region_dropout": 0, "word_masking": 0, "val_share": 0.1}
     train, tokenizer = store.collection.split("train"), model.text_backbone.tokenizer
     config = DataConfig(path="", **settings | changes)
-    return TrainingBatches(
-        store, train, tokenizer(train.captions), tokenizer, config, seed=seed, rank=rank, ranks=ranks
-    )
+    return TrainingBatches(store, train, tokenizer(train.captions), model, config, seed=seed, rank=rank, ranks=ranks)
 
 
 def gradients(model, loss):

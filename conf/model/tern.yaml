@@ -1,6 +1,5 @@
 defaults:
-  - towers
+  - towers: shared
   - _self_
 
 pooling: cls  # the cosine of I-CLS and T-CLS
-share_final: true  # both towers end in the same layers

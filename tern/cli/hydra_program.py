@@ -106,6 +106,13 @@ def structured(kind: type[T], settings: Any, prefix: str = "") -> T:
             )
         if types[key] is bool and not isinstance(value, bool):
             raise TernError(f"{prefix}{key} must be true or false; got {value!r}.")
-        nested = types[key]
-        values[key] = structured(nested, value, f"{prefix}{key}.") if dataclasses.is_dataclass(nested) else value  # type: ignore[arg-type]
+        nested = _best_dataclass(types[key], value)
+        values[key] = structured(nested, value, f"{prefix}{key}.") if nested else value
     return kind(**values)
+
+
+def _best_dataclass(hint: Any, settings: Any) -> Any:
+    """The dataclass that `hint` names, or of several the one that knows most of the settings. None if it names none."""
+    kinds = [kind for kind in typing.get_args(hint) or [hint] if dataclasses.is_dataclass(kind)]
+    given = set(settings) if isinstance(settings, dict) else set()
+    return max(kinds, key=lambda kind: len(given & {field.name for field in dataclasses.fields(kind)}), default=None)

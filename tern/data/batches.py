@@ -19,6 +19,7 @@ class ImageBatch:
     features: Ragged  # [regions, width]
     boxes: Ragged | None  # [regions, 4]
     whole: Tensor | None  # [images, width]
+    pixels: Tensor | None = None  # [images, 3, height, width], for a model that trains its extractor
 
     @staticmethod
     def read(store: Store, rows: np.ndarray, keep: np.ndarray | None = None) -> "ImageBatch":
@@ -52,6 +53,7 @@ class ImageBatch:
             self.features[rows],
             None if self.boxes is None else self.boxes[rows],
             None if self.whole is None else self.whole[rows],
+            None if self.pixels is None else self.pixels[rows],
         )
 
     def to(self, device: torch.device) -> "ImageBatch":
@@ -62,4 +64,5 @@ class ImageBatch:
             self.features.with_values(move(self.features.values)),
             None if self.boxes is None else self.boxes.with_values(move(self.boxes.values)),
             None if self.whole is None else move(self.whole),
+            None if self.pixels is None else move(self.pixels),
         )

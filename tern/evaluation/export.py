@@ -26,7 +26,7 @@ def export_embeddings(store_folder: Path, run: Path, out: Path, split: str, devi
     captions = torch.cat([part.vectors for part in encode_captions(model, collection.captions)]).numpy()
     from_leader(lambda: write_embeddings(out, images, captions, collection, model_identity(run, model)["sha256"]))
     log.info("Wrote %s: %d images and %d captions.", out, len(images), len(captions))
-    if model.config.aligns and not model.config.distill:
+    if not model.config.trains_vector:
         log.warning(
             "TERAN ranks by regions and words, not by these single vectors, which its loss does not train. "
             "Evaluate it with checkpoint=RUN, and index its store."

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from tern.data.arrays import ArrayWriter, map_array, release_pages, spans
 from tern.data.graphs import Graphs
@@ -55,9 +54,10 @@ class GalleryWriter:
         self._tokens = token_ends[-1]
         self._write("vectors", entries.encoding.vectors.half().numpy())
         if tokens is not None:
-            # Each vector fills the 8-bit range. Its scale need not be kept, since its length is known to be 1.
+            # Each vector fills the 8-bit range. Its length gives back the scale.
             scales = 127 / tokens.values.abs().amax(1, keepdim=True).clamp(min=1e-12)
             self._write("codes", (tokens.values * scales).round_().to(torch.int8).numpy())
+            self._write("lengths", tokens.values.norm(dim=1).half().numpy())
         if tokens is not None and entries.boxes is not None:
             self._write("boxes", entries.boxes.astype(np.float16))
         for name, rows in entries.graphs.files().items() if entries.graphs else ():
@@ -85,11 +85,12 @@ class Gallery:
         self._ends, self._hashes, self.vectors = (map_array(folder / f"{n}.npy") for n in ("ends", "hashes", "vectors"))
         self._lines = np.asarray(np.memmap(folder / "items.jsonl", np.uint8, "r"))
         self._codes = map_array(folder / "codes.npy") if has_tokens else None
+        self._lengths = map_array(folder / "lengths.npy") if has_tokens else None
         self._boxes = map_array(folder / "boxes.npy") if (folder / "boxes.npy").exists() else None
         self.graphs = Graphs.open(folder, len(self)) if (folder / "graph_counts.npy").exists() else None
         line_end, token_end = self._ends[-1]
         needed = [(self._lines, line_end), (self._hashes, len(self)), (self.vectors, len(self))]
-        needed += [(array, token_end) for array in (self._codes, self._boxes) if array is not None]
+        needed += [(array, token_end) for array in (self._codes, self._lengths, self._boxes) if array is not None]
         if any(len(array) < rows for array, rows in needed):
             raise ValueError(f"a file in {folder.name}/ is cut short")
 
@@ -110,11 +111,13 @@ class Gallery:
 
     def encoding(self, rows: np.ndarray) -> Encoding:
         vectors = torch.from_numpy(self.vectors[rows]).float()
-        if self._codes is None:
+        if self._codes is None or self._lengths is None:
             return Encoding(vectors)
         starts, ends = self._bounds(rows)[:, :, 1]
-        tokens = torch.from_numpy(self._codes.take(spans(starts, ends - starts), axis=0)).float()
-        return Encoding(vectors, Ragged(F.normalize(tokens, dim=1, out=tokens), ends - starts))
+        places = spans(starts, ends - starts)
+        tokens = torch.from_numpy(self._codes.take(places, axis=0)).float()
+        scales = torch.from_numpy(self._lengths[places]).float() / tokens.norm(dim=1).clamp(min=1)
+        return Encoding(vectors, Ragged(tokens.mul_(scales[:, None]), ends - starts))
 
     def entries(self, rows: np.ndarray) -> Entries:
         starts, ends = self._bounds(rows)[:, :, 1]
@@ -122,7 +125,7 @@ class Gallery:
         return Entries(self.items(rows), self.encoding(rows), boxes, self.graphs[rows] if self.graphs else None)
 
     def release(self) -> None:
-        release_pages(self.vectors, self._codes, self._boxes, self._lines)
+        release_pages(self.vectors, self._codes, self._lengths, self._boxes, self._lines)
 
     def _bounds(self, rows: np.ndarray) -> np.ndarray:
         """[start or end, rows, byte or token]"""

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 
 from tern.data.ragged import Ragged
@@ -114,7 +113,10 @@ class Searcher:
         if pieces is None or not gallery.has_boxes:
             return [[] for _ in image_ids]
         words, lengths = self.model.text_backbone.tokenizer.words(text, len(pieces.values))
-        vectors = (Ragged(pieces.values, lengths).sum() / torch.from_numpy(lengths)[:, None]).numpy()
+        weights = Ragged(pieces.values.norm(dim=1, keepdim=True), lengths).sum()
+        if not weights.all():  # heads that have not trained yet
+            return [[] for _ in image_ids]
+        vectors = (Ragged(pieces.values, lengths).sum() / weights).numpy()
         matches = []
         for image_id in image_ids:
             entries = gallery.entries(self.row(image_id))

@@ -66,7 +66,7 @@ def for_search(encoding: Encoding, model: DualEncoder) -> Encoding:
     A TERAN trains its position-0 vector only if it distils; otherwise its words or regions are averaged.
     """
     encoding = encoding.to(torch.device("cpu"))
-    if encoding.tokens is None or model.config.distill:
+    if encoding.tokens is None or model.config.trains_vector:
         return encoding
     return Encoding(F.normalize(encoding.tokens.sum(), dim=1), encoding.tokens)
 
@@ -140,7 +140,7 @@ class _EmbeddingsSource:
 class _PhotosSource:
     def __init__(self, photos: Collection, model: DualEncoder, graphs: GraphSource | None) -> None:
         self.photos, self.model, self.photo_folder = photos, model, photos.photo_folder
-        regions = PhotoSource(photos, photo_extractor(model), model.device)
+        regions = PhotoSource(photos, photo_extractor(model), model.device, model.own_extractor())
         self.regions: RegionSource = WithGraphs(regions, graphs) if graphs else regions
         self.graph_origin = graphs.origin if graphs else None
 

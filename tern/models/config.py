@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tern.errors import TernError, check_at_least, check_choice, check_share
-from tern.models.scoring import POOLINGS
+
+POOLINGS = ("cls", "MrSw", "MwSr", "Symm", "MrAVGw")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """conf/model/towers.yaml explains each field and holds its published value."""
+    """conf/model/towers/separate.yaml explains each field and holds its published value."""
 
     pooling: str
     share_final: bool
@@ -46,13 +47,18 @@ class ModelConfig:
             check_at_least("model.text_layers", self.text_layers, 1)
         if self.distill and not self.aligns:
             raise TernError("model.distill teaches TERAN's single vector; TERN's is trained already. Set it to false.")
-        if (self.distill or not self.aligns) and not (self.reasoning_layers or self.final_layers):
+        if self.trains_vector and not (self.reasoning_layers or self.final_layers):
             raise TernError("I-CLS never sees the image without a layer. Set model.final_layers to 1 or more.")
 
     @property
     def aligns(self) -> bool:
         """True for TERAN, which scores words against regions; False for TERN, which scores single vectors."""
         return self.pooling != "cls"
+
+    @property
+    def trains_vector(self) -> bool:
+        """Whether the output at position 0 is worth searching by."""
+        return self.distill or not self.aligns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,4 +70,38 @@ class PretrainedConfig:
 
     pooling: ClassVar[str] = "cls"
     aligns: ClassVar[bool] = False
+    trains_vector: ClassVar[bool] = True
     distill: ClassVar[bool] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadSettings:
+    """conf/model/towers/pretrained.yaml explains each field."""
+
+    pooling: str
+    word_weight: float
+    hubness: float
+    neighbours: int
+    remembered: int
+    unfrozen_layers: int
+
+    trains_vector: ClassVar[bool] = True
+    distill: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        check_choice("model.pooling", self.pooling, ("cls", "fused"))
+        check_at_least("model.word_weight", self.word_weight, 0.0)
+        check_share("model.hubness", self.hubness)
+        check_at_least("model.neighbours", self.neighbours, 1)
+        check_at_least("model.remembered", self.remembered, self.neighbours)
+        check_at_least("model.unfrozen_layers", self.unfrozen_layers, 0)
+
+    @property
+    def aligns(self) -> bool:
+        return self.pooling != "cls"
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadsConfig(HeadSettings):
+    name: str  # of the towers: on the hub, or a folder
+    width: int  # of the single vectors

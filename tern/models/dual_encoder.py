@@ -2,20 +2,22 @@
 
 from abc import ABC, abstractmethod
 
+import numpy as np
 from torch import Tensor, device, nn
 
 from tern.data.batches import ImageBatch
 from tern.data.ragged import Ragged
-from tern.data.store import FeatureSpec
+from tern.data.store import FeatureSpec, Store
 from tern.errors import TernError
-from tern.models.config import ModelConfig, PretrainedConfig
+from tern.models.config import HeadsConfig, ModelConfig, PretrainedConfig
 from tern.models.scoring import Encoding, score_all
 from tern.models.text import TextBackbone
 from tern.models.text_tower import TextTower
+from tern.regions.extractor import Extractor
 
 
 class DualEncoder(nn.Module, ABC):
-    config: ModelConfig | PretrainedConfig
+    config: ModelConfig | PretrainedConfig | HeadsConfig
     features: FeatureSpec
     text_backbone: TextBackbone | TextTower
 
@@ -26,6 +28,17 @@ class DualEncoder(nn.Module, ABC):
     def encode_texts(self, texts: Ragged) -> Encoding:
         """Takes token ids, [tokens], or the states that a frozen backbone gave for them, [tokens, width]."""
 
+    def read_images(self, store: Store, rows: np.ndarray, keep: np.ndarray | None = None) -> ImageBatch:
+        """What `encode_images` takes for these rows of a store. `keep`, [regions], marks the regions to read."""
+        return ImageBatch.read(store, rows, keep)
+
+    def own_extractor(self) -> Extractor | None:
+        """What turns photos into this model's input, where training has changed the one that `features` names."""
+        return None
+
+    def pretrained_parameters(self) -> list[nn.Parameter]:
+        return list(self.text_backbone.parameters())
+
     @property
     def device(self) -> device:
         return next(self.parameters()).device
@@ -33,7 +46,7 @@ class DualEncoder(nn.Module, ABC):
     @property
     def image_pooling(self) -> str:
         """How one image is scored against another: in TERAN, the query's regions take the place of words."""
-        return "MrAVGw" if self.config.aligns else "cls"
+        return "cls" if self.config.pooling in ("cls", "fused") else "MrAVGw"
 
     def score(self, captions: Encoding, images: Encoding) -> Tensor:
         """[captions, images]"""

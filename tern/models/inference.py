@@ -7,7 +7,6 @@ import torch
 
 from tern.batching import batches_of
 from tern.data.arrays import release_heap, release_pages
-from tern.data.batches import ImageBatch
 from tern.data.collection import Collection
 from tern.data.ragged import Ragged
 from tern.data.store import Store
@@ -28,7 +27,7 @@ def encode_store(model: DualEncoder, store: Store, collection: Collection) -> It
 
     @torch.no_grad()
     def encode(rows: np.ndarray) -> Encoding:
-        encoding = model.encode_images(ImageBatch.read(store, rows).to(model.device)).to(_CPU)
+        encoding = model.encode_images(model.read_images(store, rows).to(model.device)).to(_CPU)
         if not encoding.vectors.isfinite().all():
             store.check_finite(rows)
         release_pages(store.features, store.boxes, store.whole)

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from tern.data.store import FeatureSpec
 from tern.errors import TernError
 from tern.files import replacing_file
 from tern.manifest import FolderFormat
-from tern.models.config import ModelConfig
+from tern.models.config import HeadSettings, ModelConfig
 from tern.models.dual_encoder import DualEncoder
+from tern.models.heads import HeadsEncoder
 from tern.models.reasoning import ReasoningEncoder
 from tern.models.text import TextBackbone
 from tern.models.zero_shot import ZeroShotEncoder
@@ -26,18 +27,18 @@ LAST_CHECKPOINT = "last.ckpt"
 CONFIG = "config.yaml"
 NOT_SAVED_YET = ".not-saved-yet"  # tells a run that died young from one whose checkpoint was tidied away
 _TEXT = "text"
+_ARCHITECTURES = {ReasoningEncoder: "reasoning", ZeroShotEncoder: "zero-shot", HeadsEncoder: "heads"}
 _CONTENTS = (WEIGHTS, LAST_CHECKPOINT, CONFIG, NOT_SAVED_YET, _TEXT, "logs", "wandb")
 RUN = FolderFormat(kind="run", version=1, made_by="`tern train` or `tern import`", contents=_CONTENTS)
 
 
 def describe_model(folder: Path, model: DualEncoder, origin: dict[str, Any]) -> None:
     """Write all of a run but its weights. `origin` says what made it."""
-    architecture = "zero-shot"
     if isinstance(model, ReasoningEncoder):
-        architecture = "reasoning"
         model.text_backbone.save_description(folder / _TEXT)
-    fields = {"model": asdict(model.config), "features": asdict(model.features), "origin": origin}
-    RUN.write(folder, {"architecture": architecture} | fields)
+    architecture = _ARCHITECTURES[type(model)]
+    parts = {"model": asdict(model.config), "features": asdict(model.features), "origin": origin}
+    RUN.write(folder, {"architecture": architecture} | parts)
 
 
 def save_weights(folder: Path, model: DualEncoder) -> None:
@@ -53,13 +54,8 @@ def load_model(path: Path, device: torch.device) -> DualEncoder:
     with RUN.opening(folder) as manifest:
         if not weights_file.is_file():
             raise TernError(f"{folder} has no {weights_file.name} yet. Train it to the end of an epoch.")
-        weights = _read_weights(weights_file)
-        if manifest["architecture"] == "zero-shot":
-            return _same_zero_shot(manifest["model"]["name"], weights, folder).to(device).eval()
-        config = ModelConfig(**manifest["model"])
-        backbone = TextBackbone(config, str(folder / _TEXT), pretrained=False)
-        model = ReasoningEncoder(config, FeatureSpec(**manifest["features"]), backbone)
-        model.load_state_dict(weights)
+        model = _untrained(folder, manifest)
+        model.load_state_dict(_read_weights(weights_file))
     return model.to(device).eval()
 
 
@@ -91,11 +87,17 @@ def _pretrained_name(path: Path) -> str | None:
     return None
 
 
-def _same_zero_shot(name: str, weights: dict[str, torch.Tensor], folder: Path) -> ZeroShotEncoder:
-    model = ZeroShotEncoder(name)
-    if not torch.equal(model.fingerprint, weights["fingerprint"]):
-        raise TernError(f"The weights of {name} have changed since {folder} was made. Index into a new folder.")
-    return model
+def _untrained(folder: Path, manifest: dict[str, Any]) -> DualEncoder:
+    settings = manifest["model"]
+    match manifest["architecture"]:
+        case "zero-shot":
+            return ZeroShotEncoder(settings["name"])
+        case "heads":
+            own = {field.name: settings[field.name] for field in fields(HeadSettings)}
+            return HeadsEncoder(settings["name"], HeadSettings(**own))
+    config = ModelConfig(**settings)
+    backbone = TextBackbone(config, str(folder / _TEXT), pretrained=False)
+    return ReasoningEncoder(config, FeatureSpec(**manifest["features"]), backbone)
 
 
 def _serialised(model: DualEncoder) -> bytes:

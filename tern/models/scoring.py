@@ -13,8 +13,6 @@ from torch import Tensor
 from tern.data.ragged import Ragged, on_device
 from tern.models.known_cosines import with_gradient
 
-POOLINGS = ("cls", "MrSw", "MwSr", "Symm", "MrAVGw")
-
 # Tokens a side in one block of cosines. A CPU's block (16 MB) is pooled while it is still in cache;
 # a GPU's (1 GB) keeps kernel launches few.
 _BLOCK_TOKENS = {"cpu": 2048}
@@ -24,7 +22,7 @@ _ALIGNMENT = 32
 
 @dataclass(frozen=True)
 class Encoding:
-    """Encoded images or captions. Every vector has unit length."""
+    """Encoded images or captions. Every vector has unit length, but for "fused" words: theirs is their weight."""
 
     vectors: Tensor  # [items, width]: the output at position 0
     tokens: Ragged | None = None  # [regions or words, width]; TERAN only
@@ -50,6 +48,8 @@ def score_all(captions: Encoding, images: Encoding, pooling: str) -> Tensor:
     with _full_precision(captions.vectors):
         if pooling == "cls":
             return captions.vectors.float() @ images.vectors.float().T
+        if pooling == "fused":
+            return score_all(captions, images, "cls") + score_all(captions, images, "MrSw")
         assert captions.tokens is not None and images.tokens is not None
         region_blocks = list(_blocks(images.tokens))
         scores = captions.vectors.new_empty(len(captions), len(images), dtype=torch.float32)

@@ -1,21 +1,30 @@
 """The text tower of a CLIP or SigLIP model, whose outputs lie in the space of its images."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from transformers import AutoModel
 
 from tern.data.ragged import Ragged, on_device
+from tern.errors import TernError
 from tern.models.fingerprint import fingerprint
 from tern.models.tokenizer import Tokenizer
 from tern.pretrained import dual_encoder_config, load_pretrained
 
 
+def unfreeze(tower: Any, layers: int, ending: list[nn.Module]) -> None:
+    """Let the last `layers` of a tower learn, and the `ending` that follows them."""
+    if layers > (depth := len(tower.encoder.layers)):
+        raise TernError(f"model.unfrozen_layers is {layers}, but a tower has {depth} layers.")
+    for module in (*tower.encoder.layers[-layers:], *ending):
+        module.requires_grad_(True)
+
+
 class TextTower(nn.Module):
-    """Frozen. `name` is a hub name or a folder."""
+    """`name` is a hub name or a folder. It never uses dropout, which these models were not trained with."""
 
-    frozen = True
-
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, unfrozen_layers: int = 0) -> None:
         super().__init__()
         self.architecture = dual_encoder_config(name)
         self.is_clip = self.architecture.model_type == "clip"
@@ -26,7 +35,10 @@ class TextTower(nn.Module):
         self.model = both.text_model
         self.projection = both.text_projection if self.is_clip else self.model.head
         self.width: int = self.projection.out_features
+        self.frozen = not unfrozen_layers
         self.requires_grad_(False).train(False)
+        if unfrozen_layers:
+            unfreeze(self.model, unfrozen_layers, [self.model.final_layer_norm, self.projection])
 
     def train(self, mode: bool = True) -> "TextTower":
         return super().train(False)

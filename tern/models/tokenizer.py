@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from itertools import chain, groupby
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -55,11 +55,19 @@ class Tokenizer:
 
     def words(self, text: str, pieces: int) -> tuple[list[str], np.ndarray]:
         """The words, as typed, that the text's first `pieces` tokens spell, and how many tokens each has."""
-        encoded = self._tokenizer(text, verbose=False, split_special_tokens=True)
-        numbers = encoded.word_ids()[self.leading : self.leading + pieces]
-        runs = [(number, len(list(run))) for number, run in groupby(numbers)]
-        words = ["" if number is None else text[slice(*encoded.word_to_chars(number))].strip() for number, _ in runs]
-        return words, np.array([length for _, length in runs])
+        read = text.lower() if self.lower_case else text
+        shown = text if len(read) == len(text) else read
+        encoded = self._tokenizer(read, verbose=False, split_special_tokens=True, return_offsets_mapping=True)
+        own = slice(self.leading, self.leading + pieces)
+        words: list[list[tuple[int, int]]] = []
+        previous = None
+        for number, (start, end) in zip(encoded.word_ids()[own], encoded["offset_mapping"][own], strict=True):
+            # Some tokenizers take a whole text for one word, and begin a piece with each space.
+            if not words or number != previous or read[start : start + 1].isspace():
+                words.append([])
+            words[-1].append((start, end))
+            previous = number
+        return [shown[word[0][0] : word[-1][1]].strip() for word in words], np.array([len(word) for word in words])
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)

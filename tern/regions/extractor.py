@@ -63,14 +63,17 @@ def photo_stamp(collection: Collection, image: CaptionedImage) -> str:
 
 
 class PhotoSource:
-    """The regions of a collection's photos, for the store."""
+    """The regions of a collection's photos, for the store. `tuned` takes the named extractor's place."""
 
-    def __init__(self, collection: Collection, extractor: str, device: torch.device) -> None:
+    def __init__(
+        self, collection: Collection, extractor: str, device: torch.device, tuned: Extractor | None = None
+    ) -> None:
         self.collection, self.extractor, self.device = collection, canonical_name(extractor), device
+        self._tuned = tuned
 
     @cached_property
     def _extract(self) -> Extractor:
-        return load_extractor(self.extractor, self.device)
+        return self._tuned or load_extractor(self.extractor, self.device)
 
     def stamp(self, image: CaptionedImage) -> str:
         return photo_stamp(self.collection, image)

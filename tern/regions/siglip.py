@@ -40,7 +40,11 @@ class WindowRegions:
     def describe(self, photos: Sequence[Image.Image], boxes: Sequence[np.ndarray]) -> list[Regions]:
         """The regions in any boxes, [boxes, 4] for each photo."""
         return [
-            Regions(self._pool(seen, torch.from_numpy(own).float()).cpu().numpy(), own, seen.whole.cpu().numpy())
+            Regions(
+                self.pool(seen.patches, seen.grid, torch.from_numpy(own).float()).cpu().numpy(),
+                own,
+                seen.whole.cpu().numpy(),
+            )
             for seen, own in zip(self._see(photos), boxes, strict=True)
         ]
 
@@ -59,12 +63,12 @@ class WindowRegions:
             )
         ]
 
-    def _pool(self, seen: _Seen, boxes: Tensor) -> Tensor:
+    def pool(self, patches: Tensor, grid: tuple[int, int], boxes: Tensor) -> Tensor:
         """[boxes, width], with one probe a box. It attends to each patch in proportion to the share in the box."""
         if not len(boxes):
-            return seen.patches[:0]
-        head, patches = self.model.head, seen.patches[None]
-        mask = coverage(boxes, *seen.grid).log().to(patches.device)
+            return patches[:0]
+        head, patches = self.model.head, patches[None]
+        mask = coverage(boxes, *grid).log().to(patches.device)
         probes = head.probe.expand(1, len(boxes), -1)
         pooled = head.attention(probes, patches, patches, attn_mask=mask, need_weights=False)[0][0]
         return pooled + head.mlp(head.layernorm(pooled))

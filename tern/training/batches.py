@@ -19,8 +19,8 @@ from tern.data.collection import Collection
 from tern.data.ragged import Ragged
 from tern.data.store import Store
 from tern.errors import TernError
+from tern.models.dual_encoder import DualEncoder
 from tern.models.text_cache import FrozenStates
-from tern.models.tokenizer import Tokenizer
 from tern.training.config import DataConfig
 from tern.training.loss import Pairs
 
@@ -54,14 +54,15 @@ class TrainingBatches:
         store: Store,
         collection: Collection,
         texts: Ragged | FrozenStates,
-        tokenizer: Tokenizer,
+        model: DualEncoder,
         config: DataConfig,
         *,
         seed: int,
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
-        self.store, self.texts, self.tokenizer, self.config = store, texts, tokenizer, config
+        self.store, self.collection, self.texts, self.config = store, collection, texts, config
+        self.tokenizer, self._read_images = model.text_backbone.tokenizer, model.read_images
         self.seed, self.rank, self.ranks = seed, rank, ranks
         self.caption_rows = store.rows(collection.images)[collection.caption_images]
         self.caption_images = collection.caption_images
@@ -74,7 +75,7 @@ class TrainingBatches:
             raise TernError(
                 f"A batch holds {self.groups_a_step} images, too few for {ranks} processes. Raise data.batch_size."
             )
-        if config.word_masking and isinstance(texts, Ragged) and tokenizer.mask_id is None:
+        if config.word_masking and isinstance(texts, Ragged) and self.tokenizer.mask_id is None:
             raise TernError("This text model has no mask or unknown token. Set data.word_masking=0.")
         self._shuffled = lru_cache(maxsize=2)(self._shuffle)
 
@@ -88,7 +89,7 @@ class TrainingBatches:
 
         pairs = Pairs(image_ids=rows, caption_counts=sizes, region_counts=kept_counts, rank=self.rank, ranks=self.ranks)
         own_images, own_captions = pairs.own_images, pairs.own_captions
-        images = ImageBatch.read(self.store, rows[own_images], kept_regions[_within(counts, own_images)])
+        images = self._read_images(self.store, rows[own_images], kept_regions[_within(counts, own_images)])
         hidden = hidden_words[_within(self.texts.lengths[captions], own_captions)]
         return Batch(images, self._hide(self.texts[captions[own_captions]], hidden), pairs)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tern.errors import TernError, check_at_least, check_choice, check_share
 from tern.evaluation.relevance import METRICS
-from tern.models.config import ModelConfig
+from tern.models.config import HeadSettings, ModelConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +114,7 @@ class TrainConfig:
     out: str
     seed: int
     data: DataConfig
-    model: ModelConfig
+    model: ModelConfig | HeadSettings
     loss: LossConfig
     optim: OptimConfig
     validation: ValidationConfig

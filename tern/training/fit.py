@@ -13,15 +13,19 @@ from pytorch_lightning.loggers import Logger, WandbLogger
 from pytorch_lightning.strategies import DDPStrategy
 
 from tern.data.collection import Collection
+from tern.data.regions import READY_FEATURES
 from tern.data.store import Store
 from tern.distributed import from_leader
 from tern.errors import TernError
 from tern.files import sole_writer
+from tern.models.config import HeadSettings, ModelConfig
 from tern.models.dual_encoder import DualEncoder
+from tern.models.heads import HeadsEncoder
 from tern.models.reasoning import ReasoningEncoder
 from tern.models.run import LAST_CHECKPOINT
 from tern.models.text import TextBackbone
 from tern.models.text_cache import FrozenStates
+from tern.pretrained import is_dual_encoder
 from tern.training.batches import TrainingBatches
 from tern.training.checkpoints import Checkpoints
 from tern.training.config import TrainConfig
@@ -50,8 +54,7 @@ def fit(config: TrainConfig) -> Outcome:
     ):
         from_leader(lambda: stack.enter_context(sole_writer(out)))
         torch.manual_seed(config.seed)
-        backbone = TextBackbone(config.model, config.model.text_model, pretrained=True)
-        model = ReasoningEncoder(config.model, store.spec, backbone).to(fabric.device)
+        model = _new_model(config.model, store).to(fabric.device)
         run_id, steps_taken = from_leader(lambda: open_run(config, model, store.collection.digest))
         module, validation = _assemble(config, store, model, fabric)
         if steps_taken >= module.total_steps:
@@ -71,6 +74,17 @@ def fit(config: TrainConfig) -> Outcome:
         return Outcome(validation.best, stopped=trainer.global_step < module.total_steps)
 
 
+def _new_model(config: ModelConfig | HeadSettings, store: Store) -> DualEncoder:
+    if isinstance(config, ModelConfig):
+        return ReasoningEncoder(config, store.spec, TextBackbone(config, config.text_model, pretrained=True))
+    if store.spec.extractor == READY_FEATURES or not is_dual_encoder(str(store.spec.extractor)):
+        raise TernError(
+            f"This experiment starts from the CLIP or SigLIP model that prepared the store, but {store.folder} holds "
+            f"{store.spec}. Prepare it with --extractor siglip2, or train with experiment=small."
+        )
+    return HeadsEncoder(str(store.spec.extractor), config)
+
+
 def _assemble(
     config: TrainConfig, store: Store, model: DualEncoder, fabric: Fabric
 ) -> tuple[RetrievalModule, Validation]:
@@ -83,7 +97,7 @@ def _assemble(
         store,
         train,
         texts,
-        backbone.tokenizer,
+        model,
         config.data,
         seed=config.seed,
         rank=fabric.global_rank,
@@ -123,7 +137,7 @@ def _trainer(
         precision = "bf16-mixed" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "32-true"
     # Lightning's requeueing saves from inside a signal handler, in the middle of a step.
     cluster = [SLURMEnvironment(auto_requeue=False)] if isinstance(_cluster(fabric), SLURMEnvironment) else []
-    ddp = DDPStrategy(gradient_as_bucket_view=True)
+    ddp = DDPStrategy(gradient_as_bucket_view=True, broadcast_buffers=False)  # no step changes a buffer
     return pl.Trainer(
         accelerator=fabric.device.type,
         devices=fabric.world_size // _nodes(fabric),

@@ -1,6 +1,7 @@
 """The Lightning module that joins a model, its batches and the loss."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,16 +44,12 @@ def batch_loss(
         return Encoding.cat([checkpoint(lambda x, _: tower(x), x, marker, use_reentrant=False) for x in chunks])
 
     images, captions = encode(model.encode_images, batch.images), encode(model.encode_texts, batch.texts)
-    return ranking_loss(
-        captions,
-        images,
-        batch.pairs,
-        pooling=model.config.pooling,
-        margin=margin,
-        hardest=hardest,
-        temperature=temperature,
-        distill=model.config.distill,
-    )
+    settings: dict[str, Any] = {"margin": margin, "hardest": hardest, "temperature": temperature}
+    loss = partial(ranking_loss, captions, images, batch.pairs, distill=model.config.distill, **settings)
+    if model.config.pooling != "fused":
+        return loss(pooling=model.config.pooling)
+    # Each part learns to rank alone. Trained on their sum, the words measured worse on validation.
+    return Hinges(*map(torch.add, loss(pooling="cls"), loss(pooling="MrSw")))
 
 
 class RetrievalModule(pl.LightningModule):

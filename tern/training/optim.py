@@ -1,6 +1,7 @@
 """The optimiser and its schedule."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -10,13 +11,11 @@ from tern.training.config import OptimConfig
 
 def make_optimizer(model: DualEncoder, config: OptimConfig) -> torch.optim.Optimizer:
     """AdamW, which is Adam at the published weight decay of 0. Fused, it passes over the weights once a step."""
-    pretrained = set(model.text_backbone.parameters())
-    groups = [{"params": [weight for weight in model.parameters() if weight not in pretrained]}]
-    optimizer = torch.optim.AdamW(groups, lr=config.lr, weight_decay=config.weight_decay, fused=True)
-    if not model.text_backbone.frozen:
-        text_lr = config.lr * config.pretrained_lr_scale
-        optimizer.add_param_group({"params": list(model.text_backbone.parameters()), "lr": text_lr})
-    return optimizer
+    pretrained, learning = set(model.pretrained_parameters()), [w for w in model.parameters() if w.requires_grad]
+    groups: list[dict[str, Any]] = [{"params": [weight for weight in learning if weight not in pretrained]}]
+    if tuned := [weight for weight in learning if weight in pretrained]:
+        groups.append({"params": tuned, "lr": config.lr * config.pretrained_lr_scale})
+    return torch.optim.AdamW(groups, lr=config.lr, weight_decay=config.weight_decay, fused=True)
 
 
 def rate_factor(config: OptimConfig, step: int, steps_an_epoch: int, epochs: int) -> float:

@@ -11,6 +11,7 @@ from tern.data.collection import Collection
 from tern.distributed import from_leader
 from tern.evaluation.metrics import evaluate
 from tern.evaluation.relevance import relevance
+from tern.models.heads import HeadsEncoder
 from tern.models.inference import score_collection
 from tern.models.run import save_weights
 from tern.training.loggers import log_retrievals
@@ -34,13 +35,23 @@ class Validation(pl.Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best = state_dict["best"]
 
+    def on_train_start(self, *_: Any) -> None:
+        """A pretrained start is a candidate, so that training never hands back something worse."""
+        if isinstance(self.module.model, HeadsEncoder) and not self.module.global_step:
+            self._validate()
+
     def on_train_batch_end(self, *_: Any) -> None:
-        module = self.module
-        if not module.at_epoch_end:
-            return
-        module.zero_grad()
-        scores = score_collection(module.model.eval(), module.batches.store, self.collection)
-        module.model.train()
+        if self.module.at_epoch_end:
+            self.module.zero_grad()
+            self._validate()
+
+    def _validate(self) -> None:
+        module, store = self.module, self.module.batches.store
+        model = module.model.eval()
+        if isinstance(model, HeadsEncoder) and module.global_step:
+            model.calibrate(store, module.batches.collection)
+        scores = score_collection(model, store, self.collection)
+        model.train()
         metrics = from_leader(lambda: self._measure(scores))
         improved = not self.best or self._merit(metrics) > self._merit(self.best)
         if improved:

@@ -4,7 +4,8 @@ import torch
 
 from tern.data.ragged import Ragged
 from tern.models import scoring
-from tern.models.scoring import POOLINGS, Encoding, score_all, score_pairs
+from tern.models.config import POOLINGS
+from tern.models.scoring import Encoding, score_all, score_pairs
 from tests.support import looped_scores, random_encoding
 
 
@@ -28,7 +29,7 @@ def test_padding_loses_to_negative_cosines():
     torch.testing.assert_close(score_all(words, regions, "MwSr"), torch.tensor([[-1.0, -2.4], [-0.6, -2.0]]))
 
 
-@pytest.mark.parametrize("pooling", POOLINGS)
+@pytest.mark.parametrize("pooling", [*POOLINGS, "fused"])
 @pytest.mark.parametrize("block", [1, 7, 2048])
 def test_any_block_size_gives_the_definition(pooling, block, monkeypatch):
     monkeypatch.setitem(scoring._BLOCK_TOKENS, "cpu", block)

@@ -49,6 +49,8 @@ def test_siglip2s_vectors_equal_transformers_own(shared):
     model = library.load("siglip2")
     torch.testing.assert_close(model.encode_texts(["A big BROWN bear.", "A bus"]).vectors, texts, atol=1e-5, rtol=0)
     torch.testing.assert_close(model.encode_images(photos).vectors, images, atol=3e-4, rtol=0)
+    tokenizer, text = model._model.text_backbone.tokenizer, "A BROWN Grizzlybear"
+    assert tokenizer.words(text, len(tokenizer([text]).values) - 1)[0] == text.split()
 
 
 def test_clips_windows_lie_in_the_square_that_it_sees(tmp_path):

@@ -1,4 +1,5 @@
-# What TERN and TERAN have in common, at the published sizes.
+# @package model
+# The papers' towers, at the published sizes.
 width: 1024  # of the space where images and texts meet
 reasoning_layers: 4  # over regions, at the features' own width
 final_layers: 2  # at the end of each tower
@@ -6,6 +7,7 @@ heads: 4
 feedforward: 2048
 dropout: 0.1
 position: mlp  # mlp: two layers over each feature and its box; add: a linear map of the box is added
+share_final: false  # both towers end in the same layers
 use_whole_image: false  # I-CLS starts from the whole image's vector, where the extractor gives one
 text_model: google-bert/bert-base-uncased  # any Hugging Face text encoder, by name or folder
 text_layers: 6  # its first so many; null for all

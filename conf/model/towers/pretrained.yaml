@@ -1,0 +1,7 @@
+# @package model
+# Heads on the two towers of the CLIP or SigLIP model that prepared the store.
+word_weight: 0.1  # TERAN only: of the words' best regions, beside the single vectors' cosine
+hubness: 0.5  # the share of an item's mean cosine with its nearest training queries that its scores lose
+neighbours: 16  # how many of them
+remembered: 8192  # training captions, and images, among which they are found
+unfrozen_layers: 0  # also train the last so many layers of each tower, from pixels; for a GPU

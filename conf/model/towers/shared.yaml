@@ -1,0 +1,5 @@
+# @package model
+defaults:
+  - separate
+
+share_final: true

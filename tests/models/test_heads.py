@@ -1,0 +1,140 @@
+"""`experiment=siglip2`, on a tiny SigLIP."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import tern as library
+from tern.data.captions import read_captions
+from tern.data.scenes import draw_scenes
+from tern.data.store import Store
+from tern.data.store_writer import write_store
+from tern.models.config import HeadSettings
+from tern.models.heads import HeadsEncoder
+from tern.models.inference import score_collection
+from tern.models.run import load_model
+from tern.models.zero_shot import ZeroShotEncoder
+from tern.regions.extractor import PhotoSource
+from tests.support import logged, weights_of
+
+CPU = torch.device("cpu")
+SMALL = ["data.batch_size=8", "model.remembered=20", "model.neighbours=2", "trainer.accelerator=cpu"]
+
+
+@pytest.fixture(scope="module")
+def scenes(siglip, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("heads")
+    draw_scenes(folder / "scenes", {"train": 12, "val": 9, "test": 5})
+    collection = read_captions(folder / "scenes")
+    write_store(collection, PhotoSource(collection, str(siglip), CPU), folder / "store")
+    return Store(folder / "store")
+
+
+@pytest.fixture
+def tune(tern, scenes, tmp_path):
+    def run(*overrides, out="run", data=scenes.folder, status=0):
+        arguments = [f"data.path={data}", "experiment=siglip2", f"out={tmp_path / out}", *SMALL, *overrides]
+        return tern("train", *arguments, status=status)
+
+    return run
+
+
+def heads(siglip, **changes):
+    settings = {
+        "pooling": "fused",
+        "word_weight": 0.1,
+        "hubness": 0.5,
+        "neighbours": 2,
+        "remembered": 100,
+        "unfrozen_layers": 0,
+    }
+    return HeadsEncoder(str(siglip), HeadSettings(**settings | changes)).eval()
+
+
+@pytest.mark.parametrize("changes", [{}, {"pooling": "cls"}, {"unfrozen_layers": 1}])
+def test_it_starts_as_the_pretrained_model(changes, siglip, scenes):
+    cosines = score_collection(ZeroShotEncoder(str(siglip)), scenes, scenes.collection)
+    scores = score_collection(heads(siglip, **changes), scenes, scenes.collection)
+    np.testing.assert_allclose(2 * scores, cosines, atol=1e-3 if "unfrozen_layers" in changes else 1e-6)
+
+
+def test_hubs_lose_half_their_mean_cosine_with_the_nearest_training_queries(siglip, scenes):
+    model, whole = heads(siglip, pooling="cls"), scenes.collection
+    cosines = score_collection(ZeroShotEncoder(str(siglip)), scenes, whole)
+    model.calibrate(scenes, whole.split("train"))
+    trains = np.array([image.split == "train" for image in whole.images])
+
+    def nearest_two(rows):  # the places that nothing fills count as cosines of zero
+        return np.sort(rows.clip(min=0), axis=1)[:, -2:].mean(1)
+
+    of_captions, of_images = nearest_two(cosines[:, trains]), nearest_two(cosines[trains[whole.caption_images]].T)
+    assert of_images.any()
+    expected = cosines - 0.5 * of_captions[:, None] - 0.5 * of_images
+    np.testing.assert_allclose(2 * score_collection(model, scenes, whole), expected, atol=1e-5)
+
+
+def test_words_add_a_tenth_of_their_mean_best_cosine(siglip, scenes):
+    model, whole = heads(siglip, hubness=0.0), scenes.collection
+    before = score_collection(model, scenes, whole)[0, 0]
+    model.calibrate(scenes, whole)
+    words = model.text_backbone(model.text_backbone.tokenizer(whole.captions[:1])).values[1:-1]
+    cosines = torch.cosine_similarity(words[:, None], torch.tensor(scenes.features[:36]).float(), dim=2)
+    added = 2 * (score_collection(model, scenes, whole)[0, 0] - before)
+    assert added == pytest.approx(0.1 * cosines.amax(1).mean().item(), abs=1e-4)
+
+
+def test_the_start_is_kept_where_training_gives_nothing_better(tune, siglip, scenes, tmp_path):
+    tune("optim.lr=0", "model.hubness=0", "model.word_weight=0", "trainer.max_epochs=1")
+    assert len(logged(tmp_path / "run", "val/rsum")) == 2
+    assert not safetensors.torch.load_file(tmp_path / "run/model.safetensors")["image_hubness.queries"].any()
+    assert weights_of(tmp_path / "run")["model.image_hubness.queries"].any()
+
+
+@pytest.mark.parametrize("overrides", [[], ["model=tern"], ["model.unfrozen_layers=1", "data.region_dropout=0.2"]])
+def test_a_run_resumes_and_is_searched_by_its_own_scores(overrides, tune, tern, scenes, tmp_path):
+    overrides = [*overrides, "optim.lr=1e-2", "optim.pretrained_lr_scale=1", "trainer.max_epochs=2"]
+    tune(*overrides)
+    tune(*overrides, "trainer.max_steps=3", out="broken")
+    tune(*overrides, out="broken")
+    weights = weights_of(tmp_path / "run")
+    torch.testing.assert_close(weights_of(tmp_path / "broken"), weights, atol=0, rtol=0)
+    assert all(weight.any() for name, weight in weights.items() if "weight" in name)
+    assert not [name for name in weights if "embeddings" in name]
+    assert any(".vision." in name for name in weights) == ("model.unfrozen_layers=1" in overrides)
+
+    last, collection = tmp_path / "run/last.ckpt", scenes.collection
+    scores = score_collection(load_model(last, CPU), scenes, collection)
+    photos = [collection.photo(image) for image in collection.images]
+    retriever = library.load(last)
+    from_photos = retriever.score(retriever.encode_texts(collection.captions), retriever.encode_images(photos))
+    np.testing.assert_allclose(from_photos, scores, atol=2e-3)
+    for name, source in (("photos", collection.photo_folder), ("store", scenes.folder)):
+        index = library.Index.build(source, tmp_path / name, model=last)
+        found = {hit.path: hit.score for hit in index.search(collection.captions[0], k=len(photos))}
+        np.testing.assert_allclose([found[photo] for photo in photos], scores[0], atol=5e-3)
+    found = [hit.score for hit in index.search(photos[0], k=5, captions=True)]
+    np.testing.assert_allclose(found, np.sort(scores[:, 0])[::-1][:5], atol=5e-3)
+    assert index.search(photos[0], k=1)[0].path == photos[0]
+
+
+def test_the_single_vector_is_exported_for_any_tool(tune, tern, scenes, tmp_path):
+    tune("model=tern", "optim.lr=1e-2")
+    run, common = tmp_path / "run/last.ckpt", [f"data.path={scenes.folder}", "relevance=[]", "save_scores=true"]
+    tern("export", scenes.folder, "--model", run, "--out", tmp_path / "vectors.npz")
+    tern("evaluate", f"embeddings={tmp_path / 'vectors.npz'}", f"out={tmp_path / 'a'}", *common)
+    tern("evaluate", f"checkpoint={run}", f"out={tmp_path / 'b'}", *common)
+    np.testing.assert_allclose(*(np.load(tmp_path / name / "scores.npy") for name in "ab"), atol=1e-5)
+    assert json.loads((tmp_path / "run/run.json").read_text())["architecture"] == "heads"
+
+
+def test_what_it_cannot_start_from_is_refused(tune, store, scenes, tmp_path):
+    assert "--extractor siglip2" in tune(data=store.folder, status=1).err
+    assert "a tower has 1 layers" in tune("model.unfrozen_layers=2", status=1).err
+    moved = shutil.copytree(scenes.folder, tmp_path / "moved")
+    manifest = json.loads((moved / "store.json").read_text()) | {"photo_folder": None}
+    (moved / "store.json").write_text(json.dumps(manifest))
+    assert "read each photo" in tune("model.unfrozen_layers=1", data=moved, status=1).err
