@@ -3,8 +3,8 @@
 Usage: python benchmarks/graph_speed.py STORE
 
 STORE is made by `tern prepare --graphs`; the candidates are each query's nearest images by SigLIP's cosine. tern's
-time runs from the stored graphs to the scores. pygmtools is handed finished affinity matrices, and is not asked
-about pairs that share no class.
+time runs from the stored graphs to the scores. pygmtools, on its default NumPy backend, is handed finished affinity
+matrices, and is not asked about pairs that share no class.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from tern.graphs.matching import Problem
 from tern.graphs.settings import GraphSettings
 from tern.graphs.walk import affinity_matrix
 
-QUERIES = 20
+QUERIES = 5
 
 
 def dense_matrices(problem: Problem, counts: np.ndarray) -> dict[int, tuple[np.ndarray, int, int]]:
