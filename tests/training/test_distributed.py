@@ -95,7 +95,7 @@ def test_the_other_commands_write_the_same_on_two_ranks(two_nodes, data, tern, t
     for command in using_commands(two_nodes / "runs", data, tmp_path):
         tern(*command)
     files = [path.relative_to(tmp_path) for path in tmp_path.rglob("*") if path.suffix in (".npy", ".npz")]
-    assert len(files) == 25
+    assert len(files) == 27
     for file in files:
         alone, shared = (np.load(folder / file) for folder in (tmp_path, two_nodes))
         for key in ("images", "captions") if file.suffix == ".npz" else (...,):
