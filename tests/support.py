@@ -65,6 +65,25 @@ def save_dual_encoder(folder, family="siglip"):
     return folder
 
 
+def save_detector(folder):
+    """A tiny DETR that is sure of five objects in any photo."""
+    import transformers
+
+    backbone = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4] * 4, depths=[1] * 4, layer_type="basic")
+    sizes = {f"{side}_{size}": n for side in ("encoder", "decoder") for size, n in (("layers", 1), ("ffn_dim", 8))}
+    labels = dict(enumerate(["dog", "cat", "person"]))
+    config = transformers.DetrConfig(backbone_config=backbone, d_model=16, num_queries=5, id2label=labels, **sizes)
+    config.init_std = 0.4
+    torch.manual_seed(0)
+    model = transformers.DetrForObjectDetection(config)
+    with torch.no_grad():
+        model.class_labels_classifier.weight.mul_(1000)
+        model.class_labels_classifier.bias[-1] = -1e6  # "no object"
+    model.save_pretrained(folder)
+    transformers.DetrImageProcessor().save_pretrained(folder)
+    return folder
+
+
 def save_text_model(folder):
     from transformers import BertConfig, BertModel
 
