@@ -3,10 +3,14 @@
 transformers is imported on first use: it takes seconds, which ready features should not pay.
 """
 
+import logging
+import sys
 from pathlib import Path
 from typing import Any
 
 from tern.errors import TernError
+
+log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "siglip2"
 ALIASES = {"siglip2": "google/siglip2-base-patch16-224", "detr": "facebook/detr-resnet-50"}
@@ -28,6 +32,7 @@ def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
+    _show_download(name)
     try:
         return auto_class.from_pretrained(name, **options)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
@@ -37,6 +42,17 @@ def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
         ) from error
     finally:
         transformers_logging.set_verbosity(verbosity)
+
+
+def _show_download(name: str) -> None:
+    """A first use can take minutes, which should not look like a hang."""
+    from huggingface_hub import constants, utils
+
+    cached = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    if not Path(name).exists() and not cached.exists():
+        log.info("Fetching %s from the Hugging Face hub, for this and later commands.", name)
+    if sys.stderr.isatty() and not constants.HF_HUB_DISABLE_PROGRESS_BARS:
+        utils.enable_progress_bars()
 
 
 def pretrained_config(name: str) -> Any:

@@ -16,9 +16,9 @@ _YOUR_TURN = """
 Now with your own photos, and a CSV file with the columns `image` and `caption`:
 
   tern prepare captions.csv --images photos --out store
-  tern train data.path=store experiment=small out=run
-  tern index photos --model run --out index
-  tern search index "a dog on a beach"
+  tern train data.path=store experiment=siglip2 out=run
+  tern index store --model run --out trained-index
+  tern search trained-index "a dog on a beach"
 """
 
 

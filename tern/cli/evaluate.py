@@ -150,7 +150,10 @@ def _of_run(settings: _Settings, whole: Collection, collection: Collection) -> _
 
     run, store, hardware = Path(settings.checkpoint or ""), Store(Path(settings.data.path)), settings.trainer
     if not whole.has_splits and was_trained_on(run, whole):
-        log.warning("This data has no splits and the model was trained on it, so these figures flatter it.")
+        log.warning(
+            "This data has no splits and the model was trained on it, so these figures flatter it. "
+            "For fair ones, give the captions a `split` column of train, val and test."
+        )
     score = score_images if settings.protocol == "i2i" else score_collection
     with on_devices(hardware.devices, hardware.accelerator, hardware.num_nodes) as device:
         model, relevances, validation = load_model(run, device), {}, None

@@ -31,3 +31,5 @@ def export_embeddings(store_folder: Path, run: Path, out: Path, split: str, devi
             "TERAN ranks by regions and words, not by these single vectors, which its loss does not train. "
             "Evaluate it with checkpoint=RUN, and index its store."
         )
+    elif model.config.aligns:
+        log.warning("These single vectors are the model's shortlist; checkpoint=RUN and its store rank by regions too.")

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tern.batching import batches_of
 from tern.data.graphs import had_graphs
 from tern.data.store import STORE, Store, record_folder
 from tern.distributed import failing_together, from_leader
@@ -30,6 +31,7 @@ from tern.index.sources import Source, for_search, open_source
 from tern.index.tuning import tune
 from tern.manifest import FolderFormat
 from tern.models.dual_encoder import DualEncoder
+from tern.models.inference import text_inputs
 from tern.models.run import describe_model, load_model, model_identity, save_weights, weights_hash
 from tern.pretrained import DEFAULT_MODEL
 
@@ -176,8 +178,10 @@ class _Draft:
             vectors = galleries[other].vectors
             rows = np.random.default_rng(0).choice(len(vectors), min(len(vectors), _TUNING_QUERIES), replace=False)
             return other, vectors[rows].astype(np.float32)
-        ids = self.model.text_backbone.tokenizer(stock_sentences(_TUNING_QUERIES)).to(self.model.device)
-        return "stock sentences", for_search(self.model.encode_texts(ids), self.model).vectors.numpy()
+        model = self.model
+        texts = text_inputs(model, model.text_backbone.tokenizer(stock_sentences(_TUNING_QUERIES)))
+        parts = (model.encode_texts(texts[rows].to(model.device)) for rows in batches_of(np.arange(len(texts)), 100))
+        return "stock sentences", torch.cat([for_search(part, model).vectors for part in parts]).numpy()
 
     def _write_shortlist(
         self, folder: Path, vectors: np.ndarray, queries: Callable[[], tuple[str, np.ndarray]], options: IndexOptions

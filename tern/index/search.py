@@ -18,7 +18,7 @@ from tern.index.shortlist import Shortlist
 from tern.index.sources import for_search
 from tern.models.dual_encoder import DualEncoder
 from tern.models.run import load_model
-from tern.models.scoring import Encoding, score_all
+from tern.models.scoring import Encoding
 from tern.retriever import Retriever
 
 Query = str | Path | Image.Image
@@ -90,14 +90,14 @@ class Searcher:
         if not np.isfinite(vectors).all():
             raise TernError("The query's vector is not finite. The model's weights may be damaged.")
         side = "captions" if captions else "images"
-        pooling = self.model.config.pooling if by_text or captions else self.model.image_pooling
+        score = self.model.score if by_text or captions else self.model.score_images
         # In step with k, so that the last results are as reliable as the tenth is.
         length = max(k, shortlist_length(self.model) * max(k, 10) // 10)
         for place, rows in enumerate(self.shortlists[side].nearest(vectors, length)):
             scores = np.zeros(0)
             if len(rows):
                 pair = queries[place : place + 1], self.galleries[side].encoding(rows)
-                scores = score_all(*(pair[::-1] if captions else pair), pooling).flatten().numpy()
+                scores = score(*(pair[::-1] if captions else pair)).flatten().numpy()
             best = np.lexsort((rows, -scores))[:k]
             yield rows[best], scores[best]
 

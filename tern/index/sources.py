@@ -119,7 +119,10 @@ class _EmbeddingsSource:
             )
         for kind in ("image", "caption"):
             if (kind == "image" or file.holds(kind)) and (width := file.shape(kind)[1]) != model.config.width:
-                raise TernError(f"{file.path} has vectors of width {width}, but the model's have {model.config.width}.")
+                raise TernError(
+                    f"{file.path} has vectors of width {width}, but the model's have {model.config.width}. "
+                    "Give the model that made them with --model."
+                )
         if file.model_hash not in (None, model_hash):
             raise TernError(
                 f"{file.path} was exported by the model {file.model_hash:.12}, not by this one, {model_hash:.12}."

@@ -43,14 +43,13 @@ class DualEncoder(nn.Module, ABC):
     def device(self) -> device:
         return next(self.parameters()).device
 
-    @property
-    def image_pooling(self) -> str:
-        """How one image is scored against another: in TERAN, the query's regions take the place of words."""
-        return "cls" if self.config.pooling in ("cls", "fused") else "MrAVGw"
-
     def score(self, captions: Encoding, images: Encoding) -> Tensor:
         """[captions, images]"""
         return score_all(captions, images, self.config.pooling)
+
+    def score_images(self, queries: Encoding, images: Encoding) -> Tensor:
+        """[queries, images], on a cosine's scale. In TERAN, the query's regions take the place of words."""
+        return score_all(queries, images, "MrAVGw" if self.config.aligns else "cls")
 
     def check_accepts(self, offered: FeatureSpec, origin: object) -> None:
         """Refuse features other than those that the model was trained on."""

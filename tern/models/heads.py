@@ -16,7 +16,7 @@ from tern.data.store import Store
 from tern.models.config import HeadsConfig, HeadSettings
 from tern.models.hubness import EXTRA_WIDTH, SCALE, Hubness, with_penalty
 from tern.models.inference import encode_captions, encode_store
-from tern.models.scoring import Encoding
+from tern.models.scoring import Encoding, score_all
 from tern.models.vision_tower import VisionTower
 from tern.models.zero_shot import ZeroShotEncoder
 from tern.regions.extractor import Extractor
@@ -102,6 +102,11 @@ class HeadsEncoder(ZeroShotEncoder):
         tokenizer = self.text_backbone.tokenizer
         words = self.alignment.words(states.trim(tokenizer.leading, tokenizer.trailing)) if self.alignment else None
         return Encoding(vectors, words)
+
+    def score_images(self, queries: Encoding, images: Encoding) -> Tensor:
+        """The single vectors' cosine, without the penalties, which are meant for texts."""
+        left, right = (Encoding(side.vectors[:, :-EXTRA_WIDTH]) for side in (queries, images))
+        return score_all(left, right, "cls") / SCALE
 
     def calibrate(self, store: Store, training: Collection) -> None:
         """After some training: let the words count, and remember the training data as the heads now encode it."""

@@ -12,7 +12,7 @@ from tern.data.ragged import Ragged
 from tern.data.store import Store
 from tern.distributed import sharded_map
 from tern.models.dual_encoder import DualEncoder
-from tern.models.scoring import Encoding, score_all
+from tern.models.scoring import Encoding
 from tern.models.text_cache import FrozenStates
 from tern.progress import progress
 
@@ -93,7 +93,7 @@ def score_images(model: DualEncoder, store: Store, collection: Collection) -> np
     """[query images, images]"""
     images = _join(encode_store(model, store, collection), store.counts[store.rows(collection.images)]).to(model.device)
     blocks = sharded_map(
-        lambda queries: score_all(queries, images, model.image_pooling).cpu().numpy(), batches_of(images, _IMAGE_BATCH)
+        lambda queries: model.score_images(queries, images).cpu().numpy(), batches_of(images, _IMAGE_BATCH)
     )
     return np.concatenate(list(blocks))
 

@@ -30,11 +30,13 @@ class VisionTower(nn.Module):
         return super().train(False)
 
     def with_pixels(self, images: ImageBatch, store: Store, rows: np.ndarray) -> ImageBatch:
-        photos = [read_photo(store.collection, store.collection.images[row]) for row in rows]
-        for photo in photos:
+        pixels = []
+        for row in rows:  # one at a time: a batch of full-size photos would take gigabytes
+            photo = read_photo(store.collection, store.collection.images[row])
             if isinstance(photo, Unreadable):
                 raise TernError(f"Unfrozen layers read each photo. {photo.reason} Prepare the store again.")
-        return replace(images, pixels=self.extractor.processor(images=photos, return_tensors="pt").pixel_values)
+            pixels.append(self.extractor.processor(images=photo, return_tensors="pt").pixel_values)
+        return replace(images, pixels=torch.cat(pixels))
 
     def forward(self, images: ImageBatch) -> ImageBatch:
         """With the features of the same boxes as this tower now sees them."""

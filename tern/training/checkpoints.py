@@ -37,22 +37,27 @@ class RenamedCheckpoints(TorchCheckpointIO):
             raise self.failure
 
 
-class Checkpoints(pl.Callback):
-    def __init__(self, module: RetrievalModule, monitor: Monitor) -> None:
-        self.module, self.monitor = module, monitor
-        self.writer = RenamedCheckpoints()
-        self.signalled = False  # on this rank
-        self.stopped = False  # by agreement of all ranks
+class Sigterm(pl.Callback):
+    """Notes the signal for the end of the step. It goes before the other callbacks, whose start can take minutes."""
+
+    received = False  # on this rank
 
     def on_train_start(self, *_: Any) -> None:
         # Lightning's handler starts a collective in the middle of whatever the rank is doing, which can hang.
         # It puts back the earlier handler when training ends.
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "signalled", True))
+            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "received", True))
+
+
+class Checkpoints(pl.Callback):
+    def __init__(self, module: RetrievalModule, monitor: Monitor) -> None:
+        self.module, self.monitor = module, monitor
+        self.writer, self.sigterm = RenamedCheckpoints(), Sigterm()
+        self.stopped = False  # by agreement of all ranks
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         module = self.module
-        self.stopped = trainer.strategy.reduce_boolean_decision(self.signalled, all=False)
+        self.stopped = trainer.strategy.reduce_boolean_decision(self.sigterm.received, all=False)
         is_due = module.at_epoch_end or module.global_step % module.config.trainer.checkpoint_every_n_steps == 0
         if is_due or self.stopped:
             self.monitor.flush()

@@ -17,6 +17,7 @@ from tern.data.regions import READY_FEATURES
 from tern.data.store import Store
 from tern.distributed import from_leader
 from tern.errors import TernError
+from tern.evaluation.metrics import RECALL_DEPTHS
 from tern.files import sole_writer
 from tern.models.config import HeadSettings, ModelConfig
 from tern.models.dual_encoder import DualEncoder
@@ -43,6 +44,7 @@ log = logging.getLogger(__name__)
 class Outcome:
     best: dict[str, float]  # the validation metrics of the weights that were kept; empty if nothing was left to do
     stopped: bool = False  # by SIGTERM, before the last step
+    kept_start: bool = False  # no epoch beat the pretrained model
 
 
 def fit(config: TrainConfig) -> Outcome:
@@ -71,7 +73,7 @@ def fit(config: TrainConfig) -> Outcome:
         checkpoints = Checkpoints(module, monitor)
         trainer = _trainer(module, fabric, logger, [monitor, validation], checkpoints)
         trainer.fit(module, ckpt_path=out / LAST_CHECKPOINT if steps_taken else None, weights_only=True)
-        return Outcome(validation.best, stopped=trainer.global_step < module.total_steps)
+        return Outcome(validation.best, trainer.global_step < module.total_steps, validation.best_step == 0)
 
 
 def _new_model(config: ModelConfig | HeadSettings, store: Store) -> DualEncoder:
@@ -107,6 +109,14 @@ def _assemble(
         "Training on %d images and %d captions, in %d steps an epoch; validating on %d images.",
         *(len(train), len(texts), batches.steps_an_epoch, len(val)),
     )
+    if (steps := batches.steps_an_epoch * config.trainer.max_epochs) < 2 * config.optim.warmup_steps:
+        log.warning(
+            "A run of %d steps will learn little, as its rate warms up over %d. "
+            "For so little data, lower data.batch_size or raise trainer.max_epochs.",
+            *(steps, config.optim.warmup_steps),
+        )
+    if len(val) <= max(RECALL_DEPTHS):
+        log.warning("Among %d validation images even a random model scores high, so rsum says little.", len(val))
     module = RetrievalModule(model, batches, config)
     return module, Validation(module, val)
 
@@ -147,7 +157,7 @@ def _trainer(
         max_epochs=-1,
         max_steps=module.total_steps,
         logger=logger,
-        callbacks=[*callbacks, checkpoints],
+        callbacks=[checkpoints.sigterm, *callbacks, checkpoints],
         plugins=[checkpoints.writer, *cluster],
         use_distributed_sampler=False,
         enable_checkpointing=False,

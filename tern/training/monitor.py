@@ -91,7 +91,8 @@ class Monitor(pl.Callback):
 
     def _watch_for_collapse(self, loss: float) -> None:
         self.recent_losses.append(loss)
-        stuck_at = 2 * self.module.config.loss.margin
+        config = self.module.config
+        stuck_at = 2 * config.loss.margin * (2 if config.model.pooling == "fused" else 1)  # it has two losses
         stuck = sum(abs(recent - stuck_at) < _COLLAPSE_TOLERANCE * stuck_at for recent in self.recent_losses)
         if stuck == _COLLAPSE_STEPS and not self.has_warned:
             self.has_warned = True

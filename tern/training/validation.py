@@ -26,14 +26,15 @@ class Validation(pl.Callback):
     def __init__(self, module: RetrievalModule, collection: Collection) -> None:
         self.module, self.collection = module, collection
         self.best: dict[str, float] = {}
+        self.best_step: int | None = None
         self.relevances: dict[str, np.ndarray] = {}
         from_leader(self._load_relevances)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best}
+        return {"best": self.best, "best_step": self.best_step}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best = state_dict["best"]
+        self.best, self.best_step = state_dict["best"], state_dict["best_step"]
 
     def on_train_start(self, *_: Any) -> None:
         """A pretrained start is a candidate, so that training never hands back something worse."""
@@ -55,7 +56,7 @@ class Validation(pl.Callback):
         metrics = from_leader(lambda: self._measure(scores))
         improved = not self.best or self._merit(metrics) > self._merit(self.best)
         if improved:
-            self.best = metrics
+            self.best, self.best_step = metrics, module.global_step
             from_leader(lambda: save_weights(Path(module.config.out), module.model))
         shown = "  ".join(f"{key} {metrics[key]:.1f}" for key in ("t2i/r1", "i2t/r1", "rsum"))
         epoch = module.global_step / module.batches.steps_an_epoch

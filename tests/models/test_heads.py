@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -15,11 +16,11 @@ from tern.data.store import Store
 from tern.data.store_writer import write_store
 from tern.models.config import HeadSettings
 from tern.models.heads import HeadsEncoder
-from tern.models.inference import score_collection
+from tern.models.inference import score_collection, score_images
 from tern.models.run import load_model
 from tern.models.zero_shot import ZeroShotEncoder
 from tern.regions.extractor import PhotoSource
-from tests.support import logged, weights_of
+from tests.support import assert_same_first_step, finish, logged, start, weights_of
 
 CPU = torch.device("cpu")
 SMALL = ["data.batch_size=8", "model.remembered=20", "model.neighbours=2", "trainer.accelerator=cpu"]
@@ -87,8 +88,37 @@ def test_words_add_a_tenth_of_their_mean_best_cosine(siglip, scenes):
     assert added == pytest.approx(0.1 * cosines.amax(1).mean().item(), abs=1e-4)
 
 
+def test_two_images_score_their_cosine(siglip, scenes):
+    model = heads(siglip)
+    model.calibrate(scenes, scenes.collection)
+    vectors = torch.tensor(scenes.whole).float()
+    cosines = torch.cosine_similarity(vectors[:, None], vectors, dim=2)
+    np.testing.assert_allclose(score_images(model, scenes, scenes.collection), cosines, atol=1e-5)
+
+
+def test_sigterm_while_the_start_is_validated_leaves_a_checkpoint(tune, monkeypatch, tmp_path):
+    def signalled(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        return score_collection(*arguments)
+
+    monkeypatch.setattr("tern.training.validation.score_collection", signalled)
+    tune(status=128 + signal.SIGTERM)
+    assert torch.load(tmp_path / "run/last.ckpt", weights_only=True)["global_step"] == 1
+
+
+def test_two_ranks_take_the_step_of_one(tune, scenes, tmp_path):
+    settings = ["trainer.max_steps=1", "optim.clip=null"]
+    tune(*settings, out="one")
+    arguments = [f"data.path={scenes.folder}", "experiment=siglip2", f"out={tmp_path / 'two'}", *SMALL, *settings]
+    finish(start("train.py", *arguments, "trainer.devices=2"))
+    assert_same_first_step(tmp_path / "two", tmp_path / "one", tolerance=1e-3)
+
+
 def test_the_start_is_kept_where_training_gives_nothing_better(tune, siglip, scenes, tmp_path):
-    tune("optim.lr=0", "model.hubness=0", "model.word_weight=0", "trainer.max_epochs=1")
+    err = tune("optim.lr=0", "model.hubness=0", "model.word_weight=0", "trainer.max_epochs=1").err
+    assert "No epoch beat the pretrained model" in err
+    assert "A run of 7 steps will learn little" in err
+    assert "Among 9 validation images" in err
     assert len(logged(tmp_path / "run", "val/rsum")) == 2
     assert not safetensors.torch.load_file(tmp_path / "run/model.safetensors")["image_hubness.queries"].any()
     assert weights_of(tmp_path / "run")["model.image_hubness.queries"].any()

@@ -13,7 +13,7 @@ from tern.data.captions.scan import CAPS_SUFFIX, read_scan, without_test_subset
 from tern.data.captions.sidecars import find_sidecars, read_sidecars
 from tern.data.captions.splits import split_in_name
 from tern.data.captions.tables import find_header, read_table
-from tern.data.captions.text import peek, read_text
+from tern.data.captions.text import peek, read_text, refuse_workbook
 from tern.data.collection import SPLITS
 from tern.errors import TernError, abridge
 
@@ -42,6 +42,8 @@ def read_source(source: Path, builder: CollectionBuilder) -> Path:
     if not files:
         sidecars = find_sidecars(source)
         if not any(sidecars.values()):
+            for file in sorted(source.glob("[!.~]*")):
+                refuse_workbook(file)
             raise TernError(f"Found no captions in {source}. {LAYOUTS}")
         read_sidecars(sidecars, builder)
         return source

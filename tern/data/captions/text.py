@@ -23,10 +23,17 @@ _BYTE_ORDER_MARKS = {  # UTF-32's begin like UTF-16's, so they come first
 }
 _WIDE_ENCODINGS = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 _WESTERN = "cp1252"
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+
+
+def refuse_workbook(file: Path) -> None:
+    if file.suffix.lower() in _WORKBOOK_SUFFIXES:
+        raise TernError(f'{file} is a workbook. Save its sheet as "CSV UTF-8", and give that file.')
 
 
 def read_text(file: Path) -> str:
     """The file's text, without byte order marks and with every line ending as a line feed."""
+    refuse_workbook(file)
     try:
         if file.stat().st_size > MAX_FILE_BYTES:
             raise TernError(f"{file} is larger than 2 GiB, the most for a text file. Is it the right file?")

@@ -170,6 +170,7 @@ def test_scan_testall_replaces_test(lay_out):
         ({"test_caps.txt": lines("a", *[""] * 5, *"bcde")}, "line 2: blank lines could be"),
         ({"a.csv": "image,text\n1,A", "b.json": coco((1, 1))}, "several caption files: a.csv, b.json"),
         ({"train.csv": "image,text\n1,A", "test.csv": "image,text\n1,A"}, "1 is in both train and test"),
+        ({"captions.XLSX": "PK", "a.jpg": ""}, "captions.XLSX is a workbook.*CSV UTF-8"),
         ({"notes.txt": "Nothing", "a.jpg": ""}, "(?s)Found no captions.*Karpathy.*a .txt beside each"),
         ({"captions.json": '{"images": [{"id": 1'}, "line 1, column 21: not valid JSON"),
         ({"captions.json": {"images": [3], "annotations": []}}, r"images\[0\] is not a JSON object"),
