@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - small_teran
+  - teran_plus_teran

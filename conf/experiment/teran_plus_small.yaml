@@ -1,0 +1,4 @@
+# @package _global_
+# teran_plus for two CPU cores. `small` has its other gains already.
+defaults:
+  - small
