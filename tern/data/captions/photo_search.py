@@ -1,5 +1,6 @@
 """Finds the folder that holds a collection's photos, and each photo in it."""
 
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from tern.data.captions.names import match_names
 from tern.data.captions.records import is_photo_name
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.photos import find_photos
+
+log = logging.getLogger(__name__)
 
 _SAMPLE = 50
 _PHOTO_FOLDER = re.compile(r"image|img|photo|picture|flicke?r8k_dataset|(train|val)20\d\d", re.IGNORECASE)
@@ -29,12 +32,26 @@ def attach_photos(images: tuple[CaptionedImage, ...], home: Path, given: Path | 
     # Names may lack a suffix or a folder, have a folder too many, or spell their accents another way.
     wanted = {image.id: image.file or image.id for image in images}
     searched = [best] if given or present else [place for place in places if _is_photo_folder(place, home)]
-    matches = {place: match_names([wanted], find_photos(place)) for place in searched}
+    offered = {place: find_photos(place) for place in searched}
+    matches = {place: match_names([wanted], offered[place]) for place in searched}
     folder = max(matches, key=lambda place: len(matches[place]), default=best)
     if not (files := matches.get(folder)):
         return Collection(images=images, photo_folder=best if given or present else None)
+    _point_out_look_alikes(wanted, offered[folder], files)
     located = tuple(replace(image, file=files.get(image.id, image.file)) for image in images)
     return Collection(images=located, photo_folder=folder)
+
+
+def _point_out_look_alikes(wanted: dict[str, str], offered: list[str], files: dict[str, str]) -> None:
+    """They are not taken, as one may be a mask or a thumbnail. Often, though, a name only lacks its folder."""
+    missing = {image_id: name for image_id, name in wanted.items() if image_id not in files}
+    if alike := match_names([missing], set(offered) - set(files.values())):
+        image_id, name = next(iter(alike.items()))
+        log.warning(
+            "Missing photos may be there under another path, %d in all: is %s perhaps %s? "
+            "If so, write those paths in the captions.",
+            *(len(alike), wanted[image_id], name),
+        )
 
 
 def _usual_places(home: Path) -> list[Path]:

@@ -247,6 +247,13 @@ def test_photos_are_matched_by_name(lay_out, names, photos, expected):
     )
 
 
+def test_a_look_alike_is_pointed_out(lay_out, caplog):
+    table = lines("image,caption", *(f"{name}.jpg,A" for name in ("a", "b", "c", "d", "gone")))
+    photos = dict.fromkeys(["images/a.jpg", "images/b.jpg", "images/c.jpg", "images/June/d.jpg"], "")
+    assert read_captions(lay_out({"captions.csv": table} | photos)).images[3].file == "d.jpg"
+    assert "may be there under another path, 1 in all: is d.jpg perhaps June/d.jpg?" in caplog.text
+
+
 def test_photo_folder_given_wins_and_usual_name_comes_next(lay_out):
     photos = dict.fromkeys(["alpha/a.jpg", "alpha/b.jpg", "images/a.jpg"], "")
     folder = lay_out({"captions.csv": "image,caption\na.jpg,A\nb.jpg,B"} | photos)
