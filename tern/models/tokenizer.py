@@ -70,7 +70,10 @@ class Tokenizer:
         return [shown[word[0][0] : word[-1][1]].strip() for word in words], np.array([len(word) for word in words])
 
     def save(self, folder: Path) -> None:
-        self._tokenizer.save_pretrained(folder)
+        try:
+            self._tokenizer.save_pretrained(folder)
+        except Exception as error:  # `tokenizers` reports a full disk as a bare Exception
+            raise OSError(f"Cannot write the tokenizer to {folder}: {error}") from error
 
     def _truncate(self, ids: list[int]) -> list[int]:
         return ids[: self.max_tokens - self.trailing] + ids[len(ids) - self.trailing :]
