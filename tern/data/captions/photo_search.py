@@ -45,7 +45,7 @@ def attach_photos(images: tuple[CaptionedImage, ...], home: Path, given: Path | 
 def _point_out_look_alikes(wanted: dict[str, str], offered: list[str], files: dict[str, str]) -> None:
     """They are not taken, as one may be a mask or a thumbnail. Often, though, a name only lacks its folder."""
     missing = {image_id: name for image_id, name in wanted.items() if image_id not in files}
-    if alike := match_names([missing], set(offered) - set(files.values())):
+    if missing and (alike := match_names([missing], set(offered) - set(files.values()))):
         image_id, name = next(iter(alike.items()))
         log.warning(
             "Missing photos may be there under another path, %d in all: is %s perhaps %s? "
