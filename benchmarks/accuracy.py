@@ -22,7 +22,7 @@ from tern.evaluation.metrics import checked_folds, intervals, mean_metrics
 from tern.evaluation.relevance import METRICS, relevance
 from tern.index.sources import for_search
 from tern.models.inference import encode_captions, encode_store, score_collection
-from tern.models.run import load_model
+from tern.models.saving import load_model
 
 # Each model's runs, by name, with their arguments to `tern train`.
 MODELS: dict[str, dict[str, list[str]]] = {

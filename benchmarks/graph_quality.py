@@ -22,12 +22,12 @@ from tern.evaluation.judgements import read_pairs
 from tern.evaluation.metrics import evaluate
 from tern.evaluation.relevance import METRICS, relevance
 from tern.graphs.blend import IMAGE_WEIGHT, text_unit
-from tern.graphs.gallery import GraphGallery
+from tern.rerank.reranker import Reranker
 from tern.graphs.reranking import IMAGE_WEIGHTS, TEXT_WEIGHTS, Reranking, graph_scores, rerank_texts
-from tern.graphs.settings import ABLATIONS, GraphSettings
+from tern.rerank.settings import ABLATIONS, GraphSettings
 from tern.models.dual_encoder import DualEncoder
 from tern.models.inference import score_collection, score_images
-from tern.models.run import load_model
+from tern.models.saving import load_model
 
 FOLDS, TOP_HITS, CAPTIONS_EACH = 5, 3, 2
 
@@ -47,7 +47,7 @@ def images(store: Store, model: DualEncoder, ratings: Path, true: Path | None) -
     collection = store.collection
     rouge, rated = image_relevance(relevance("rouge_l", collection).matrix, collection), read_pairs(ratings, collection)
     task = ImageTask(relevances={"rouge_l": rouge}, judgements=None, ratings=rated, depth=25, gain="exponential")
-    cosines, gallery = score_images(model, store, collection), GraphGallery(store.graphs)
+    cosines, gallery = score_images(model, store, collection), Reranker(store.graphs)
 
     def cells(scores: np.ndarray, pair_scores: np.ndarray | None = None) -> list[str]:
         ndcg, spearman = task.measures(scores, pair_scores).values()
@@ -81,7 +81,7 @@ def images(store: Store, model: DualEncoder, ratings: Path, true: Path | None) -
     ]
     print_table(["ranking", "Spearman", "nDCG@25"], rows)
     variants = {f"without {part}": (gallery, GraphSettings(without=[part])) for part in ABLATIONS}
-    variants |= {"true boxes": (GraphGallery(Store(true).graphs), GraphSettings())} if true else {}
+    variants |= {"true boxes": (Reranker(Store(true).graphs), GraphSettings())} if true else {}
     rows = [[name, *cells(own := graph_scores(*variant)), *blended(own)] for name, variant in variants.items()]
     print_table(["graph", "alone: Spearman", "nDCG@25", "blended: Spearman", "nDCG@25"], rows)
 
@@ -96,7 +96,7 @@ def by_top_hits(captioned: Reranking, graphs: np.ndarray) -> Reranking:
 
 
 def texts(store: Store, model: DualEncoder) -> None:
-    collection, gallery = store.collection.first_captions(CAPTIONS_EACH), GraphGallery(store.graphs)
+    collection, gallery = store.collection.first_captions(CAPTIONS_EACH), Reranker(store.graphs)
     scores, owners = score_collection(model, store, collection), collection.caption_images
     relevances = {name: relevance(name, collection).matrix for name in METRICS}
     keys = ["r1", "r5", "r10", *(f"ndcg_{name}" for name in METRICS)]

@@ -16,10 +16,10 @@ from measure import latencies, print_table
 
 from tern.data.store import Store
 from tern.graphs.blend import RERANKED
-from tern.graphs.gallery import GraphGallery
-from tern.graphs.matching import Problem
-from tern.graphs.settings import GraphSettings
-from tern.graphs.walk import affinity_matrix
+from tern.rerank.reranker import Reranker
+from tern.rerank.matching import Problem
+from tern.rerank.settings import GraphSettings
+from tern.rerank.walk import affinity_matrix
 
 QUERIES = 5
 
@@ -50,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store", type=Path)
     store, settings = Store(parser.parse_args().store), GraphSettings()
-    gallery, graphs, vectors = GraphGallery(store.graphs), store.graphs, store.whole.astype(np.float32)
+    gallery, graphs, vectors = Reranker(store.graphs), store.graphs, store.whole.astype(np.float32)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     searches = [
         (graphs[np.array([query])], np.argsort(-vectors @ vectors[query])[1 : RERANKED + 1])

@@ -49,7 +49,7 @@ def _make_run(scratch: Path, source: Path, overrides: list[str]) -> None:
     from synthetic import published_teran, random_store, untrained
 
     from tern.data.captions import read_captions
-    from tern.models.run import describe_model, save_weights
+    from tern.models.saving import describe_model, save_weights
 
     model = untrained(published_teran(*overrides), random_store(read_captions(source), scratch / "store").spec)
     describe_model(scratch / "run", model, {})

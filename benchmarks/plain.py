@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from tern.models.reasoning import ReasoningEncoder
-from tern.pretrained import load_pretrained
+from tern.backbones.pretrained import load_pretrained
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from measure import latencies, print_table, resident_megabytes
 
-from tern.batching import batches_of
+from tern.runtime.batching import batches_of
 from tern.data.ragged import Ragged
 from tern.data.store import Store
 from tern.index.build import IndexOptions, write_generation
@@ -29,8 +29,8 @@ from tern.index.sources import StoreSource, for_search
 from tern.index.tuning import recalls
 from tern.models.dual_encoder import DualEncoder
 from tern.models.inference import encode_store
-from tern.models.run import load_model, model_identity
-from tern.models.scoring import Encoding
+from tern.models.saving import load_model, model_identity
+from tern.models.encoding import Encoding
 
 QUERIES, CHECKED_QUERIES, EXHAUSTIVE_QUERIES, MOST_EXHAUSTIVE_IMAGES = 500, 20, 10, 100_000
 BLEND, REAL_IMAGES = (0.6, 0.25, 0.15), 2000

@@ -19,7 +19,7 @@ from synthetic import REGIONS, published_teran
 from tern.data.captions import read_captions
 from tern.data.ragged import Ragged
 from tern.models.scoring import Encoding, score_all
-from tern.models.tokenizer import Tokenizer
+from tern.backbones.tokenizer import Tokenizer
 
 SQUARES = (1024, 2048, 4096)
 

@@ -21,7 +21,7 @@ from tern.index.shortlist import Shortlist, default_factory, filled_index, write
 from tern.index.tuning import recalls, tune
 from tern.models.dual_encoder import DualEncoder
 from tern.models.inference import encode_captions
-from tern.models.run import load_model
+from tern.models.saving import load_model
 
 QUERIES, DEPTH = 500, 10
 

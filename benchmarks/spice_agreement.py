@@ -14,9 +14,9 @@ import numpy as np
 from scipy.stats import kendalltau, pearsonr
 
 from tern.evaluation.relevance.spice.graph import merge_tuples
-from tern.evaluation.relevance.spice.parser import parse_captions
+from tern.language.parser import parse_captions
 from tern.evaluation.relevance.spice.scorer import spice_rows
-from tern.evaluation.relevance.spice.spacy_model import find_spacy_model
+from tern.language.spacy_model import find_spacy_model
 
 
 def tau_c(scores: np.ndarray, ratings: list[list[float]]) -> float:

@@ -13,8 +13,8 @@ from tern.data.regions import READY_FEATURES, Regions, Unreadable
 from tern.data.store import FeatureSpec, Store
 from tern.data.store_writer import write_store
 from tern.models.reasoning import ReasoningEncoder
-from tern.models.text import TextBackbone
-from tern.training.config import TrainConfig
+from tern.backbones.text_encoder import TextBackbone
+from tern.training.settings import TrainConfig
 
 REGIONS, WIDTH = 36, 2048
 

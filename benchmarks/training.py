@@ -22,7 +22,7 @@ from synthetic import published_teran, random_store, untrained
 
 from tern.data.captions import read_captions
 from tern.data.ragged import Ragged
-from tern.models.scoring import Encoding
+from tern.models.encoding import Encoding
 from tern.training.batches import Batch, TrainingBatches
 from tern.training.loss import ranking_loss
 from tern.training.module import batch_loss
@@ -41,7 +41,7 @@ class Bench:
         self.margin = self.config.loss.margin
 
     def batches(self, **changes: int) -> TrainingBatches:
-        collection, tokenizer = self.store.collection, self.model.text_backbone.tokenizer
+        collection, tokenizer = self.store.collection, self.model.text.backbone.tokenizer
         data = replace(self.config.data, **changes)
         return TrainingBatches(self.store, collection, tokenizer(collection.captions), self.model, data, seed=0)
 

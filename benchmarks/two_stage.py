@@ -16,8 +16,8 @@ from tern.index.build import TERAN_SHORTLIST, IndexOptions, write_generation
 from tern.index.search import Searcher
 from tern.index.sources import StoreSource, for_search
 from tern.models.inference import encode_captions, encode_store
-from tern.models.run import load_model, model_identity
-from tern.models.scoring import Encoding
+from tern.models.saving import load_model, model_identity
+from tern.models.encoding import Encoding
 
 DEPTHS = (1, 5, 10)
 

@@ -3,6 +3,7 @@ defaults:
   - command
 
 checkpoint: null  # a run or its last.ckpt; or siglip2, or any CLIP or SigLIP model
+trust_code: false  # let the run import the classes outside tern that it names
 embeddings: null  # or any model's embeddings.npz
 data:
   path: ???  # a store; with embeddings, any caption file or data set will do

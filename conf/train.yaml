@@ -7,11 +7,13 @@ defaults:
   - logger: csv
   - _self_
   - experiment: small
-  - optional experiment/by_model: ${experiment}_${model}  # what an experiment sets for one model only
+  - optional experiment/by_model: ${experiment}_${model}  # users' files from before `if_teran`
   - command
 
 out: ???  # the run's folder; the same command again continues the run
 seed: 0
+init_from: null  # start from this run's model and weights
+trust_code: false  # let that run import the classes outside tern that it names
 
 validation:
   images: 1000  # the first so many of the val split; null for all

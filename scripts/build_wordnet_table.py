@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 PARTS_OF_SPEECH = ("noun", "verb", "adj", "adv")
-SPICE_FOLDER = Path(__file__).parents[1] / "tern/evaluation/relevance/spice"
+LANGUAGE_FOLDER = Path(__file__).parents[1] / "tern/language"
 
 
 def read_notice(wordnet: Path) -> str:
@@ -53,7 +53,7 @@ def _lines(file: Path) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wordnet", type=Path, nargs="?", default=Path("/usr/share/wordnet"))
-    parser.add_argument("--out", type=Path, default=SPICE_FOLDER, help="the folder to write to")
+    parser.add_argument("--out", type=Path, default=LANGUAGE_FOLDER, help="the folder to write to")
     arguments = parser.parse_args()
     wordnet = arguments.wordnet
     if not (wordnet / "index.noun").is_file():

@@ -12,7 +12,7 @@ import tempfile
 from importlib import invalidate_caches
 from pathlib import Path
 
-from tern.evaluation.relevance.spice.spacy_model import DEFAULT_MODEL, ParserUnavailable, find_spacy_model
+from tern.language.spacy_model import DEFAULT_MODEL, ParserUnavailable, find_spacy_model
 
 
 def install_from_conda_forge(conda: str) -> None:

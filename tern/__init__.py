@@ -1,6 +1,7 @@
 """Train, evaluate and search with image-text retrieval models.
 
-`load`, `Index`, `evaluate` and `TernError` are the whole Python interface; the submodules are private.
+`load`, `train`, `evaluate`, `Index`, `TernError` and the module `tern.parts` are the whole Python interface. The other
+submodules are private.
 """
 
 from importlib import import_module
@@ -11,13 +12,19 @@ from tern.errors import TernError
 if TYPE_CHECKING:
     from tern.evaluation.metrics import evaluate
     from tern.index.api import Index
-    from tern.retriever import load
+    from tern.models.retriever import load
+    from tern.training.api import train
 
 __version__ = "0.1.0"
-__all__ = ["Index", "TernError", "evaluate", "load"]
+__all__ = ["Index", "TernError", "evaluate", "load", "train"]
 
 # Imported on first use: torch takes seconds to load, and FAISS must stay out of training and evaluation.
-_HOMES = {"Index": "tern.index.api", "evaluate": "tern.evaluation.metrics", "load": "tern.retriever"}
+_HOMES = {
+    "Index": "tern.index.api",
+    "evaluate": "tern.evaluation.metrics",
+    "load": "tern.models.retriever",
+    "train": "tern.training.api",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """The one error that users are meant to see."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 
 class TernError(ValueError):
@@ -27,7 +28,6 @@ def check_at_least(name: str, value: float, least: float) -> None:
         raise TernError(f"{name} must be a {'whole ' * whole}number of at least {least}; got {value!r}.")
 
 
-def check_share(name: str, value: float) -> None:
-    """Refuse a setting outside [0, 1)."""
-    if not isinstance(value, int | float) or not 0 <= value < 1:
-        raise TernError(f"{name} must be at least 0 and below 1; got {value!r}.")
+def check_exists(name: str, path: str | Path | None) -> None:
+    if path is not None and not Path(path).exists():
+        raise TernError(f"{name}: {path} does not exist.")

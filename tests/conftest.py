@@ -96,6 +96,21 @@ def full_disk():
 
 
 @pytest.fixture(scope="session")
+def spacy_model():
+    from tern.language.spacy_model import ParserUnavailable, find_spacy_model
+
+    try:
+        return find_spacy_model()
+    except ParserUnavailable as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def nlp(spacy_model):
+    return spacy_model.load()
+
+
+@pytest.fixture(scope="session")
 def siglip(tmp_path_factory):
     from tests.support import save_dual_encoder
 
@@ -112,4 +127,4 @@ def detr(tmp_path_factory):
 @pytest.fixture
 def tiny_defaults(siglip, detr, monkeypatch):
     """`siglip2` and `detr` mean the tiny ones."""
-    monkeypatch.setattr("tern.pretrained.ALIASES", {"siglip2": str(siglip), "detr": str(detr)})
+    monkeypatch.setattr("tern.backbones.pretrained.ALIASES", {"siglip2": str(siglip), "detr": str(detr)})

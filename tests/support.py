@@ -7,7 +7,6 @@ import socket
 import string
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,18 +18,22 @@ from tern.data.ragged import Ragged
 from tern.data.regions import Regions, Unreadable
 from tern.data.store import FeatureSpec, Store
 from tern.data.store_writer import write_store
-from tern.models.config import ModelConfig
-from tern.models.reasoning import ReasoningEncoder
-from tern.models.scoring import Encoding
-from tern.models.text import TextBackbone
+from tern.models.architecture import build_model
+from tern.models.encoding import Encoding
+from tern.models.heads import Fused
+from tern.models.maxsim import MaxSim
+from tern.models.scorer import Cosine
+from tern.models.settings import REASONING
 from tern.training.batches import TrainingBatches
-from tern.training.config import DataConfig
-from tern.training.module import batch_loss
+from tern.training.losses.hinge import HingeLoss
+from tern.training.settings import DataSettings
+from tern.training.step import batch_loss
 
 ROOT = Path(__file__).parents[1]
 WORDS = "red blue green white black dog cat horse bird boat car tree".split()  # noqa: SIM905
 WIDTH = 16
 SPEC = FeatureSpec(extractor="features", width=WIDTH, has_boxes=True, has_whole=False)
+POOLINGS = ["cls", "MrSw", "MwSr", "Symm", "MrAVGw"]
 UNPERTURBED = ["model.dropout=0", "data.region_dropout=0", "data.word_masking=0"]
 TINY_SIZES = {"width": 16, "reasoning_layers": 1, "final_layers": 1, "heads": 2, "feedforward": 24, "text_layers": 1}
 
@@ -96,12 +99,13 @@ def save_text_model(folder):
 
 
 def tiny_model(text_model, pooling="MrSw", features=SPEC, **changes):
-    config = ModelConfig(
-        pooling=pooling, share_final=pooling == "cls", dropout=0.0, text_model=str(text_model), **TINY_SIZES
-    )
-    config = replace(config, **changes)
+    settings = {"pooling": pooling, "share_final": pooling == "cls", "dropout": 0.0, "text_model": str(text_model)}
     torch.manual_seed(0)
-    return ReasoningEncoder(config, features, TextBackbone(config, config.text_model, pretrained=True))
+    return build_model({"_target_": REASONING} | settings | TINY_SIZES | changes, features)
+
+
+def scorer_for(pooling):
+    return {"cls": Cosine, "fused": Fused}.get(pooling, lambda: MaxSim(pooling))()
 
 
 class ArraySource:
@@ -223,11 +227,14 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def batches_for(model, store, seed=0, rank=0, ranks=1, **changes):
-    settings = {"batch_size": 8, "captions_per_image": 1, "region_dropout": 0, "word_masking": 0, "val_share": 0.1}
-    train, tokenizer = store.collection.split("train"), model.text_backbone.tokenizer
-    config = DataConfig(path="", **settings | changes)
-    return TrainingBatches(store, train, tokenizer(train.captions), model, config, seed=seed, rank=rank, ranks=ranks)
+def batches_for(model, store, seed=0, **changes):
+    settings = DataSettings(path="", **{"batch_size": 8} | changes)
+    return TrainingBatches(model, store, store.collection.split("train"), settings, seed)
+
+
+def hinge_loss(batches, *, hardest=True, chunk_size=None):
+    """Of the first batch."""
+    return batch_loss(batches, batches[0], HingeLoss(0.2, 0 if hardest else 1), chunk_size)[0]
 
 
 def gradients(model, loss):
@@ -268,12 +275,12 @@ def assert_same_first_step(run, reference, tolerance=1e-4):
 
 def assert_caching_repeats_dropout(model, store, monkeypatch):
     """The second pass over a chunk must give the gradient of the first, which is found here without caching."""
-    batch = batches_for(model, store)[0].to(model.device)
+    batches = batches_for(model, store)
 
     def step():
         torch.manual_seed(1)
-        return gradients(model, batch_loss(model, batch, margin=0.2, hardest=True, chunk_size=3).loss)
+        return gradients(model, hinge_loss(batches, chunk_size=3))
 
     cached = step()
-    monkeypatch.setattr("tern.training.module.checkpoint", lambda function, *inputs, **_: function(*inputs))
+    monkeypatch.setattr("tern.training.step.checkpoint", lambda function, *inputs, **_: function(*inputs))
     torch.testing.assert_close(cached, step(), atol=1e-4, rtol=1e-4)

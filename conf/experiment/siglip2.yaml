@@ -3,10 +3,15 @@
 defaults:
   - override /model/towers: pretrained
 
+model:
+  pooling: ${if_teran:fused,cls}  # fused: the single vectors' cosine, plus each word's best region by a learnt weight
 data:
   batch_size: 256
-loss:
-  margin: 0.025  # scores are half of a cosine
+loss_defaults:  # scores are half of a cosine, and these models' cosines span a narrow range
+  hinge:
+    margin: 0.025
+  infonce:
+    temperature: 0.005
 optim:
   lr: 1e-4
   pretrained_lr_scale: 0.1

@@ -15,8 +15,10 @@ data:
   captions_per_image: 5
   region_dropout: 0.2
   word_masking: 0.1
-loss:
-  warmup_epochs: 1
+loss_defaults:
+  hinge:
+    margin: ${if_teran:1.0,0.2}  # MrSw adds up a dozen words' cosines; with MrAVGw, use a tenth of its margin
+    warmup_epochs: 1
 optim:
   lr: 1e-3
   weight_decay: 0.05

@@ -3,8 +3,11 @@
 defaults:
   - teran_coco
 
+model:
+  distill: ${if_teran:true,false}
 data:
   region_dropout: 0.2
   word_masking: 0.1
-loss:
-  warmup_epochs: 1
+loss_defaults:
+  hinge:
+    warmup_epochs: 1

@@ -1,1 +1,2 @@
-temperature: 0.05  # in units of the score: MrSw, a sum over words, wants about ten times this
+_target_: tern.training.losses.infonce.InfoNCE
+temperature: ${oc.select:loss_defaults.infonce.temperature,null}  # null: 0.05 for each cosine that a score adds up

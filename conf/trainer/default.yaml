@@ -1,3 +1,4 @@
+# Any other argument of Lightning's Trainer can be added: +trainer.limit_train_batches=2
 accelerator: auto  # cuda where there is a GPU, else cpu
 devices: auto  # processes a node: every GPU, one on a CPU, or what torchrun or SLURM started
 num_nodes: 1

@@ -1,7 +1,6 @@
 """The `tern` command. Each subcommand imports what it needs when it runs, so that `--help` answers at once."""
 
 import sys
-from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -9,9 +8,9 @@ import typer
 from typer import Argument, Option
 
 from tern import __version__
+from tern.cli import programs
 from tern.cli.terminal import log, reporting
-from tern.errors import TernError
-from tern.pretrained import DEFAULT_MODEL
+from tern.errors import TernError, check_choice, check_exists
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -21,6 +20,7 @@ Split = Annotated[str, Option(help="train, val, test or all.")]
 Devices = Annotated[int | None, Option(min=1, help="Share the work between so many GPUs, or CPU processes.")]
 WithGraphs = Annotated[bool, Option("--graphs", help="Also keep each photo's Attribute-Graph, for reranking.")]
 Boxes = Annotated[Path | None, Option(metavar="FILE", help="Make the graphs from true boxes in COCO's format.")]
+TrustCode = Annotated[bool, Option("--trust-code", help="Let a run import the classes outside tern that it names.")]
 
 
 def main() -> None:
@@ -37,7 +37,7 @@ def run_script(name: str) -> None:
 def _run_hydra_program(name: str, arguments: list[str], command: list[str]) -> None:
     from tern.cli.hydra_program import run_program
 
-    run_program(name, lambda config: import_module(f"tern.cli.{name}").run(config), arguments, command)
+    run_program(name, getattr(programs, name), arguments, command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -78,37 +78,10 @@ def prepare(
     devices: Devices = None,
 ) -> None:
     """Turn captions with photos or features into a store."""
-    from tern.data.captions import read_captions
-    from tern.data.features import find_features, open_features
-    from tern.data.graphs import had_graphs
-    from tern.data.photos import photo_collection
-    from tern.data.store import STORE
+    arguments = dict(locals())
+    from tern import preparation
 
-    if extractor and features:
-        raise TernError("Give --extractor for photos or --features for ready features, not both.")
-    collection = photo_collection(source) if no_captions else read_captions(source, images)
-    graphs = graphs or boxes is not None or had_graphs(STORE, out)
-    if not (extractor or features or no_captions) and (features := find_features(source)):
-        log.info("Using the features in %s. Give --extractor to start from the photos instead.", features)
-
-    from tern.cli.ranks import on_devices
-    from tern.data.regions import RegionSource
-    from tern.data.store_writer import write_store
-    from tern.regions.extractor import PhotoSource
-
-    with on_devices(devices) as device:
-        regions: RegionSource = (
-            open_features(features, collection)
-            if features
-            else PhotoSource(collection, extractor or DEFAULT_MODEL, device)
-        )
-        if graphs:
-            from tern.graphs import builder
-
-            graph_source = builder.GraphSource(collection, boxes, device)
-            write_store(collection, builder.WithGraphs(regions, graph_source), out, graph_source.origin)
-        else:
-            write_store(collection, regions, out)
+    preparation.prepare(**arguments)
 
 
 _HYDRA = {
@@ -141,7 +114,7 @@ def relevance(
 
     from tern.data.sources import open_collection
     from tern.evaluation.relevance import relevance
-    from tern.files import check_suffix, replacing_file
+    from tern.io.files import check_suffix, replacing_file
 
     check_suffix(out, ".npy")
     found = relevance(metric, open_collection(source).split(split))
@@ -159,6 +132,8 @@ def import_(
     ] = None,
 ) -> None:
     """Turn one of the authors' checkpoints into a run."""
+    check_exists("FILE", file)
+
     from tern.models.authors import import_checkpoint
 
     import_checkpoint(file, out, text_model)
@@ -172,13 +147,23 @@ def export(
     out: Annotated[Path, Option(metavar="FILE.npz")],
     split: Split = "test",
     devices: Devices = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a split's image and caption vectors."""
-    from tern.cli.ranks import on_devices
+    from tern.data.store import STORE
+    from tern.io.files import check_suffix
+    from tern.models.run import find_model
+
+    check_suffix(out, ".npz")
+    check_choice("split", split, ("train", "val", "test", "all"))
+    STORE.check(store)
+    find_model(model)
+
     from tern.evaluation.export import export_embeddings
+    from tern.runtime.launch import on_devices
 
     with on_devices(devices) as device:
-        export_embeddings(store, model, out, split, device)
+        export_embeddings(store, model, out, split, device, trust_code)
 
 
 @app.command()
@@ -194,13 +179,21 @@ def index(
     graphs: WithGraphs = False,
     boxes: Boxes = None,
     devices: Devices = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Make images searchable, or update an index."""
-    from tern.cli.ranks import on_devices
+    from tern.models.run import find_model
+
+    check_exists("SOURCE", source)
+    check_exists("--boxes", boxes)
+    if model:
+        find_model(model)
+
     from tern.cli.search import print_index
     from tern.index.build import IndexOptions, build_index
+    from tern.runtime.launch import on_devices
 
-    options = IndexOptions(factory=factory, recall=recall, graphs=graphs, boxes=boxes)
+    options = IndexOptions(factory=factory, recall=recall, graphs=graphs, boxes=boxes, trust_code=trust_code)
     with on_devices(devices) as device:
         print_index(out, build_index(source, out, model, options, device))
 
@@ -220,15 +213,23 @@ def search(
         list[str] | None, Option(metavar="KEY=VALUE", help="Set its alpha, beta, without or weight; may be repeated.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print a list of {id, score, path}.")] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Find images by a sentence or a photo."""
     if sum(map(bool, (texts, image, queries))) != 1:
         raise TernError("Give either a sentence or --image FILE or --queries FILE.")
     from tern.cli.search import graph_settings, print_hits, read_queries
+    from tern.index.format import INDEX
+
+    INDEX.check(index)
+    for photo in image or ():
+        check_exists("--image", photo)
+    asked = read_queries(queries) if queries else texts or image or []
+
     from tern.index.api import Index
 
-    asked = read_queries(queries) if queries else texts or image or []
-    results = Index.open(index).search_batch(asked, k, captions=captions, rerank=rerank, graph=graph_settings(graph))
+    opened = Index.open(index, trust_code=trust_code)
+    results = opened.search_batch(asked, k, captions=captions, rerank=rerank, graph=graph_settings(graph))
     print_hits(asked, results, as_json=as_json, batched=bool(queries) or len(asked) > 1)
 
 
@@ -239,8 +240,13 @@ def serve(
     host: Annotated[
         str, Option(help="The address to listen on. There is no login, so widen it with care.")
     ] = "127.0.0.1",
+    trust_code: TrustCode = False,
 ) -> None:
     """Search an index from the browser, or over HTTP."""
+    from tern.index.format import INDEX
+
+    INDEX.check(index)
+
     from tern.web.server import serve
 
-    serve(index, host, port)
+    serve(index, host, port, trust_code)

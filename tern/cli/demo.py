@@ -5,8 +5,10 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
+import yaml
+
 from tern.data.scenes import draw_scenes
-from tern.manifest import FolderFormat
+from tern.io.manifest import FolderFormat
 
 _DEMO = FolderFormat(kind="demo", version=1, made_by="`tern demo`")
 _SCENES = {"train": 700, "val": 60, "test": 200}
@@ -37,7 +39,7 @@ def run_demo(folder: Path, tern: Callable[[list[str]], object]) -> None:
         tern(arguments)
 
     step("prepare", scenes, "--extractor", _EXTRACTOR, "--out", store)
-    step("train", f"data.path={store}", "experiment=demo", f"out={run}")
+    step("train", f"data.path={store}", "experiment=demo", f"out={run}", *_margin_of(run))
     step(
         "evaluate",
         f"checkpoint={run}",
@@ -51,3 +53,9 @@ def run_demo(folder: Path, tern: Callable[[list[str]], object]) -> None:
     print(f"That caption belongs to {last_scene['file_name']}, which the model has not trained on.")
     print(f"Open {results / 'report.html'} to see more of what it finds.")
     print(_YOUR_TURN, end="")
+
+
+def _margin_of(run: Path) -> list[str]:
+    """A demo that tern 0.1 began has another margin than today's recipe, and can continue only with that."""
+    margin = (run / "config.yaml").exists() and yaml.safe_load((run / "config.yaml").read_bytes())["loss"]["margin"]
+    return ["loss.margin=0.2"] if margin == 0.2 else []

@@ -3,12 +3,14 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tern.cli.terminal import is_follower, printable
-from tern.data.captions.text import read_lines
 from tern.errors import TernError
-from tern.index.search import Hit
+from tern.io.text import read_lines
+
+if TYPE_CHECKING:
+    from tern.index.search import Hit
 
 
 def print_index(out: Path, manifest: dict[str, Any]) -> None:
@@ -39,7 +41,7 @@ def graph_settings(assignments: list[str] | None) -> dict[str, float | str]:
     return settings
 
 
-def print_hits(queries: Sequence[object], results: list[list[Hit]], *, as_json: bool, batched: bool) -> None:
+def print_hits(queries: Sequence[object], results: list[list["Hit"]], *, as_json: bool, batched: bool) -> None:
     if as_json:
         lists = [[_fields(hit) for hit in hits] for hits in results]
         print(json.dumps(lists if batched else lists[0], indent=2))
@@ -52,6 +54,6 @@ def print_hits(queries: Sequence[object], results: list[list[Hit]], *, as_json: 
             print(f"{hit.score:8.3f}  {printable(found)}")
 
 
-def _fields(hit: Hit) -> dict[str, Any]:
+def _fields(hit: "Hit") -> dict[str, Any]:
     fields = {"id": hit.id, "score": hit.score, "path": hit.path and str(hit.path)}
     return fields | {key: value for key, value in (("caption", hit.caption), ("graph", hit.graph)) if value}

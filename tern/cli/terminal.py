@@ -15,7 +15,7 @@ class _Lines(logging.Handler):
     """Prints through the progress bars' console, so that a line never breaks a bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        from tern.progress import console
+        from tern.runtime.progress import console
 
         prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
         console.print(prefix + printable(record.getMessage()))

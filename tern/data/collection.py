@@ -79,13 +79,12 @@ class Collection:
     def hold_out(self, share: float, seed: int) -> tuple["Collection", "Collection"]:
         """Divide the images in two by a seeded hash of their ids; the second part is about `share` of them.
 
-        An image keeps its side when others are added or removed, unless a side would be left empty.
+        An image keeps its side when others are added or removed, unless that would leave the first part fewer
+        than two images, or the second none.
         """
-        if len(self) < 2:
-            raise TernError("Training needs at least two captioned images, one of them for validation.")
         draws = np.array([_draw(f"{seed}:{image.id}") for image in self.images])
         held = draws < share
-        held[draws.argmin()], held[draws.argmax()] = True, False
+        held[draws.argmin()], held[draws.argsort()[-2:]] = True, False
         kept, held_out = (tuple(self.images[row] for row in np.flatnonzero(side)) for side in (~held, held))
         return replace(self, images=kept), replace(self, images=held_out)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tern.data.arrays import map_array, spans
 from tern.errors import TernError
-from tern.manifest import FolderFormat
+from tern.io.arrays import map_array, spans
+from tern.io.manifest import FolderFormat
 
 CLASS_BYTES = 48
 _PER_OBJECT = ("classes", "boxes", "attributes")

@@ -4,7 +4,7 @@ Lengths stay on the host, so no operation here waits for a GPU. Gathers use `ind
 pass is deterministic on a CPU; that of `tensor[indices]` is not.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tern.data.arrays import spans
+from tern.io.arrays import spans
 
 
 def on_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -42,8 +42,15 @@ class Padding(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
+    """A batch of sequences, such as each caption's words or each image's regions, without padding."""
+
     values: Tensor  # [tokens, ...]
     lengths: np.ndarray  # [sequences], each at least 1
+
+    @staticmethod
+    def of(sequences: Sequence[Tensor] | Tensor) -> "Ragged":
+        """From one tensor of [length, ...] for each sequence."""
+        return Ragged(torch.cat(list(sequences)), np.array([len(sequence) for sequence in sequences]))
 
     @staticmethod
     def cat(parts: Sequence["Ragged"]) -> "Ragged":
@@ -79,6 +86,14 @@ class Ragged:
 
     def with_values(self, values: Tensor) -> "Ragged":
         return Ragged(values, self.lengths)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Ragged":
+        """The same sequences, with `change` applied to their [tokens, ...] values."""
+        return Ragged(change(self.values), self.lengths)
+
+    def select(self, keep: np.ndarray) -> "Ragged":
+        """Only the tokens that `keep`, [tokens], marks."""
+        return Ragged(self._gather(np.flatnonzero(keep)), np.add.reduceat(keep, self.starts))
 
     def to(self, device: torch.device) -> "Ragged":
         return self.with_values(self.values.to(device, non_blocking=True))

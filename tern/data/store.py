@@ -1,19 +1,21 @@
 """The store: every image's regions once, memory-mapped, with its captions. See docs/formats.md."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tern.data.arrays import map_array, spans
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.graphs import Graphs
 from tern.errors import TernError
-from tern.manifest import FolderFormat
+from tern.io.arrays import map_array, release_pages, spans
+from tern.io.manifest import FolderFormat
 
 _CONTENTS = ("images.jsonl", "counts.npy", "features.npy", "boxes.npy", "whole.npy", "graph_*.npy")
 STORE = FolderFormat(kind="store", version=1, made_by="`tern prepare`", contents=_CONTENTS)
@@ -44,7 +46,6 @@ class Store:
                 photo_folder=locate_folder(manifest["photo_folder"], folder),
             )
             self.counts = np.load(folder / "counts.npy")
-            self.starts = np.cumsum(self.counts) - self.counts
             images, regions = manifest["images"], int(self.counts.sum())
             if not len(self.collection) == len(self.counts) == images:
                 raise ValueError(f"it should hold {images} images")
@@ -53,7 +54,15 @@ class Store:
             self.whole = self._map("whole", (images, self.spec.width)) if self.spec.has_whole else None
             self.graph_origin: dict[str, Any] | None = manifest.get("graphs")
             self.graphs = Graphs.open(folder, images) if self.graph_origin else None
-        self._rows = {image_id: row for row, image_id in enumerate(self.collection.image_ids)}
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """[images]: the row of each one's first region."""
+        return np.cumsum(self.counts) - self.counts
+
+    @cached_property
+    def _rows(self) -> dict[str, int]:
+        return {image_id: row for row, image_id in enumerate(self.collection.image_ids)}
 
     def rows(self, images: Iterable[CaptionedImage]) -> np.ndarray:
         """[images]: where these images lie in the store."""
@@ -72,6 +81,19 @@ class Store:
                     f"Image {self.collection.image_ids[row]} in {self.folder} has a NaN or infinite feature. "
                     "Run `tern prepare` again."
                 )
+
+    def features_digest(self) -> str:
+        """Changes when any feature or box does. It reads them all."""
+        digest = hashlib.sha256(self.counts.tobytes())
+        for name in ("features", "boxes", "whole"):
+            if getattr(self, name) is not None:
+                with (self.folder / f"{name}.npy").open("rb") as stream:
+                    hashlib.file_digest(stream, lambda: digest)
+        return digest.hexdigest()
+
+    def release(self) -> None:
+        """Forget the pages that have been read, so that a pass over a large store stays small."""
+        release_pages(self.features, self.boxes, self.whole)
 
     def _map(self, name: str, shape: tuple[int, int]) -> np.ndarray:
         array = map_array(self.folder / f"{name}.npy")

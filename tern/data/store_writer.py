@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from tern.batching import batches_of
-from tern.data.arrays import ArrayWriter
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.regions import Regions, RegionSource, Unreadable
 from tern.data.store import STORE, FeatureSpec, record_folder, write_images
-from tern.distributed import from_leader, sharded_map
 from tern.errors import TernError, abridge
-from tern.files import replacing_file
-from tern.progress import progress
+from tern.io.arrays import ArrayWriter
+from tern.io.files import replacing_file
+from tern.runtime.batching import batches_of
+from tern.runtime.distributed import from_leader, sharded_map
+from tern.runtime.progress import progress
 
 log = logging.getLogger(__name__)
 

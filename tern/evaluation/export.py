@@ -5,31 +5,31 @@ from pathlib import Path
 
 import torch
 
+from tern.data.embeddings import write_embeddings
 from tern.data.store import Store
-from tern.distributed import from_leader
 from tern.errors import TernError
-from tern.evaluation.embeddings import write_embeddings
-from tern.files import check_suffix
 from tern.models.inference import encode_captions, encode_store
-from tern.models.run import load_model, model_identity
+from tern.models.saving import load_model, model_identity
+from tern.runtime.distributed import from_leader
 
 log = logging.getLogger(__name__)
 
 
-def export_embeddings(store_folder: Path, run: Path, out: Path, split: str, device: torch.device) -> None:
-    check_suffix(out, ".npz")
+def export_embeddings(
+    store_folder: Path, run: Path, out: Path, split: str, device: torch.device, trust_code: bool
+) -> None:
     store = Store(store_folder)
-    collection, model = store.collection.split(split), load_model(run, device)
+    collection, model = store.collection.split(split), load_model(run, device, trust_code=trust_code)
     if not collection.captions:
         raise TernError(f"{store_folder} has no captions to export. `tern index` takes it as it is.")
     images = torch.cat([part.vectors for part in encode_store(model, store, collection)]).numpy()
     captions = torch.cat([part.vectors for part in encode_captions(model, collection.captions)]).numpy()
     from_leader(lambda: write_embeddings(out, images, captions, collection, model_identity(run, model)["sha256"]))
     log.info("Wrote %s: %d images and %d captions.", out, len(images), len(captions))
-    if not model.config.trains_vector:
+    if not (model.scorer.uses_vectors or model.architecture.distills):
         log.warning(
             "TERAN ranks by regions and words, not by these single vectors, which its loss does not train. "
             "Evaluate it with checkpoint=RUN, and index its store."
         )
-    elif model.config.aligns:
+    elif model.scorer.uses_tokens:
         log.warning("These single vectors are the model's shortlist; checkpoint=RUN and its store rank by regions too.")

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import spearmanr
 
-from tern.batching import batches_of
 from tern.data.collection import Collection
 from tern.errors import TernError
 from tern.evaluation.judgements import JudgedPairs
 from tern.evaluation.ranking import ndcg
+from tern.runtime.batching import batches_of
 
 _RESAMPLES = 1000
 

@@ -13,9 +13,9 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from tern.data.captions.records import is_photo_name
-from tern.data.captions.text import read_text
 from tern.data.collection import Collection
 from tern.errors import TernError, abridge
+from tern.io.text import read_text
 
 log = logging.getLogger(__name__)
 

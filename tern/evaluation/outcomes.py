@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tern.data.arrays import release_pages
 from tern.evaluation.ranking import first_right_ranks, ndcg
+from tern.evaluation.settings import NDCG_DEPTH
+from tern.io.arrays import release_pages
 
 DIRECTIONS = ("t2i", "i2t")
-NDCG_DEPTH = 25
 _BLOCK_CELLS = 1 << 21
 
 

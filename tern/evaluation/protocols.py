@@ -10,11 +10,10 @@ import numpy as np
 
 from tern import __version__
 from tern.data.collection import Collection
-from tern.errors import TernError, check_choice
+from tern.errors import TernError
 from tern.evaluation import coco
 from tern.evaluation.metrics import check_folds, checked_folds, intervals, mean_metrics
 from tern.evaluation.outcomes import NDCG_DEPTH, Fold
-from tern.evaluation.ranking import GAINS
 from tern.evaluation.relevance import ParserUnavailable, Relevance, RelevanceOptions, relevance
 
 log = logging.getLogger(__name__)
@@ -30,8 +29,6 @@ class Protocol:
     gain: str = "exponential"
 
     def __post_init__(self) -> None:
-        check_choice("protocol", self.name, ("full", "1k", "5k", "i2i"))
-        check_choice("gain", self.gain, GAINS)
         if self.folds is not None and self.name != "full":
             raise TernError(f"protocol={self.name} fixes the number of folds. Use folds with protocol=full.")
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
-from tern.data.photos import load_photo
 from tern.errors import TernError
 from tern.evaluation import tables
 from tern.evaluation.image_evaluation import ImageEvaluation
 from tern.evaluation.outcomes import DIRECTIONS, NDCG_DEPTH, Outcomes
 from tern.evaluation.protocols import Evaluation
 from tern.evaluation.ranking import top_items
+from tern.io.photos import load_photo
 
 _EXAMPLES, _HITS = 4, 5
 _THUMBNAIL_PIXELS = 220

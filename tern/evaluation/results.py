@@ -10,8 +10,8 @@ from tern.errors import TernError
 from tern.evaluation.image_evaluation import ImageEvaluation
 from tern.evaluation.protocols import Evaluation
 from tern.evaluation.report import render_report
-from tern.files import replacing_file
-from tern.manifest import FolderFormat
+from tern.io.files import replacing_file
+from tern.io.manifest import FolderFormat
 
 _RESULTS = FolderFormat(kind="metrics", version=1, made_by="`tern evaluate`")
 _FILES = ("metrics.json", "report.html", "scores.npy")

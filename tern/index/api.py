@@ -5,12 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tern.devices import default_device
-from tern.errors import TernError, check_choice
-from tern.graphs.settings import GraphSettings
+from tern.errors import TernError
 from tern.index.build import IndexOptions, build_index
-from tern.index.graph_search import GraphSearch
-from tern.index.search import Hit, Query, Searcher
+from tern.index.search import Hit, Query, Request, Searcher
+from tern.runtime.devices import default_device
 
 PathLike = str | os.PathLike[str]
 
@@ -35,6 +33,7 @@ class Index:
         factory: str | None = None,
         recall: float = 0.95,
         graphs: bool = False,
+        trust_code: bool = False,
     ) -> "Index":
         """Index a folder of photos, a store or an exported `.npz` file into `out`, or update the index there.
 
@@ -43,15 +42,16 @@ class Index:
             factory: a FAISS factory string, in place of the structure chosen by size.
             recall: the share of the exact shortlist that an approximate one is tuned to find.
             graphs: also keep each photo's Attribute-Graph. An update keeps them anyway.
+            trust_code: let a run that names classes outside tern import them.
         """
         run = None if model is None else Path(model)
-        options = IndexOptions(factory=factory, recall=recall, graphs=graphs)
+        options = IndexOptions(factory=factory, recall=recall, graphs=graphs, trust_code=trust_code)
         build_index(Path(source), Path(out), run, options, default_device())
-        return cls.open(out)
+        return cls.open(out, trust_code=trust_code)
 
     @classmethod
-    def open(cls, folder: PathLike) -> "Index":
-        return cls(Searcher(Path(folder)))
+    def open(cls, folder: PathLike, *, trust_code: bool = False) -> "Index":
+        return cls(Searcher(Path(folder), trust_code=trust_code))
 
     def __len__(self) -> int:
         return len(self._searcher)
@@ -86,11 +86,4 @@ class Index:
         """`search` for each of a list of texts, or of photos, which are encoded together."""
         if isinstance(queries, Query) or not queries:
             raise TernError("search_batch takes a list of one or more queries.")
-        if rerank is None:
-            if graph:
-                raise TernError("Graph settings have no effect without reranking. Ask for `graph` reranking too.")
-            return self._searcher.search(queries, k, captions=captions)
-        check_choice("rerank", rerank, ("graph", "graph-only"))
-        if captions:
-            raise TernError("Graphs rerank images, not captions. Leave out one of the two.")
-        return GraphSearch(self._searcher, GraphSettings.of(graph or {}), alone=rerank != "graph").search(queries, k)
+        return self._searcher.search(queries, Request(k=k, captions=captions, rerank=rerank, graph=graph))

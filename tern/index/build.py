@@ -17,27 +17,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from tern.batching import batches_of
+from tern.backbones.pretrained import DEFAULT_MODEL
+from tern.data.embeddings import EmbeddingsFile
 from tern.data.graphs import had_graphs
 from tern.data.store import STORE, Store, record_folder
-from tern.distributed import failing_together, from_leader
 from tern.errors import TernError
-from tern.evaluation.embeddings import EmbeddingsFile
-from tern.files import flush_to_disk, replacing_folder, sole_writer
+from tern.index.format import INDEX
 from tern.index.gallery import Entries, Gallery, GalleryWriter
 from tern.index.sentences import stock_sentences
 from tern.index.shortlist import default_factory, empty_index, filled_index, write_index
-from tern.index.sources import Source, for_search, open_source
+from tern.index.sources import Source, open_source
 from tern.index.tuning import tune
-from tern.manifest import FolderFormat
+from tern.io.files import flush_to_disk, replacing_folder, sole_writer
 from tern.models.dual_encoder import DualEncoder
-from tern.models.inference import text_inputs
-from tern.models.run import describe_model, load_model, model_identity, save_weights, weights_hash
-from tern.pretrained import DEFAULT_MODEL
+from tern.models.inputs import TextInputs
+from tern.models.run import SavedRun
+from tern.models.saving import describe_model, load_model, model_identity, save_weights
+from tern.runtime.distributed import failing_together, from_leader
 
 log = logging.getLogger(__name__)
 
-INDEX = FolderFormat(kind="index", version=1, made_by="`tern index`", contents=("model", "generation-*"))
 TERAN_SHORTLIST, TERN_SHORTLIST = 100, 10
 _TUNING_QUERIES = 1000
 _SECONDS_BETWEEN_COMMITS = 30.0
@@ -49,6 +48,7 @@ class IndexOptions:
     recall: float = 0.95
     graphs: bool = False
     boxes: Path | None = None  # true boxes for the graphs
+    trust_code: bool = False
 
     def __post_init__(self) -> None:
         if not 0 < self.recall <= 1:
@@ -57,7 +57,7 @@ class IndexOptions:
 
 def shortlist_length(model: DualEncoder) -> int:
     """How many candidates a search takes from FAISS at least, and so the depth at which recall is measured."""
-    return TERAN_SHORTLIST if model.config.aligns else TERN_SHORTLIST
+    return TERAN_SHORTLIST if model.scorer.uses_tokens else TERN_SHORTLIST
 
 
 def build_index(path: Path, out: Path, run: Path | None, options: IndexOptions, device: torch.device) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def build_index(path: Path, out: Path, run: Path | None, options: IndexOptions, 
     if run is None and path.is_file() and not INDEX.holds(out) and EmbeddingsFile(path).model_hash is None:
         raise TernError(f"{path} does not say which model made its vectors. Give that model with --model.")
     run = run or (out / "model" if INDEX.holds(out) else Path(DEFAULT_MODEL))
-    model = load_model(run, device)
+    model = load_model(run, device, trust_code=options.trust_code)
     identity = model_identity(run, model)
     brings_graphs = STORE.holds(path) and Store(path).graphs is not None
     graphs = options.graphs or options.boxes is not None or brings_graphs or had_graphs(INDEX, out)
@@ -76,7 +76,7 @@ def build_index(path: Path, out: Path, run: Path | None, options: IndexOptions, 
 def write_generation(
     source: Source, out: Path, model: DualEncoder, identity: dict[str, str], options: IndexOptions
 ) -> dict[str, Any]:
-    empty_index(options.factory or "Flat", model.config.width)  # a misspelt factory should not cost the encoding
+    empty_index(options.factory or "Flat", model.width)  # a misspelt factory should not cost the encoding
     with ExitStack() as stack, failing_together():
         draft = _Draft(stack, out, model)
         from_leader(partial(draft.open, identity))
@@ -144,7 +144,7 @@ class _Draft:
         if INDEX.holds(self.out):
             with INDEX.opening(self.out) as manifest:
                 own = manifest["model"]
-                if identity["sha256"] in (own["sha256"], weights_hash(self.out / "model")):
+                if identity["sha256"] in (own["sha256"], SavedRun.open(self.out / "model").weights_hash()):
                     return own
                 if manifest["generation"] is not None:
                     raise TernError(
@@ -168,7 +168,7 @@ class _Draft:
         return sorted(int(folder.name.partition("-")[2]) for folder in self.out.glob("generation-[0-9]*"))
 
     def _gallery(self, generation: Path, side: str) -> Gallery:
-        return Gallery(generation / side, has_tokens=self.model.config.aligns)
+        return Gallery(generation / side, has_tokens=self.model.scorer.uses_tokens)
 
     @torch.no_grad()
     def _queries(self, side: str, galleries: dict[str, Gallery]) -> tuple[str, np.ndarray]:
@@ -178,10 +178,9 @@ class _Draft:
             vectors = galleries[other].vectors
             rows = np.random.default_rng(0).choice(len(vectors), min(len(vectors), _TUNING_QUERIES), replace=False)
             return other, vectors[rows].astype(np.float32)
-        model = self.model
-        texts = text_inputs(model, model.text_backbone.tokenizer(stock_sentences(_TUNING_QUERIES)))
-        parts = (model.encode_texts(texts[rows].to(model.device)) for rows in batches_of(np.arange(len(texts)), 100))
-        return "stock sentences", torch.cat([for_search(part, model).vectors for part in parts]).numpy()
+        texts = TextInputs(self.model, stock_sentences(_TUNING_QUERIES))
+        parts = (texts.encode(texts.read(rows)) for rows in np.split(np.arange(_TUNING_QUERIES), 10))
+        return "stock sentences", torch.cat([self.model.for_search(part).vectors for part in parts]).numpy()
 
     def _write_shortlist(
         self, folder: Path, vectors: np.ndarray, queries: Callable[[], tuple[str, np.ndarray]], options: IndexOptions

@@ -5,17 +5,17 @@ import json
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from tern.data.arrays import ArrayWriter, map_array, release_pages, spans
 from tern.data.graphs import Graphs
 from tern.data.ragged import Ragged
-from tern.models.scoring import Encoding
+from tern.io.arrays import ArrayWriter, map_array, release_pages, spans
+from tern.models.encoding import Encoding
 
 
 class Item(NamedTuple):
@@ -31,7 +31,6 @@ class Entries:
 
     items: Sequence[Item]
     encoding: Encoding
-    boxes: np.ndarray | None = None  # [regions, 4]
     graphs: Graphs | None = None
 
 
@@ -58,8 +57,8 @@ class GalleryWriter:
             scales = 127 / tokens.values.abs().amax(1, keepdim=True).clamp(min=1e-12)
             self._write("codes", (tokens.values * scales).round_().to(torch.int8).numpy())
             self._write("lengths", tokens.values.norm(dim=1).half().numpy())
-        if tokens is not None and entries.boxes is not None:
-            self._write("boxes", entries.boxes.astype(np.float16))
+        if entries.encoding.boxes is not None:
+            self._write("boxes", entries.encoding.boxes.values.half().numpy())
         for name, rows in entries.graphs.files().items() if entries.graphs else ():
             self._write(name, rows)
         self._write("hashes", np.array([_hash(item.id) for item in entries.items], dtype=np.uint64))
@@ -120,9 +119,11 @@ class Gallery:
         return Encoding(vectors, Ragged(tokens.mul_(scales[:, None]), ends - starts))
 
     def entries(self, rows: np.ndarray) -> Entries:
-        starts, ends = self._bounds(rows)[:, :, 1]
-        boxes = None if self._boxes is None else self._boxes[spans(starts, ends - starts)]
-        return Entries(self.items(rows), self.encoding(rows), boxes, self.graphs[rows] if self.graphs else None)
+        encoding, (starts, ends) = self.encoding(rows), self._bounds(rows)[:, :, 1]
+        if self._boxes is not None:
+            boxes = torch.from_numpy(self._boxes[spans(starts, ends - starts)])
+            encoding = replace(encoding, boxes=Ragged(boxes, ends - starts))
+        return Entries(self.items(rows), encoding, self.graphs[rows] if self.graphs else None)
 
     def release(self) -> None:
         release_pages(self.vectors, self._codes, self._lengths, self._boxes, self._lines)

@@ -13,9 +13,9 @@ from typing import Any
 import faiss
 import numpy as np
 
-from tern.data.arrays import release_pages
 from tern.errors import TernError
-from tern.progress import progress
+from tern.io.arrays import release_pages
+from tern.runtime.progress import progress
 
 _MOST_EXACT_VALUES = 1 << 23  # a CPU scans so many in about two milliseconds
 _VALUES_AT_ONCE = 1 << 22

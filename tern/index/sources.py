@@ -9,26 +9,22 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
-from tern.batching import batches_of
-from tern.data.batches import ImageBatch
+from tern.backbones.image import Photos
 from tern.data.collection import CaptionedImage, Collection
+from tern.data.embeddings import EmbeddingsFile
 from tern.data.graphs import Graphs
-from tern.data.photos import photo_collection
-from tern.data.regions import Regions, RegionSource, Unreadable
+from tern.data.photos import photo_collection, photo_stamp, read_photos
 from tern.data.store import STORE, Store
-from tern.distributed import from_leader, sharded_map
 from tern.errors import TernError, abridge
-from tern.evaluation.embeddings import EmbeddingsFile
-from tern.graphs.builder import GraphSource, WithGraphs
 from tern.index.gallery import Entries, Gallery, Item
 from tern.models.dual_encoder import DualEncoder
+from tern.models.encoding import Encoding
 from tern.models.inference import encode_captions, encode_store
-from tern.models.scoring import Encoding
-from tern.progress import progress
-from tern.regions.extractor import PhotoSource
-from tern.retriever import photo_extractor
+from tern.rerank.builder import GraphSource
+from tern.runtime.batching import batches_of
+from tern.runtime.distributed import from_leader, sharded_map
+from tern.runtime.progress import progress
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +34,13 @@ class Source(Protocol):
     graph_origin: dict[str, Any] | None  # what makes the images' graphs, if they have any
 
     def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
-        """`earlier` holds images that the same model has encoded before; only the first rank has them."""
+        """The encoded images. Rows may be copied from `earlier` galleries of this model, which the first rank has."""
 
     def captions(self) -> Iterator[Entries]: ...
 
 
 def open_source(path: Path, model: DualEncoder, model_hash: str, *, graphs: bool, boxes: Path | None) -> Source:
-    """A store's own graphs are kept unless true `boxes` replace them."""
+    """The source at `path`, whichever kind it is. A store's own graphs are kept unless true `boxes` replace them."""
     if STORE.holds(path):
         store = Store(path)
         anew = boxes or (graphs and store.graphs is None)
@@ -60,17 +56,6 @@ def open_source(path: Path, model: DualEncoder, model_hash: str, *, graphs: bool
     raise TernError(f"{path} does not exist. Give a folder of photos, a store or an exported .npz file.")
 
 
-def for_search(encoding: Encoding, model: DualEncoder) -> Encoding:
-    """On the CPU, with the single vectors that make a good shortlist.
-
-    A TERAN trains its position-0 vector only if it distils; otherwise its words or regions are averaged.
-    """
-    encoding = encoding.to(torch.device("cpu"))
-    if encoding.tokens is None or model.config.trains_vector:
-        return encoding
-    return Encoding(F.normalize(encoding.tokens.sum(), dim=1), encoding.tokens)
-
-
 class StoreSource:
     def __init__(
         self, store: Store, collection: Collection, model: DualEncoder, graphs: GraphSource | None = None
@@ -81,22 +66,23 @@ class StoreSource:
         self.graph_origin = graphs.origin if graphs else store.graph_origin
 
     def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
-        store, remaining = self.store, iter(self.collection.images)
-        for encoding in encode_store(self.model, store, self.collection):
+        remaining = iter(self.collection.images)
+        for encoding in encode_store(self.model, self.store, self.collection):
             images = list(itertools.islice(remaining, len(encoding)))
-            items, rows = [Item(image.id, image.file) for image in images], store.rows(images)
-            boxes = None if store.boxes is None else store.boxes[store.region_rows(rows)]
-            yield Entries(items, for_search(encoding, self.model), boxes, self._graphs(images))
+            items = [Item(image.id, image.file) for image in images]
+            yield Entries(items, self.model.for_search(encoding), self._graphs(images))
 
     def _graphs(self, images: list[CaptionedImage]) -> Graphs | None:
-        if self.graph_source is None:
+        if (source := self.graph_source) is None:
             return self.store.graphs[self.store.rows(images)] if self.store.graphs else None
-        graphs = []
-        for graph in itertools.chain.from_iterable(sharded_map(self.graph_source.read, batches_of(images, 8))):
-            if isinstance(graph, Unreadable):
-                raise TernError(f"Graphs need each photo. {graph.reason} Run `tern prepare --graphs` with --images.")
-            graphs.append(graph)
-        return Graphs.cat(graphs)
+
+        def build(images: list[CaptionedImage]) -> Graphs:
+            photos, failures = read_photos(self.collection, images)
+            for failure in failures.values():
+                raise TernError(f"Graphs need each photo. {failure.reason} Run `tern prepare --graphs` with --images.")
+            return source(images, Photos(list(photos.values())))
+
+        return Graphs.cat(list(sharded_map(build, batches_of(images, 8))))
 
     def captions(self) -> Iterator[Entries]:
         items = (
@@ -105,7 +91,7 @@ class StoreSource:
             for caption_id, text in zip(image.caption_ids, image.captions, strict=True)
         )
         for encoding in encode_captions(self.model, self.collection.captions):
-            yield Entries(list(itertools.islice(items, len(encoding))), for_search(encoding, self.model))
+            yield Entries(list(itertools.islice(items, len(encoding))), self.model.for_search(encoding))
 
 
 class _EmbeddingsSource:
@@ -113,14 +99,14 @@ class _EmbeddingsSource:
     graph_origin: dict[str, Any] | None = None
 
     def __init__(self, file: EmbeddingsFile, model: DualEncoder, model_hash: str) -> None:
-        if model.config.aligns:
+        if model.scorer.uses_tokens:
             raise TernError(
                 f"TERAN searches by regions, which {file.path} does not hold. Index the store or the photos."
             )
         for kind in ("image", "caption"):
-            if (kind == "image" or file.holds(kind)) and (width := file.shape(kind)[1]) != model.config.width:
+            if (kind == "image" or file.holds(kind)) and (width := file.shape(kind)[1]) != model.width:
                 raise TernError(
-                    f"{file.path} has vectors of width {width}, but the model's have {model.config.width}. "
+                    f"{file.path} has vectors of width {width}, but the model's have {model.width}. "
                     "Give the model that made them with --model."
                 )
         if file.model_hash not in (None, model_hash):
@@ -143,13 +129,12 @@ class _EmbeddingsSource:
 class _PhotosSource:
     def __init__(self, photos: Collection, model: DualEncoder, graphs: GraphSource | None) -> None:
         self.photos, self.model, self.photo_folder = photos, model, photos.photo_folder
-        regions = PhotoSource(photos, photo_extractor(model), model.device, model.own_extractor())
-        self.regions: RegionSource = WithGraphs(regions, graphs) if graphs else regions
-        self.graph_origin = graphs.origin if graphs else None
+        self.graph_source, self.graph_origin = graphs, graphs.origin if graphs else None
+        model.check_reads_photos()
 
     def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
         # Stamped before they are read: a photo that changes in between is then encoded again next time.
-        items = from_leader(lambda: [Item(p.id, p.file, self.regions.stamp(p)) for p in self.photos.images])
+        items = from_leader(lambda: [Item(p.id, p.file, self._stamp(p)) for p in self.photos.images])
         wanted = set(items)
         for gallery in earlier:
             yield from _reused(gallery, wanted)
@@ -173,23 +158,25 @@ class _PhotosSource:
     def captions(self) -> Iterator[Entries]:
         return iter(())
 
+    def _stamp(self, image: CaptionedImage) -> str:
+        stamp = photo_stamp(self.photos, image)
+        return f"{stamp} {self.graph_source.stamp(image)}" if self.graph_source else stamp
+
     @torch.no_grad()
     def _encode(self, items: list[Item], places: list[int]) -> tuple[list[Entries], list[str]]:
-        """The readable photos, and why the others are not."""
-        results = dict(zip(places, self.regions.read([self.photos.images[place] for place in places]), strict=True))
-        reasons = [result.reason.rstrip(".") for result in results.values() if isinstance(result, Unreadable)]
-        read = {items[place]: result for place, result in results.items() if isinstance(result, Regions)}
-        if not read:
+        """Encode the photos in these places. Also returns why those that are left out could not be read."""
+        item_of = {self.photos.images[place]: items[place] for place in places}
+        decoded, failures = read_photos(self.photos, list(item_of))
+        reasons, photos = [failure.reason.rstrip(".") for failure in failures.values()], Photos(list(decoded.values()))
+        if not decoded:
             return [], reasons
-        batch = ImageBatch.stack(list(read.values()))
-        encoding = for_search(self.model.encode_images(batch.to(self.model.device)), self.model)
-        boxes = batch.boxes.values.numpy() if batch.boxes else None
-        graphs = [regions.graph for regions in read.values() if regions.graph]
-        return [Entries(list(read), encoding, boxes, Graphs.cat(graphs) if graphs else None)], reasons
+        encoding = self.model.for_search(self.model.encode_photos(photos))
+        graphs = self.graph_source(list(decoded), photos) if self.graph_source else None
+        return [Entries([item_of[image] for image in decoded], encoding, graphs)], reasons
 
 
 def _reused(gallery: Gallery, wanted: set[Item]) -> Iterator[Entries]:
-    """The gallery's rows that are still `wanted`, which they then no longer are."""
+    """Yield the gallery's rows whose photos are in `wanted`, unchanged, and remove those photos from `wanted`."""
     for rows in batches_of(np.arange(len(gallery)), 1024):
         found = {item: row for row, item in zip(rows, gallery.items(rows), strict=True) if item in wanted}
         if found:

@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import ValidationError
 from torch import Tensor
 
 from tern.data.store import FeatureSpec
 from tern.errors import TernError, abridge
-from tern.models.config import ModelConfig
-from tern.models.reasoning import ReasoningEncoder
-from tern.models.run import RUN, describe_model, save_weights
-from tern.models.text import TextBackbone
+from tern.models.architecture import build_model
+from tern.models.dual_encoder import DualEncoder
+from tern.models.run import RUN, SavedRun
+from tern.models.saving import describe_model, save_weights
+from tern.models.settings import REASONING, ReasoningSettings
 
 _NUMPY_SCALAR = np.float64().__reduce__()[0]
 _HARMLESS: list[Any] = [
@@ -38,18 +40,18 @@ _PUBLISHED = {
     ("training", "measure"): "dot",
 }
 _RENAMED = {
-    "txt_enc.bert_model.": "text_backbone.model.",
-    "img_enc.pos_encoding_image.map.": "image_tower.position_mlp.",
-    "img_enc.transformer_encoder.": "image_tower.reasoning.",
-    "img_proj.": "image_tower.projection.",
-    "cap_proj.": "text_projection.",
-    "transformer_encoder_2.": "image_final.",
+    "txt_enc.bert_model.": "text.backbone.model.",
+    "img_enc.pos_encoding_image.map.": "image.position_mlp.",
+    "img_enc.transformer_encoder.": "image.reasoning.",
+    "img_proj.": "image.projection.",
+    "cap_proj.": "text.projection.",
+    "transformer_encoder_2.": "image.final.",
 }
 
 
 def import_checkpoint(file: Path, out: Path, text_model: str | None = None) -> None:
     """`text_model` supplies BERT's tokenizer and sizes, in place of the one that the checkpoint names."""
-    if RUN.holds(out) and _was_trained(out):
+    if RUN.holds(out) and "imported_from" not in SavedRun.open(out).origin:
         raise TernError(f"{out} holds a trained run. Import into another folder.")
     checkpoint = _unpickle(file)
     try:
@@ -60,16 +62,14 @@ def import_checkpoint(file: Path, out: Path, text_model: str | None = None) -> N
         )
     except (KeyError, TypeError, IndexError) as error:
         raise TernError(f"{file} is not a checkpoint of the authors' TERN or TERAN: it lacks {error}.") from error
-    model = ReasoningEncoder(config, features, TextBackbone(config, config.text_model, pretrained=False))
-    model.load_state_dict(_matching_weights(weights, model, file))
+    except ValidationError as error:
+        raise TernError(f"{file} has settings that no published model has: {error.errors()[0]['loc']}.") from error
+    kind = "tern" if config.pooling == "cls" else "teran"
+    model = build_model({"_target_": REASONING, "kind": kind, **config.model_dump()}, features, config.text_model)
+    model.load_state_dict(_matching_weights(weights, model, config.share_final, file))
     with RUN.replacing(out) as folder:
         describe_model(folder, model, {"imported_from": file.name})
         save_weights(folder, model)
-
-
-def _was_trained(run: Path) -> bool:
-    with RUN.opening(run) as manifest:
-        return "imported_from" not in manifest["origin"]
 
 
 def _unpickle(file: Path) -> Any:
@@ -93,14 +93,14 @@ def _find_text_model(name: str, file: Path) -> str:
     return f"google-bert/{name}" if name.startswith("bert-") and not Path(name).is_dir() else name
 
 
-def _model_config(settings: dict[str, Any], text_model: str) -> ModelConfig:
+def _model_config(settings: dict[str, Any], text_model: str) -> ReasoningSettings:
     for (section, key), published in _PUBLISHED.items():
         if (value := settings[section].get(key, published)) != published:
             raise TernError(f"The checkpoint has {section}.{key} = {value!r}; only {published!r} can be imported.")
     model, training = settings["model"], settings["training"]
     aligns = "alignment" in training.get("loss-type", "")
     pooling = training["alignment-mode"] if aligns else "cls"
-    return ModelConfig(
+    return ReasoningSettings(
         pooling="Symm" if pooling == "symm" else pooling,
         share_final=model["shared-transformer"],
         width=model["embed-size"],
@@ -115,10 +115,12 @@ def _model_config(settings: dict[str, Any], text_model: str) -> ModelConfig:
     )
 
 
-def _matching_weights(theirs: dict[str, Tensor], model: ReasoningEncoder, file: Path) -> dict[str, Tensor]:
+def _matching_weights(
+    theirs: dict[str, Tensor], model: DualEncoder, share_final: bool, file: Path
+) -> dict[str, Tensor]:
     """Their weights under our names. Those that do not affect the scores are left behind."""
-    renamed = _RENAMED | {"transformer_encoder_1.": "image_final." if model.config.share_final else "text_final."}
-    if model.config.share_final:
+    renamed = _RENAMED | {"transformer_encoder_1.": "image.final." if share_final else "text.final."}
+    if share_final:
         del renamed["transformer_encoder_2."]
     found = {
         new + name.removeprefix(f"img_txt_enc.{old}"): tensor
@@ -129,6 +131,6 @@ def _matching_weights(theirs: dict[str, Tensor], model: ReasoningEncoder, file: 
     needed = model.state_dict()
     wrong = [name for name, tensor in needed.items() if name not in found or found[name].shape != tensor.shape]
     if wrong:
-        hint = " Give its BERT with --text-model." if wrong[-1].startswith("text_") else ""
+        hint = " Give its BERT with --text-model." if wrong[-1].startswith("text.") else ""
         raise TernError(f"{file} lacks weights of the right shape for {abridge(wrong, 3)}.{hint}")
     return {name: found[name] for name in needed}

@@ -1,59 +1,91 @@
-"""What every model is to the rest of tern: two towers that never see each other's input."""
+"""Every model: two towers that never see each other's input, and a scorer."""
 
-from abc import ABC, abstractmethod
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from torch import Tensor, device, nn
+import torch
+from torch import Tensor, nn
 
-from tern.data.batches import ImageBatch
+from tern.backbones.image import Photos, StoredBackbone
+from tern.data.batches import ImageBatch, PixelBatch
 from tern.data.ragged import Ragged
-from tern.data.store import FeatureSpec, Store
+from tern.data.store import FeatureSpec
 from tern.errors import TernError
-from tern.models.config import HeadsConfig, ModelConfig, PretrainedConfig
-from tern.models.scoring import Encoding, score_all
-from tern.models.text import TextBackbone
-from tern.models.text_tower import TextTower
-from tern.regions.extractor import Extractor
+from tern.models.encoding import Encoding
+from tern.models.scorer import Scorer
+from tern.models.towers import ImageTower, TextTower
+from tern.runtime.devices import device_of
+
+if TYPE_CHECKING:
+    from tern.models.architecture import Architecture
 
 
-class DualEncoder(nn.Module, ABC):
-    config: ModelConfig | PretrainedConfig | HeadsConfig
-    features: FeatureSpec
-    text_backbone: TextBackbone | TextTower
+class DualEncoder(nn.Module):
+    """Each tower takes raw input, or its frozen backbone's saved outputs, through a method of its own."""
 
-    @abstractmethod
-    def encode_images(self, images: ImageBatch) -> Encoding: ...
+    def __init__(
+        self,
+        image: ImageTower,
+        text: TextTower,
+        scorer: Scorer,
+        architecture: "Architecture",
+        description: dict[str, Any],
+    ) -> None:
+        super().__init__()
+        self.image, self.text, self.scorer = image, text, scorer
+        self.architecture, self.features = architecture, architecture.features
+        self.description = description  # the settings from which `build_model` makes it again
 
-    @abstractmethod
-    def encode_texts(self, texts: Ragged) -> Encoding:
-        """Takes token ids, [tokens], or the states that a frozen backbone gave for them, [tokens, width]."""
+    def encode_photos(self, photos: Photos) -> Encoding:
+        """For inference: the backbone runs without gradients."""
+        self.check_reads_photos()
+        return self.encode_regions(photos.through(self.image.backbone))
 
-    def read_images(self, store: Store, rows: np.ndarray, keep: np.ndarray | None = None) -> ImageBatch:
-        """What `encode_images` takes for these rows of a store. `keep`, [regions], marks the regions to read."""
-        return ImageBatch.read(store, rows, keep)
+    def encode_pixels(self, pixels: PixelBatch) -> Encoding:
+        return self.encode_regions(pixels.drop_regions(self.image.backbone(pixels.photos)))
 
-    def own_extractor(self) -> Extractor | None:
-        """What turns photos into this model's input, where training has changed the one that `features` names."""
-        return None
+    def encode_regions(self, regions: ImageBatch) -> Encoding:
+        encoding = self._checked(self.image(regions.map(Tensor.float)), self.image)
+        return replace(encoding, boxes=regions.boxes) if encoding.tokens and self.image.keeps_regions else encoding
 
-    def pretrained_parameters(self) -> list[nn.Parameter]:
-        return list(self.text_backbone.parameters())
+    def encode_tokens(self, ids: Ragged) -> Encoding:
+        return self.encode_states(self.text.backbone(ids))
+
+    def encode_states(self, states: Ragged) -> Encoding:
+        return self._checked(self.text(states.map(Tensor.float)), self.text)
+
+    def for_search(self, encoding: Encoding) -> Encoding:
+        """The encoding on the CPU, with the single vectors that an index shortlists by in place of its own."""
+        vectors = encoding.vectors if self.architecture.distills else self.scorer.single_vectors(encoding)
+        return replace(encoding, vectors=vectors).to(torch.device("cpu"))
 
     @property
-    def device(self) -> device:
-        return next(self.parameters()).device
+    def device(self) -> torch.device:
+        return device_of(self)
 
-    def score(self, captions: Encoding, images: Encoding) -> Tensor:
-        """[captions, images]"""
-        return score_all(captions, images, self.config.pooling)
+    @cached_property
+    @torch.no_grad()
+    def width(self) -> int:
+        """Of the single vectors. A tower need not declare it, so a word is encoded to find it out."""
+        return self.for_search(self.encode_tokens(self.text.backbone.tokenizer(["a"]).to(self.device))).vectors.shape[1]
 
-    def score_images(self, queries: Encoding, images: Encoding) -> Tensor:
-        """[queries, images], on a cosine's scale. In TERAN, the query's regions take the place of words."""
-        return score_all(queries, images, "MrAVGw" if self.config.aligns else "cls")
+    @property
+    def reads_photos(self) -> bool:
+        return not isinstance(self.image.backbone, StoredBackbone) or self.image.backbone.reads_photos
+
+    def check_reads_photos(self) -> None:
+        if not self.reads_photos:
+            raise TernError(
+                "This model was trained on ready features, so it cannot read photos. "
+                "Give it a store made with `tern prepare --features`."
+            )
 
     def check_accepts(self, offered: FeatureSpec, origin: object) -> None:
         """Refuse features other than those that the model was trained on."""
         trained = self.features
+        if not isinstance(self.image.backbone, StoredBackbone):  # it reads the photos instead
+            return
         if offered.width != trained.width or trained.extractor not in (None, offered.extractor):
             raise TernError(
                 f"The model was trained on {trained}, but {origin} holds {offered}. Prepare it the same way."
@@ -62,3 +94,9 @@ class DualEncoder(nn.Module, ABC):
             raise TernError(
                 f"The model was trained with boxes, but {origin} has none. Prepare the features with theirs."
             )
+
+    def _checked(self, encoding: Encoding, tower: nn.Module) -> Encoding:
+        if not isinstance(encoding, Encoding) or (self.scorer.uses_tokens and encoding.tokens is None):
+            wanted = f"an Encoding{' with tokens, which the scorer uses' * self.scorer.uses_tokens}"
+            raise TernError(f"{type(tower).__name__}.forward must return {wanted}.")
+        return encoding if self.scorer.uses_tokens else Encoding(encoding.vectors)

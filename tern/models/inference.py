@@ -1,20 +1,20 @@
 """Encodes and scores whole collections in batches, shared between ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 
-from tern.batching import batches_of
-from tern.data.arrays import release_heap, release_pages
 from tern.data.collection import Collection
 from tern.data.ragged import Ragged
 from tern.data.store import Store
-from tern.distributed import sharded_map
+from tern.io.arrays import release_heap
 from tern.models.dual_encoder import DualEncoder
-from tern.models.scoring import Encoding
-from tern.models.text_cache import FrozenStates
-from tern.progress import progress
+from tern.models.encoding import Encoding
+from tern.models.inputs import ImageInputs, TextInputs
+from tern.runtime.batching import batches_of
+from tern.runtime.distributed import sharded_map, world_size
+from tern.runtime.progress import progress
 
 _CPU = torch.device("cpu")
 _IMAGE_BATCH = 56  # of 36 regions each, these fill one block of cosines
@@ -23,92 +23,100 @@ _TEXT_BATCH = 256
 
 def encode_store(model: DualEncoder, store: Store, collection: Collection) -> Iterator[Encoding]:
     """The collection's images, batch by batch, on the CPU."""
-    model.check_accepts(store.spec, store.folder)
+    images = ImageInputs(model, store)
 
     @torch.no_grad()
     def encode(rows: np.ndarray) -> Encoding:
-        encoding = model.encode_images(model.read_images(store, rows).to(model.device)).to(_CPU)
+        encoding = images.encode(images.read(rows)).to(_CPU)
         if not encoding.vectors.isfinite().all():
             store.check_finite(rows)
-        release_pages(store.features, store.boxes, store.whole)
+        store.release()
         release_heap()
         return encoding
 
-    with progress("Encoding images", len(collection)) as advance:
-        for encoding in sharded_map(encode, batches_of(store.rows(collection.images), _IMAGE_BATCH)):
-            yield encoding
-            advance(len(encoding))
+    return _encoded("Encoding images", encode, store.rows(collection.images), _IMAGE_BATCH)
 
 
 def encode_captions(model: DualEncoder, captions: Sequence[str]) -> Iterator[Encoding]:
     """The captions, batch by batch, on the CPU."""
     if not captions:
-        return
-    texts = text_inputs(model, model.text_backbone.tokenizer(captions))
+        return iter(())
+    texts = TextInputs(model, list(captions))
+    encode = torch.no_grad()(lambda rows: texts.encode(texts.read(rows)).to(_CPU))
+    return _encoded("Encoding captions", encode, np.arange(len(captions)), _TEXT_BATCH)
+
+
+class CaptionScores:
+    """Fills a collection's [captions, images] `matrix`, one of its `batches` of captions at a time.
+
+    Captions are scored as they are encoded, so only the images' encodings are ever held whole.
+    """
+
+    def __init__(self, model: DualEncoder, collection: Collection) -> None:
+        self.model, self.collection, self.texts = model, collection, TextInputs(model, collection.captions)
+        # Equal captions are scored once: rounding must not break a tie that counts against the model.
+        self.originals = _first_occurrences(self.texts.ids)
+        self.batches = batches_of(np.unique(self.originals), _TEXT_BATCH)
+
+    def start(self, store: Store) -> None:
+        """Encode the images with the model as it is now."""
+        self.images = _encode_all(self.model, store, self.collection)
+        self.matrix = np.empty((len(self.originals), len(self.images)), dtype=np.float32)
+        self.is_filled = np.zeros(len(self.originals), dtype=bool)
+
+    def fill(self, batches: Sequence[np.ndarray]) -> None:
+        """Score these of its `batches`. The ranks share the work, and each gets all of the scores."""
+        for rows, block in zip(batches, sharded_map(self._score, batches), strict=True):
+            alike = np.flatnonzero(np.isin(self.originals, rows))
+            self.matrix[alike], self.is_filled[alike] = block[np.searchsorted(rows, self.originals[alike])], True
 
     @torch.no_grad()
-    def encode(rows: np.ndarray) -> Encoding:
-        return model.encode_texts(texts[rows].to(model.device)).to(_CPU)
+    def _score(self, rows: np.ndarray) -> np.ndarray:
+        captions = self.texts.encode(self.texts.read(rows))
+        release_heap()
+        return self.model.scorer.score(captions, self.images).cpu().numpy()
 
-    with progress("Encoding captions", len(captions)) as advance:
-        for encoding in sharded_map(encode, batches_of(np.arange(len(captions)), _TEXT_BATCH)):
+
+def score_collection(model: DualEncoder, store: Store, collection: Collection) -> np.ndarray:
+    """[captions, images]"""
+    scores = CaptionScores(model, collection)
+    scores.start(store)
+    with progress("Scoring", sum(map(len, scores.batches))) as advance:
+        for batches in batches_of(scores.batches, world_size()):
+            scores.fill(batches)
+            advance(sum(map(len, batches)))
+    return scores.matrix
+
+
+@torch.no_grad()
+def score_images(model: DualEncoder, store: Store, collection: Collection) -> np.ndarray:
+    """[query images, images]"""
+    images = _encode_all(model, store, collection)
+    batches = batches_of(images, _IMAGE_BATCH)
+    return np.concatenate(list(sharded_map(lambda own: model.scorer.score_images(own, images).cpu().numpy(), batches)))
+
+
+def _encoded(label: str, encode: Callable[[np.ndarray], Encoding], rows: np.ndarray, size: int) -> Iterator[Encoding]:
+    with progress(label, len(rows)) as advance:
+        for encoding in sharded_map(encode, batches_of(rows, size)):
             yield encoding
             advance(len(encoding))
 
 
-def text_inputs(model: DualEncoder, ids: Ragged) -> Ragged | FrozenStates:
-    """What `model.encode_texts` is best given for these captions."""
-    return FrozenStates(model.text_backbone, ids) if model.text_backbone.frozen else ids
-
-
-def score_collection(model: DualEncoder, store: Store, collection: Collection) -> np.ndarray:
-    """[captions, images]
-
-    Captions are scored as they are encoded, so only the images' vectors are ever held whole.
-    """
-    images = _join(encode_store(model, store, collection), store.counts[store.rows(collection.images)]).to(model.device)
-    ids = model.text_backbone.tokenizer(collection.captions)
-    texts = text_inputs(model, ids)
-
-    @torch.no_grad()
-    def score(rows: np.ndarray) -> np.ndarray:
-        captions = model.encode_texts(texts[rows].to(model.device))
-        release_heap()
-        return model.score(captions, images).cpu().numpy()
-
-    # Equal captions are scored once: rounding must not break a tie that counts against the model.
-    originals = _first_occurrences(ids)
-    batches = batches_of(np.unique(originals), _TEXT_BATCH)
-    scores = np.empty((len(ids), len(images)), dtype=np.float32)
-    with progress("Scoring", sum(map(len, batches))) as advance:
-        for rows, block in zip(batches, sharded_map(score, batches), strict=True):
-            scores[rows] = block
-            advance(len(rows))
-    repeats = np.flatnonzero(originals != np.arange(len(ids)))
-    scores[repeats] = scores[originals[repeats]]
-    return scores
-
-
-def score_images(model: DualEncoder, store: Store, collection: Collection) -> np.ndarray:
-    """[query images, images]"""
-    images = _join(encode_store(model, store, collection), store.counts[store.rows(collection.images)]).to(model.device)
-    blocks = sharded_map(
-        lambda queries: model.score_images(queries, images).cpu().numpy(), batches_of(images, _IMAGE_BATCH)
-    )
-    return np.concatenate(list(blocks))
-
-
-def _join(parts: Iterator[Encoding], counts: np.ndarray) -> Encoding:
-    """`Encoding.cat` for images with `counts` regions, without holding every region twice."""
-    vectors, regions, filled = [], None, 0
-    for part in parts:
+def _encode_all(model: DualEncoder, store: Store, collection: Collection) -> Encoding:
+    """The images on the model's device. Unlike `Encoding.cat`, this never holds every region twice."""
+    vectors, lengths, regions, filled = [], [], torch.empty(0), 0
+    expected = int(store.counts[store.rows(collection.images)].sum())  # an own tower may give more or fewer
+    for part in encode_store(model, store, collection):
         vectors.append(part.vectors)
         if part.tokens is not None:
-            values = part.tokens.values
-            regions = values.new_empty(int(counts.sum()), values.shape[1]) if regions is None else regions
-            regions[filled : filled + len(values)] = values
-            filled += len(values)
-    return Encoding(torch.cat(vectors), None if regions is None else Ragged(regions, counts))
+            end = filled + len(part.tokens.values)
+            if end > len(regions):
+                regions.resize_(max(expected, end + filled), part.tokens.values.shape[1])
+            regions[filled:end], filled = part.tokens.values, end
+            lengths.append(part.tokens.lengths)
+    tokens = Ragged(regions[:filled], np.concatenate(lengths)) if lengths else None
+    return Encoding(torch.cat(vectors), tokens).to(model.device)
 
 
 def _first_occurrences(ids: Ragged) -> np.ndarray:

@@ -3,20 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tern.backbones.attention import attend
 from tern.data.ragged import Padding, Ragged
 from tern.errors import TernError
-from tern.models.config import ModelConfig
-
-
-def attend(query: Tensor, key: Tensor, value: Tensor, padding: Padding, dropout: float) -> Tensor:
-    """Self-attention within each sequence; the inputs and the result are [tokens, heads, head width].
-
-    This is the only step that needs padding, and the cheapest.
-    """
-    query, key, value = (padding.pad(part).transpose(1, 2) for part in (query, key, value))
-    mask = None if padding.real is None else padding.mask[:, None, None]
-    attended = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout)
-    return padding.unpad(attended.transpose(1, 2))
 
 
 class EncoderLayer(nn.TransformerEncoderLayer):
@@ -35,13 +24,11 @@ class EncoderLayer(nn.TransformerEncoderLayer):
 class Encoder(nn.Module):
     """A stack of layers, with no norm after it."""
 
-    def __init__(self, depth: int, width: int, config: ModelConfig) -> None:
+    def __init__(self, depth: int, width: int, heads: int, feedforward: int, dropout: float) -> None:
         super().__init__()
-        if depth and width % config.heads:
-            raise TernError(f"model.heads is {config.heads}, which does not divide a layer's width, {width}.")
-        self.layers = nn.ModuleList(
-            EncoderLayer(width, config.heads, config.feedforward, config.dropout) for _ in range(depth)
-        )
+        if depth and width % heads:
+            raise TernError(f"model.heads is {heads}, which does not divide a layer's width, {width}.")
+        self.layers = nn.ModuleList(EncoderLayer(width, heads, feedforward, dropout) for _ in range(depth))
 
     def forward(self, sequences: Ragged) -> Ragged:
         tokens = sequences.values

@@ -1,50 +1,117 @@
 """TERN and TERAN as published: transformer layers over regions and words. They differ in how they are scored."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tern.backbones.image import ImageBackbone
+from tern.backbones.text import TextBackbone
+from tern.backbones.text_encoder import TextEncoder
 from tern.data.batches import ImageBatch
 from tern.data.ragged import Ragged
 from tern.data.store import FeatureSpec
-from tern.models.config import ModelConfig
-from tern.models.dual_encoder import DualEncoder
+from tern.models.architecture import Architecture
+from tern.models.encoding import Encoding
 from tern.models.layers import Encoder
-from tern.models.scoring import Encoding
-from tern.models.text import TextBackbone
+from tern.models.maxsim import MaxSim
+from tern.models.scorer import Cosine, Scorer
+from tern.models.settings import ReasoningSettings
+from tern.models.towers import ImageTower, TextTower
 
 _GEOMETRY = 5  # x1, y1, x2, y2, area
 
 
-class ImageTower(nn.Module):
-    """Regions to [I-CLS, regions...] at the common width, before the final layers."""
+class Reasoning(Architecture):
+    """TERN with `pooling="cls"`; TERAN with any other."""
 
-    def __init__(self, config: ModelConfig, features: FeatureSpec) -> None:
-        super().__init__()
-        self.use_whole_image, self.use_boxes = config.use_whole_image and features.has_whole, features.has_boxes
-        width = features.width
+    def __init__(self, features: FeatureSpec, text_files: str | None, **settings: Any) -> None:
+        super().__init__(features, text_files)
+        self.settings = ReasoningSettings.of(settings, "model")
+        self.distills = self.settings.distill
+        self._shared: Callable[[Ragged], Ragged] | None = None
+
+    def scorer(self) -> Scorer:
+        return Cosine() if self.settings.pooling == "cls" else MaxSim(self.settings.pooling)
+
+    def text_backbone(self) -> TextBackbone:
+        own, saved = self.settings, self.text_files
+        return TextEncoder(saved or own.text_model, own.text_layers, own.max_tokens, own.freeze_text, not saved)
+
+    def image_tower(self, backbone: ImageBackbone, scorer: Scorer) -> ImageTower:
+        tower = RegionReasoning(backbone, self.settings, scorer.uses_tokens)
+        # A method rather than the module, so that the shared weights belong to one tower and are saved once.
+        self._shared = tower.final.forward if self.settings.share_final else None
+        return tower
+
+    def text_tower(self, backbone: TextBackbone, scorer: Scorer) -> TextTower:
+        return WordReasoning(backbone, self.settings, scorer.uses_tokens, self._shared)
+
+
+class RegionReasoning(ImageTower):
+    """Puts an I-CLS token before the regions, tells each its box, and runs them through two stacks of layers."""
+
+    keeps_regions = True
+
+    def __init__(self, backbone: ImageBackbone, settings: ReasoningSettings, gives_tokens: bool) -> None:
+        super().__init__(backbone)
+        self.use_whole_image, self.gives_tokens = settings.use_whole_image and backbone.has_whole, gives_tokens
+        width = backbone.width
         self.position_mlp = self.position_offset = None
-        if config.position == "mlp":
-            inputs = width + _GEOMETRY * features.has_boxes
+        if settings.position == "mlp":
+            inputs = width + _GEOMETRY * backbone.has_boxes
             self.position_mlp = nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width))
-        elif features.has_boxes:
+        elif backbone.has_boxes:
             self.position_offset = nn.Linear(_GEOMETRY, width)
-        self.reasoning = Encoder(config.reasoning_layers, width, config)
-        self.projection = nn.Linear(width, config.width)
+        self.reasoning = _layers(settings.reasoning_layers, width, settings)
+        self.projection = nn.Linear(width, settings.width)
+        self.final = _layers(settings.final_layers, settings.width, settings)
 
-    def forward(self, images: ImageBatch) -> Ragged:
-        dtype = self.projection.weight.dtype
-        features = images.features.values.to(dtype)
-        whole = images.whole if self.use_whole_image else None
-        i_cls = features.new_zeros(len(images), features.shape[1]) if whole is None else whole.to(dtype)
-        regions = images.features.with_values(features).prepend(i_cls)
-        tokens = regions.values
-        geometry = [_geometry(images.boxes).to(dtype)] if self.use_boxes and images.boxes else []
+    def forward(self, regions: ImageBatch) -> Encoding:
+        features, whole = regions.features, regions.whole if self.use_whole_image else None
+        inputs = features.prepend(
+            features.values.new_zeros(len(features), self.backbone.width) if whole is None else whole
+        )
+        geometry = [_geometry(regions.boxes)] if self.backbone.has_boxes and regions.boxes else []
         if self.position_mlp is not None:
-            tokens = self.position_mlp(torch.cat([tokens, *geometry], dim=1))
+            inputs = inputs.with_values(self.position_mlp(torch.cat([inputs.values, *geometry], dim=1)))
         elif self.position_offset is not None:
-            tokens = tokens + self.position_offset(*geometry)
-        return regions.with_values(self.projection(self.reasoning(regions.with_values(tokens)).values))
+            inputs = inputs.with_values(inputs.values + self.position_offset(*geometry))
+        outputs = self.final(self.reasoning(inputs).map(self.projection))
+        return Encoding(_unit(outputs.first()), outputs.trim(1, 0).map(_unit) if self.gives_tokens else None)
+
+
+class WordReasoning(TextTower):
+    """Projects the backbone's states, and runs them through `final` layers: its own, unless it is given some."""
+
+    keeps_words = True
+
+    def __init__(
+        self,
+        backbone: TextBackbone,
+        settings: ReasoningSettings,
+        gives_tokens: bool,
+        final: Callable[[Ragged], Ragged] | None,
+    ) -> None:
+        super().__init__(backbone)
+        self.drop_last_word, self.gives_tokens = settings.drop_last_word, gives_tokens
+        self.projection = nn.Linear(backbone.width, settings.width)
+        self.final = final or _layers(settings.final_layers, settings.width, settings)
+
+    def forward(self, states: Ragged) -> Encoding:
+        outputs, tokenizer = self.final(states.map(self.projection)), self.backbone.tokenizer
+        ends = tokenizer.leading, tokenizer.trailing + self.drop_last_word
+        return Encoding(_unit(outputs.first()), outputs.trim(*ends).map(_unit) if self.gives_tokens else None)
+
+
+def _layers(depth: int, width: int, settings: ReasoningSettings) -> Encoder:
+    return Encoder(depth, width, settings.heads, settings.feedforward, settings.dropout)
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return F.normalize(vectors.float(), dim=1)
 
 
 def _geometry(boxes: Ragged) -> Tensor:
@@ -52,36 +119,3 @@ def _geometry(boxes: Ragged) -> Tensor:
     corners = boxes.prepend(boxes.values.new_zeros(len(boxes), 4)).values
     x1, y1, x2, y2 = corners.unbind(1)
     return torch.cat([corners, ((x2 - x1) * (y2 - y1))[:, None]], dim=1)
-
-
-class ReasoningEncoder(DualEncoder):
-    """TERN with `pooling="cls"`; TERAN with any other."""
-
-    config: ModelConfig
-    text_backbone: TextBackbone
-
-    def __init__(self, config: ModelConfig, features: FeatureSpec, backbone: TextBackbone) -> None:
-        super().__init__()
-        self.config, self.features = config, features
-        self.image_tower = ImageTower(config, features)
-        self.image_final = Encoder(config.final_layers, config.width, config)
-        self.text_backbone = backbone
-        self.text_projection = nn.Linear(backbone.width, config.width)
-        self.text_final = None if config.share_final else Encoder(config.final_layers, config.width, config)
-
-    def encode_images(self, images: ImageBatch) -> Encoding:
-        return self._encoding(self.image_final(self.image_tower(images)), leading=1, trailing=0)
-
-    def encode_texts(self, texts: Ragged) -> Encoding:
-        states = self.text_backbone(texts) if texts.values.ndim == 1 else texts
-        projected = self.text_projection(states.values.to(self.text_projection.weight.dtype))
-        outputs = (self.text_final or self.image_final)(texts.with_values(projected))
-        tokenizer = self.text_backbone.tokenizer
-        return self._encoding(outputs, tokenizer.leading, tokenizer.trailing + self.config.drop_last_word)
-
-    def _encoding(self, outputs: Ragged, leading: int, trailing: int) -> Encoding:
-        vectors = F.normalize(outputs.first().float(), dim=1)
-        if not self.config.aligns:
-            return Encoding(vectors)
-        tokens = outputs.trim(leading, trailing)
-        return Encoding(vectors, tokens.with_values(F.normalize(tokens.values.float(), dim=1)))

@@ -6,18 +6,18 @@ import numpy as np
 import torch
 from torch import nn
 
+from tern.backbones.clip_text import unfreeze
+from tern.backbones.image import read_photo
+from tern.backbones.pretrained import pretrained_config
 from tern.data.batches import ImageBatch
 from tern.data.regions import Unreadable
 from tern.data.store import Store
 from tern.errors import TernError
-from tern.models.text_tower import unfreeze
-from tern.pretrained import pretrained_config
-from tern.regions.extractor import read_photo
 
 
 class VisionTower(nn.Module):
     def __init__(self, name: str, unfrozen_layers: int) -> None:
-        from tern.regions.siglip import WindowRegions  # slow to import
+        from tern.backbones.siglip import WindowRegions  # slow to import
 
         super().__init__()
         if pretrained_config(name).model_type != "siglip":

@@ -9,10 +9,10 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from tern.distributed import from_leader
 from tern.errors import TernError
-from tern.files import replacing_file
+from tern.io.files import replacing_file
 from tern.models.run import LAST_CHECKPOINT, NOT_SAVED_YET
+from tern.runtime.distributed import from_leader
 from tern.training.module import RetrievalModule
 from tern.training.monitor import Monitor
 
@@ -37,35 +37,59 @@ class RenamedCheckpoints(TorchCheckpointIO):
             raise self.failure
 
 
-class Sigterm(pl.Callback):
-    """Notes the signal for the end of the step. It goes before the other callbacks, whose start can take minutes."""
+class Interrupted(SystemExit):
+    """SIGTERM stopped the run, after a checkpoint. Uncaught, it ends the program with that signal's status."""
 
-    received = False  # on this rank
+
+class Checkpoints(pl.Callback):
+    """Saves just before a batch, when all that belongs to the one before is done, validation included.
+
+    It goes before the other callbacks, whose start can take minutes, so that it hears of a signal meanwhile.
+    """
+
+    def __init__(self, module: RetrievalModule, monitor: Monitor) -> None:
+        self.module, self.monitor, self.writer = module, monitor, RenamedCheckpoints()
+        self.has_signal = False  # on this rank
+        self.saved_step = 0
 
     def on_train_start(self, *_: Any) -> None:
         # Lightning's handler starts a collective in the middle of whatever the rank is doing, which can hang.
         # It puts back the earlier handler when training ends.
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "received", True))
+            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "has_signal", True))
 
+    on_sanity_check_start = on_train_start
 
-class Checkpoints(pl.Callback):
-    def __init__(self, module: RetrievalModule, monitor: Monitor) -> None:
-        self.module, self.monitor = module, monitor
-        self.writer, self.sigterm = RenamedCheckpoints(), Sigterm()
-        self.stopped = False  # by agreement of all ranks
+    def on_train_batch_start(self, trainer: pl.Trainer, _: Any, __: Any, batch_idx: int) -> None:
+        trainer.fit_loop.restarting = False  # or Lightning would skip this epoch's step of a plateau scheduler
+        if trainer.global_step == self.saved_step or batch_idx % trainer.accumulate_grad_batches:
+            return
+        stops = trainer.strategy.reduce_boolean_decision(self.has_signal, all=False)
+        if stops or not batch_idx or trainer.global_step % self.module.settings.trainer.checkpoint_every_n_steps == 0:
+            self._save(trainer)
+        if stops:
+            raise Interrupted(128 + signal.SIGTERM)
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
-        module = self.module
-        self.stopped = trainer.strategy.reduce_boolean_decision(self.sigterm.received, all=False)
-        is_due = module.at_epoch_end or module.global_step % module.config.trainer.checkpoint_every_n_steps == 0
-        if is_due or self.stopped:
-            self.monitor.flush()
-            from_leader(self._check_weights)
-            trainer.save_checkpoint(Path(module.config.out) / LAST_CHECKPOINT, weights_only=False)
-            from_leader(self.writer.check)
-            from_leader(lambda: Path(module.config.out, NOT_SAVED_YET).unlink(missing_ok=True))
-        trainer.should_stop |= self.stopped
+        # Not the trainer's own `max_steps`, which would shorten the schedule and skip the last validation.
+        trainer.should_stop |= trainer.global_step == self.module.settings.trainer.max_steps
+
+    def on_train_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        self._save(trainer)
+
+    def on_load_checkpoint(self, _: pl.Trainer, __: Any, checkpoint: dict[str, Any]) -> None:
+        self.saved_step = checkpoint["global_step"]
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint |= {"next_step": self.module.data.next_step, "was_stopped": trainer.should_stop}
+
+    def _save(self, trainer: pl.Trainer) -> None:
+        out, self.saved_step = Path(self.module.settings.out), trainer.global_step
+        self.monitor.flush()
+        from_leader(self._check_weights)
+        trainer.save_checkpoint(out / LAST_CHECKPOINT, weights_only=False)
+        from_leader(self.writer.check)
+        from_leader(lambda: (out / NOT_SAVED_YET).unlink(missing_ok=True))
 
     def _check_weights(self) -> None:
         """A finite loss can still have had an infinite gradient."""

@@ -1,26 +1,36 @@
-"""CSV files, or Weights & Biases."""
+"""CSV files, TensorBoard, Weights & Biases, or any logger of Lightning's."""
 
 import logging
 import netrc
 import os
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlparse
 
 import numpy as np
-from pytorch_lightning.loggers import CSVLogger, Logger, WandbLogger
+from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
 
 from tern.data.collection import Collection
+from tern.errors import TernError
 from tern.evaluation.ranking import first_right_ranks, top_items
-from tern.training.config import LoggerConfig
+from tern.runtime.targets import make
+from tern.training.settings import LoggerSettings
 
 log = logging.getLogger(__name__)
 
 _SAMPLE_QUERIES = 16
 
 
-def make_logger(config: LoggerConfig, run: Path, run_id: str) -> Logger:
+def make_logger(config: Any, run: Path, run_id: str) -> Logger:
+    if not isinstance(config, LoggerSettings):
+        return make(Logger, config, "logger")  # type: ignore[type-abstract]
     if config.kind == "csv":
         return CSVLogger(run, name="logs")
+    if config.kind == "tensorboard":
+        try:
+            return TensorBoardLogger(run, name="logs", version="tensorboard", default_hp_metric=False)
+        except ModuleNotFoundError:
+            raise TernError("logger=tensorboard needs tern's `tensorboard` extra: pip install tensorboard") from None
     offline = config.offline
     if offline is None:
         offline = not _has_wandb_key()  # online, the client would stop to ask for one

@@ -1,110 +1,102 @@
-"""The Lightning module that joins a model, its batches and the loss."""
+"""The Lightning module: a model with its loss, its optimiser and its validation."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from torch.utils.checkpoint import checkpoint
 
-from tern.batching import batches_of
-from tern.data.batches import ImageBatch
-from tern.data.ragged import Ragged
-from tern.models.dual_encoder import DualEncoder
+from tern.evaluation.metrics import evaluate
+from tern.evaluation.relevance import relevance
 from tern.models.layers import EncoderLayer
-from tern.models.scoring import Encoding
-from tern.training.batches import Batch, TrainingBatches
-from tern.training.config import TrainConfig
-from tern.training.loss import Hinges, ranking_loss
-from tern.training.optim import make_optimizer, rate_factor
-
-
-def batch_loss(
-    model: DualEncoder,
-    batch: Batch,
-    *,
-    margin: float,
-    hardest: bool,
-    chunk_size: int | None,
-    temperature: float | None = None,
-) -> Hinges:
-    """The forward half of a step.
-
-    A `chunk_size` turns on gradient caching: only the encodings are kept, and once their gradients are known
-    each chunk runs again, with the same dropout, for its own backward pass.
-    """
-
-    def encode(tower: Callable[[Any], Encoding], inputs: ImageBatch | Ragged) -> Encoding:
-        if chunk_size is None:
-            return tower(inputs)
-        marker = torch.empty(0, device=model.device)  # `checkpoint` keeps the random state of its tensors' devices
-        chunks = batches_of(inputs, chunk_size)
-        return Encoding.cat([checkpoint(lambda x, _: tower(x), x, marker, use_reentrant=False) for x in chunks])
-
-    images, captions = encode(model.encode_images, batch.images), encode(model.encode_texts, batch.texts)
-    settings: dict[str, Any] = {"margin": margin, "hardest": hardest, "temperature": temperature}
-    loss = partial(ranking_loss, captions, images, batch.pairs, distill=model.config.distill, **settings)
-    if model.config.pooling != "fused":
-        return loss(pooling=model.config.pooling)
-    # Each part learns to rank alone. Trained on their sum, the words measured worse on validation.
-    return Hinges(*map(torch.add, loss(pooling="cls"), loss(pooling="MrSw")))
+from tern.runtime.distributed import from_leader
+from tern.training.batches import Batch
+from tern.training.data import RetrievalData
+from tern.training.loggers import log_retrievals
+from tern.training.losses.contract import Loss
+from tern.training.optimizers import make_optimizer, make_scheduler
+from tern.training.position import place_loops, upgrade_checkpoint
+from tern.training.step import batch_loss
 
 
 class RetrievalModule(pl.LightningModule):
-    """Lightning sees one stream of steps. Epochs, data order, dropout and the schedule all follow from the step
-    number, so a run resumes exactly wherever it stopped."""
+    """A batch, its augmentation and its dropout follow from the seed and the step, so a run resumes exactly."""
 
-    def __init__(self, model: DualEncoder, batches: TrainingBatches, config: TrainConfig) -> None:
+    def __init__(self, data: RetrievalData, loss: Loss) -> None:
         super().__init__()
-        self.model, self.batches, self.config = model, batches, config
-        self.total_steps = batches.steps_an_epoch * config.trainer.max_epochs
-        self.total_steps = min(self.total_steps, config.trainer.max_steps or self.total_steps)
-        if config.trainer.compile:
+        self.model, self.loss, self.data, self.settings = data.batches.model.train(), loss, data, data.settings
+        self.metrics: dict[str, float] = {}  # of the latest validation
+        self.relevances: dict[str, np.ndarray] = {}  # of the validation captions, on the first rank
+        if self.settings.trainer.compile:
             # Only the layers: they hold the arithmetic, while the rest is index work on the host.
-            for layer in model.modules():
+            for layer in self.model.modules():
                 if isinstance(layer, EncoderLayer):
                     layer.compile(dynamic=True)
 
-    @property
-    def at_epoch_end(self) -> bool:
-        return self.global_step % self.batches.steps_an_epoch == 0 or self.global_step == self.total_steps
+    def load_relevances(self) -> None:
+        names = self.settings.validation.needed_relevances
+        self.relevances = {name: relevance(name, self.data.val).matrix for name in names}
 
-    def mines_hardest(self, step: int) -> bool:
-        loss = self.config.loss
-        return loss.temperature is None and step >= loss.warmup_epochs * self.batches.steps_an_epoch
-
-    def train_dataloader(self) -> Iterator[Batch]:
-        return self.batches.stream(range(self.global_step, self.total_steps), pinned=self.device.type == "cuda")
-
-    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        return batch.to(device)
-
-    def training_step(self, batch: Batch) -> dict[str, Any]:
-        seed = np.random.SeedSequence([self.config.seed, self.global_rank, self.global_step]).generate_state(1)
+    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
+        seed = np.random.SeedSequence([self.settings.seed, self.global_rank, batch.step]).generate_state(1)
         generator = torch.cuda.default_generators[self.device.index] if self.on_gpu else torch.default_generator
         generator.manual_seed(int(seed[0]))
-        hinges = batch_loss(
-            self.model,
-            batch,
-            margin=self.config.loss.margin,
-            hardest=self.mines_hardest(self.global_step),
-            chunk_size=self.config.trainer.chunk_size,
-            temperature=self.config.loss.temperature,
-        )
-        # The loss is a sum over all ranks' pairs, and DDP averages.
-        return {"loss": (hinges.loss + hinges.distillation) * batch.pairs.ranks, "hinges": torch.stack(hinges).detach()}
+        loss, figures = batch_loss(self.data.batches, batch, self.loss, self.settings.trainer.chunk_size)
+        is_last, steps = batch_idx + 1 == self.trainer.num_training_batches, self.data.batches.steps_an_epoch
+        self.data.next_step = (self.current_epoch + 1) * steps if is_last else batch.step + 1
+        return {"loss": loss * batch.pairs.ranks, "figures": figures}  # the ranks' shares add up, and DDP averages
+
+    def on_validation_epoch_start(self) -> None:
+        if self.global_step:
+            self.model.architecture.calibrate(self.model, self.data.store, self.data.train)
+        self.data.val_scores.start(self.data.store)
+
+    def validation_step(self, batches: list[np.ndarray]) -> None:
+        with torch.autocast(self.device.type, enabled=False):  # as in `tern evaluate`, so that both report the same
+            self.data.val_scores.fill(batches)
+
+    def on_validation_epoch_end(self) -> None:
+        self.metrics = from_leader(self._measure)
+        figures = {f"val/{name}": value for name, value in self.metrics.items()}
+        self.log_dict(figures, logger=False, sync_dist=True)
+        self.write_to_loggers(figures)
+
+    def write_to_loggers(self, figures: dict[str, float]) -> None:
+        """At once and under the number of steps taken. `self.log` would write only every so many steps, and nothing
+        for the validation of the starting weights."""
+        for logger in self.loggers:
+            logger.log_metrics(figures, self.global_step)
+            logger.save()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        upgrade_checkpoint(checkpoint, self)
+        self.data.next_step = checkpoint["next_step"]
+        place_loops(checkpoint, *divmod(self.data.next_step, self.data.batches.steps_an_epoch))
 
     def configure_optimizers(self) -> Any:
-        optim, epochs = self.config.optim, self.config.trainer.max_epochs
-        optimizer = make_optimizer(self.model, optim)
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: rate_factor(optim, step, self.batches.steps_an_epoch, epochs)
-        )
-        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+        optimizer = make_optimizer(self.model, self.loss, self.settings.optim)
+        epochs = self.trainer.max_epochs or 1
+        steps_an_epoch = int(self.trainer.estimated_stepping_batches) // epochs
+        return [optimizer], [make_scheduler(optimizer, self.settings.optim, steps_an_epoch, epochs)]
 
-    def configure_gradient_clipping(self, *_: Any, **__: Any) -> None:
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
         """Lightning's own clipping refuses fused optimisers under mixed precision."""
-        if self.config.optim.clip:
-            torch.nn.utils.clip_grad_norm_(self.parameters(), self.config.optim.clip, foreach=True)
+        if limit := self.settings.optim.clip if gradient_clip_val is None else gradient_clip_val:
+            clip = (
+                torch.nn.utils.clip_grad_value_
+                if gradient_clip_algorithm == "value"
+                else torch.nn.utils.clip_grad_norm_
+            )
+            clip(self.parameters(), limit, foreach=True)
+
+    def _measure(self) -> dict[str, float]:
+        """The metrics of the captions that were scored: all, unless the trainer limits validation."""
+        scores, val = self.data.val_scores, self.data.val
+        images, columns = np.unique(val.caption_images[scores.is_filled], return_inverse=True)
+        cells = ... if scores.is_filled.all() else np.ix_(scores.is_filled, images)
+        if cells is ...:
+            for logger in self.loggers:
+                log_retrievals(logger, scores.matrix, val, self.global_step)
+        return evaluate(scores.matrix[cells], columns, relevance={n: own[cells] for n, own in self.relevances.items()})

@@ -11,9 +11,9 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from tern.distributed import from_leader
 from tern.errors import TernError
-from tern.progress import progress
+from tern.runtime.distributed import from_leader
+from tern.runtime.progress import progress
 from tern.training.batches import Batch
 from tern.training.module import RetrievalModule
 
@@ -26,26 +26,26 @@ class Monitor(pl.Callback):
     """Each step's figures stay on the device until `flush`, so that no step waits for them."""
 
     def __init__(self, module: RetrievalModule) -> None:
-        self.module = module
-        self.hinges: list[Tensor] = []
-        self.pair_counts: list[int] = []
-        self.recent_losses: deque[float] = deque(maxlen=_COLLAPSE_STEPS)
-        self.has_warned = False
-        self.stack = ExitStack()
+        self.module, self.stack, self.has_warned = module, ExitStack(), False
+        self.pending: list[tuple[int, int, dict[str, Tensor]]] = []  # each step, its number of pairs, and its figures
+        self.were_collapsed: deque[bool] = deque(maxlen=_COLLAPSE_STEPS)
 
-    def on_train_start(self, *_: Any) -> None:
-        self.advance = self.stack.enter_context(progress("Training", self.module.total_steps, self.module.global_step))
+    def on_train_start(self, trainer: pl.Trainer, *_: Any) -> None:
+        total = min(trainer.estimated_stepping_batches, self.module.settings.trainer.max_steps or torch.inf)
+        self.advance = self.stack.enter_context(progress("Training", int(total), trainer.global_step))
 
-    def on_train_batch_start(self, *_: Any) -> None:
-        if not self.hinges:  # after a flush, so validation and checkpoints stay out of the rate
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
+        self.steps_before = trainer.global_step
+        if not self.pending:  # after a flush, so that validation and checkpoints stay out of the pairs a second
             self.started = time.perf_counter()
 
-    def on_train_batch_end(self, _: pl.Trainer, __: pl.LightningModule, outputs: Any, batch: Batch, ___: int) -> None:
-        self.hinges.append(outputs["hinges"])
-        self.pair_counts.append(len(batch.pairs))
-        self.advance(1)
-        if self.module.at_epoch_end or self.module.global_step % self.module.config.trainer.log_every_n_steps == 0:
-            self.flush()
+    def on_train_batch_end(self, trainer: pl.Trainer, _: Any, outputs: Any, batch: Batch, __: int) -> None:
+        self.pending.append((batch.step, len(batch.pairs), outputs["figures"]))
+        if trainer.global_step > self.steps_before:  # and not only a gradient accumulated
+            self.advance(1)
+            is_due = trainer.global_step % self.module.settings.trainer.log_every_n_steps == 0
+            if is_due or trainer.is_last_batch or trainer.should_stop:
+                self.module.log_dict(self.flush(), logger=False)
 
     def on_train_end(self, *_: Any) -> None:
         self.stack.close()
@@ -53,48 +53,40 @@ class Monitor(pl.Callback):
     def on_exception(self, *_: Any) -> None:
         self.stack.close()
 
-    def flush(self) -> None:
-        """Check and log the steps since the last call. All ranks call it together."""
-        if not self.hinges:
-            return
-        module, pairs = self.module, torch.tensor(self.pair_counts)
-        losses, active, counts, distillation = (
-            module.trainer.strategy.reduce(torch.stack(self.hinges), reduce_op="sum").cpu().T
+    def flush(self) -> dict[str, float]:
+        """Check, log and return the mean figures of the steps since the last call. All ranks call it together."""
+        if not self.pending:
+            return {}
+        module, (steps, pair_counts, figures), self.pending = self.module, zip(*self.pending, strict=True), []
+        shares = torch.stack([torch.stack(list(own.values())) for own in figures])
+        columns = dict(zip(figures[0], module.trainer.strategy.reduce(shares, reduce_op="sum").cpu().T, strict=True))
+        seconds, pairs, an_epoch = (
+            time.perf_counter() - self.started,
+            torch.tensor(pair_counts),
+            module.data.batches.steps_an_epoch,
         )
-        seconds = time.perf_counter() - self.started
-        self.hinges, self.pair_counts = [], []
-        for step, loss in enumerate(losses / pairs, module.global_step - len(pairs)):
+        for step, loss in zip(steps, columns["loss"], strict=True):
             if not loss.isfinite():
                 from_leader(partial(self._refuse, step, float(loss)))
-            if module.mines_hardest(step):
-                self._watch_for_collapse(float(loss))
-        figures = {
-            "train/loss": float(losses.sum() / pairs.sum()),
-            "train/active_hinges": float(active.sum() / counts.sum().clamp(min=1)),
-            "train/pairs_per_second": float(pairs.sum() / seconds),
-            "train/lr": module.trainer.optimizers[0].param_groups[0]["lr"],
-            "epoch": module.global_step / module.batches.steps_an_epoch,
-        }
-        if module.config.model.distill:
-            figures["train/distillation"] = float(distillation.sum() / pairs.sum())
-        for logger in module.loggers:
-            logger.log_metrics(figures, module.global_step)
-            logger.save()
+            self._watch_for_collapse(float(loss), step / an_epoch)
+        means = {f"train/{name}": float((values * pairs).sum() / pairs.sum()) for name, values in columns.items()}
+        means["train/pairs_per_second"] = sum(pair_counts) / seconds
+        means["train/lr"] = float(module.trainer.optimizers[0].param_groups[0]["lr"])
+        module.write_to_loggers(means | {"epoch": module.data.next_step / an_epoch})
+        return means
 
     def _refuse(self, step: int, loss: float) -> None:
-        batches = self.module.batches
+        batches = self.module.data.batches
         batches.store.check_finite(batches.store_rows(step))
         raise TernError(
             f"The loss is {loss} at step {step + 1}. The last good checkpoint is kept. "
             "Train into a new folder with a lower optim.lr."
         )
 
-    def _watch_for_collapse(self, loss: float) -> None:
-        self.recent_losses.append(loss)
-        config = self.module.config
-        stuck_at = 2 * config.loss.margin * (2 if config.model.pooling == "fused" else 1)  # it has two losses
-        stuck = sum(abs(recent - stuck_at) < _COLLAPSE_TOLERANCE * stuck_at for recent in self.recent_losses)
-        if stuck == _COLLAPSE_STEPS and not self.has_warned:
+    def _watch_for_collapse(self, loss: float, epoch: float) -> None:
+        stuck_at = (self.module.loss.when_collapsed(epoch) or 0) * len(self.module.model.scorer.terms())
+        self.were_collapsed.append(abs(loss - stuck_at) < _COLLAPSE_TOLERANCE * stuck_at)
+        if sum(self.were_collapsed) == _COLLAPSE_STEPS and not self.has_warned:
             self.has_warned = True
             log.warning(
                 "The loss has sat at twice the margin for %d steps: the embeddings have collapsed, so all pairs "

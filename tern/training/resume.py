@@ -1,62 +1,102 @@
 """Begins a run's folder, or checks that the one there is this very run."""
 
 import uuid
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 import yaml
 
+from tern.data.store import Store
 from tern.errors import TernError
-from tern.files import replacing_file, replacing_folder
+from tern.io.files import replacing_file, replacing_folder
 from tern.models.dual_encoder import DualEncoder
-from tern.models.run import CONFIG, LAST_CHECKPOINT, NOT_SAVED_YET, RUN, describe_model
-from tern.training.config import TrainConfig
+from tern.models.run import CONFIG, LAST_CHECKPOINT, NOT_SAVED_YET, RUN, SavedRun
+from tern.models.saving import describe_model, read_checkpoint, write_manifest
+from tern.runtime.targets import TARGET, describe
+from tern.training.settings import HINGE, INFONCE, TrainSettings
 
-_MAY_CHANGE = ("out", "data.path", "trainer.", "logger.")  # where and how long it runs, not what it learns
+# Where and how long a run goes on may change, but not what it learns from each step.
+_MAY_CHANGE = ("out", "trust_code", "data.path", "data.workers", "model.kind", "trainer.", "logger")
+_MAY_NOT = tuple(
+    f"trainer.{key}" for key in ("limit_train_batches", "overfit_batches", "fast_dev_run", "accumulate_grad")
+)
 
 
-def open_run(config: TrainConfig, model: DualEncoder, data_digest: str) -> tuple[str, int]:
-    """Returns the run's id, which stays the same when it is resumed, and how many steps it has taken."""
-    out = Path(config.out)
+@dataclass(frozen=True)
+class Progress:
+    """How far the run in a folder has come."""
+
+    origin: dict[str, Any]  # for its manifest: an id that lasts through resumes, and digests of its data
+    steps: int = 0  # of the optimiser
+    next_step: int = 0  # the number of the next batch, counted over all epochs
+    was_stopped: bool = False  # by a callback, under the same trainer settings as now
+    best: dict[str, float] = field(default_factory=dict)
+
+
+def recorded(settings: TrainSettings) -> dict[str, Any]:
+    """The settings as `config.yaml` holds them."""
+    plain, paths = describe(settings.model_dump(by_alias=True)), settings.data.path
+    plain["data"]["path"] = paths if len(paths) > 1 else paths[0]
+    return dict(plain)
+
+
+def read_progress(settings: TrainSettings, model: DualEncoder, stores: Sequence[Store]) -> Progress:
+    """Refuse a folder that holds anything but this run. Writes nothing."""
+    out, data = Path(settings.out), " ".join(store.collection.digest for store in stores)
     RUN.check_replaceable(out)
-    if (out / LAST_CHECKPOINT).exists():
-        with RUN.opening(out) as manifest:
-            _check_same_run(manifest, config, model, data_digest)
-            steps = torch.load(out / LAST_CHECKPOINT, "cpu", weights_only=True, mmap=True)["global_step"]
-            run_id = manifest["origin"]["id"]
-    elif RUN.holds(out) and not (out / NOT_SAVED_YET).exists():
-        raise TernError(f"{out} holds a model but no {LAST_CHECKPOINT} to continue from. Choose a new folder.")
-    else:
-        run_id, steps = uuid.uuid4().hex[:12], 0
+    digests = {"data": data, "features": " ".join(store.features_digest() for store in stores)}
+    if not (out / LAST_CHECKPOINT).exists():
+        if RUN.holds(out) and not (out / NOT_SAVED_YET).exists():
+            raise TernError(f"{out} holds a model but no {LAST_CHECKPOINT} to continue from. Choose a new folder.")
         RUN.check_disposable(out)
-        with replacing_folder(out) as folder:
-            describe_model(folder, model, {"id": run_id, "data": data_digest})
-            (folder / NOT_SAVED_YET).touch()
-    with replacing_file(out / CONFIG) as file:
-        file.write_text(yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True), encoding="utf-8")
-    return run_id, steps
-
-
-def _check_same_run(manifest: dict[str, Any], config: TrainConfig, model: DualEncoder, data_digest: str) -> None:
-    saved = _flatten(yaml.safe_load(Path(config.out, CONFIG).read_text(encoding="utf-8")))
-    changes = [
-        f"{key}={saved[key]} (now {value})"
-        for key, value in _flatten(asdict(config)).items()
-        if saved.get(key, value) != value and not key.startswith(_MAY_CHANGE)
-    ]
-    if manifest["origin"]["data"] != data_digest or manifest["features"] != asdict(model.features):
+        return Progress({"id": uuid.uuid4().hex[:12]} | digests)
+    run, now = SavedRun.open(out), _flatten(recorded(settings))
+    with RUN.opening(out, yaml.YAMLError):
+        saved = _flatten(_upgraded(yaml.safe_load((out / CONFIG).read_bytes()), run))
+    changed = [key for key in saved | now if saved.get(key) != now.get(key)]
+    refused = [key for key in changed if key.startswith(_MAY_NOT) or not key.startswith(_MAY_CHANGE)]
+    changes = [f"{key}={saved.get(key)} (now {now.get(key)})" for key in refused]
+    # A run of version 1 has no digest of its features until it is first continued.
+    if run.features != model.features or any(run.origin.get(key, own) != own for key, own in digests.items()):
+        for store in stores:
+            store.check_finite(np.arange(len(store.collection)))
         changes.append("other images, captions or features")
     if changes:
         raise TernError(
-            f"{config.out} was started with {', '.join(changes)}. "
-            "Repeat its settings to continue it, or choose a new folder."
+            f"{out} was started with {', '.join(changes)}. Repeat its settings to continue it, or choose a new folder."
         )
+    checkpoint = read_checkpoint(out, out / LAST_CHECKPOINT)
+    steps, best = checkpoint["global_step"], checkpoint["callbacks"]["Validation"]["best"]
+    was_stopped = checkpoint.get("was_stopped", False) and not any(key.startswith("trainer.") for key in changed)
+    return Progress(run.origin | digests, steps, checkpoint.get("next_step", steps), was_stopped, best)
+
+
+def open_run(settings: TrainSettings, model: DualEncoder, progress: Progress) -> None:
+    out = Path(settings.out)
+    if progress.steps:
+        write_manifest(out, model, progress.origin)
+    else:
+        with replacing_folder(out) as folder:
+            describe_model(folder, model, progress.origin)
+            (folder / NOT_SAVED_YET).touch()
+    with replacing_file(out / CONFIG) as file:
+        file.write_text(yaml.safe_dump(recorded(settings), sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+
+def _upgraded(saved: dict[str, Any], run: SavedRun) -> dict[str, Any]:
+    """A `config.yaml` of version 1 names no classes, and holds the settings of both losses."""
+    if TARGET in saved["model"]:
+        return saved
+    temperature = saved["loss"].pop("temperature")
+    loss = {TARGET: INFONCE, "temperature": temperature} if temperature else {TARGET: HINGE} | saved["loss"]
+    return saved | {"model": saved["model"] | {TARGET: run.model[TARGET]}, "loss": loss}
 
 
 def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
+    return {key: value for key, value in flat.items() if not key.endswith("._partial_")}

@@ -7,8 +7,8 @@ from typing import BinaryIO
 from fastapi import HTTPException
 from PIL import Image
 
-from tern.data.photos import DECODING_ERRORS, PHOTO_FORMATS, as_shown, load_photo
 from tern.errors import TernError
+from tern.io.photos import DECODING_ERRORS, PHOTO_FORMATS, as_shown, load_photo
 from tern.web.schema import MAX_UPLOAD_PIXELS
 
 

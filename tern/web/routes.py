@@ -3,17 +3,13 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response, UploadFile
 
-from tern.data.regions import READY_FEATURES
 from tern.errors import TernError
 from tern.evaluation.relevance import ParserUnavailable
-from tern.graphs.settings import GraphSettings
 from tern.index import search
-from tern.index.graph_search import GraphSearch
 from tern.web.photos import as_jpeg, read_upload
 from tern.web.schema import Hit, Info, PhotoRequest, PhotoSearch, Problem, Results, SimilarSearch, TextSearch, WordMatch
 
@@ -46,8 +42,8 @@ def info(searcher: Searcher) -> Info:
         images=len(searcher),
         captions=len(searcher.galleries.get("captions", ())),
         has_photos=searcher.photo_folder is not None,
-        reads_photos=searcher.model.features.extractor not in (None, READY_FEATURES),
-        matches_words=searcher.model.config.aligns and searcher.galleries["images"].has_boxes,
+        reads_photos=searcher.model.reads_photos,
+        matches_words=searcher.matches_words,
         has_graphs=searcher.galleries["images"].graphs is not None,
     )
 
@@ -57,9 +53,9 @@ def search_by_text(searcher: Searcher, asked: Annotated[TextSearch, Query()]) ->
     """The images that best match a sentence."""
     if asked.words and not info(searcher).matches_words:
         raise TernError("Only a TERAN index with boxes matches words to regions. Leave out `words`.")
-    graphs = _graph_search(searcher, asked)
+    request = _request(searcher, asked)
     with _logged_as(503, "The parser that reranks by a text cannot be run.", ParserUnavailable):
-        (hits,) = (graphs or searcher).search([asked.q], asked.k)
+        (hits,) = searcher.search([asked.q], request)
     results = _results(hits)
     if asked.words:
         for hit, matches in zip(results.hits, searcher.word_matches(asked.q, [hit.id for hit in hits]), strict=True):
@@ -70,23 +66,19 @@ def search_by_text(searcher: Searcher, asked: Annotated[TextSearch, Query()]) ->
 @router.post("/search", response_model_exclude_none=True)
 def search_by_photo(searcher: Searcher, asked: Annotated[PhotoSearch, Query()], photo: UploadFile) -> Results:
     """The images, or the captions, that best match an uploaded photo. The photo is not kept."""
-    _check_captions(searcher, asked)
+    request = _request(searcher, asked)
     if not info(searcher).reads_photos:
         raise TernError("This index's model was trained on ready features, so it cannot read photos. Search by text.")
-    graphs, query = _graph_search(searcher, asked), read_upload(photo.file)
+    query = read_upload(photo.file)
     with _logged_as(503, "The model that reads photos cannot be run."):
-        search_by = graphs.search if graphs else partial(searcher.search, captions=asked.captions)
-        (hits,) = search_by([query], asked.k)
+        (hits,) = searcher.search([query], request)
     return _results(hits)
 
 
 @router.get("/similar", response_model_exclude_none=True)
 def similar(searcher: Searcher, asked: Annotated[SimilarSearch, Query()]) -> Results:
     """The other images, or the captions, that best match an indexed image."""
-    _check_captions(searcher, asked)
-    if graphs := _graph_search(searcher, asked):
-        return _results(graphs.similar(asked.id, asked.k))
-    return _results(searcher.similar(asked.id, asked.k, captions=asked.captions))
+    return _results(searcher.similar(asked.id, _request(searcher, asked)))
 
 
 @router.get("/photo", response_class=Response, responses={200: {"content": {"image/jpeg": {}}}})
@@ -106,19 +98,14 @@ def _results(hits: Sequence[search.Hit]) -> Results:
     return Results(hits=[Hit.model_validate(hit, from_attributes=True) for hit in hits])
 
 
-def _graph_search(searcher: search.Searcher, asked: TextSearch | PhotoSearch) -> GraphSearch | None:
-    if asked.rerank is None:
-        return None
-    if not info(searcher).has_graphs:
-        raise TernError("This index holds no graphs. Index with --graphs to rerank by them.")
-    if isinstance(asked, PhotoSearch) and asked.captions:
-        raise TernError("Graphs rerank images, not captions. Leave out one of the two.")
-    return GraphSearch(searcher, GraphSettings())
-
-
-def _check_captions(searcher: search.Searcher, asked: PhotoSearch) -> None:
-    if asked.captions and not info(searcher).captions:
+def _request(searcher: search.Searcher, asked: TextSearch | PhotoSearch) -> search.Request:
+    """What the index cannot do is refused here, since the searcher's own messages name its folder."""
+    captions = isinstance(asked, PhotoSearch) and asked.captions
+    if captions and not info(searcher).captions:
         raise TernError("This index holds no captions. Index a store to search them.")
+    if asked.rerank and not info(searcher).has_graphs:
+        raise TernError("This index holds no graphs. Index with --graphs to rerank by them.")
+    return search.Request(k=asked.k, captions=captions, rerank=asked.rerank)
 
 
 @contextmanager

@@ -11,16 +11,16 @@ from pathlib import Path
 import uvicorn
 
 from tern.errors import TernError
-from tern.index.search import Searcher
+from tern.index.search import Request, Searcher
 from tern.web.app import create_app
 
 log = logging.getLogger(__name__)
 
 
-def serve(index: Path, host: str, port: int) -> None:
+def serve(index: Path, host: str, port: int, trust_code: bool) -> None:
     """Serve until interrupted. Port 0 is any free one."""
     with listen(host, port) as listener, suppress(KeyboardInterrupt):
-        create_server(index, listener).run([listener])
+        create_server(index, listener, trust_code).run([listener])
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -38,9 +38,11 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def create_server(index: Path, listener: socket.socket) -> uvicorn.Server:
-    searcher = Searcher(index)
-    searcher.search(["a photo"], 1)  # the first query sets the tokenizer up, which two threads must not do at once
+def create_server(index: Path, listener: socket.socket, trust_code: bool = False) -> uvicorn.Server:
+    searcher = Searcher(index, trust_code=trust_code)
+    searcher.search(
+        ["a photo"], Request()
+    )  # the first query sets the tokenizer up, which two threads must not do at once
     address, port = listener.getsockname()[:2]
     host = f"[{address}]" if listener.family == socket.AF_INET6 else address
     if ipaddress.ip_address(address).is_loopback:

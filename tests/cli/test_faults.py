@@ -15,7 +15,7 @@ import torch
 
 from tern import Index
 from tern.data.store import Store
-from tern.models.run import load_model
+from tern.models.saving import load_model
 from tests.support import WIDTH, tiny_overrides, toy_data
 
 faults = pytest.importorskip("tests.cli.faults", reason="needs Unix")

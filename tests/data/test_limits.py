@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tern.data.photos import load_photo
+from tern.io.photos import load_photo
 from tests.support import finish, start
 
 CAPPED = """
@@ -17,7 +17,7 @@ import resource, sys
 from pathlib import Path
 from tern.data.captions import read_captions
 from tern.data.features import open_features
-from tern.data.photos import load_photo
+from tern.io.photos import load_photo
 from tern.errors import TernError
 
 def regions(folder):

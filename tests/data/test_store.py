@@ -11,7 +11,7 @@ from tern.data.regions import Regions
 from tern.data.store import Store
 from tern.data.store_writer import write_store
 from tern.errors import TernError
-from tern.files import sole_writer
+from tern.io.files import sole_writer
 from tests.support import ArraySource, collection_of, toy_data
 
 

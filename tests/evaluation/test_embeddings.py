@@ -8,7 +8,7 @@ import pytest
 
 from tern.data.collection import CaptionedImage, Collection
 from tern.errors import TernError
-from tern.evaluation.embeddings import score_image_embeddings
+from tern.data.embeddings import score_image_embeddings
 
 IMAGES = Collection(images=(CaptionedImage(id="a"), CaptionedImage(id="é")))
 VECTORS = np.float32([[1, 0], [3, 4]])

@@ -10,9 +10,9 @@ from tests.support import finish, free_port, start
 
 SCRIPT = """
 import errno, json, sys
-from tern import pretrained
+from tern.backbones import pretrained
 from tern.cli.app import app
-from tern.distributed import rank
+from tern.runtime.distributed import rank
 from tern.index.gallery import GalleryWriter
 
 aliases, commands = json.loads(sys.argv[1])

@@ -9,7 +9,7 @@ import torch
 import tern as library
 from tern.data.store import Store
 from tern.index.search import Searcher
-from tern.models.scoring import Encoding
+from tern.models.encoding import Encoding
 from tests.support import toy_store
 
 MODELS = ["model=tern", "model=teran", "model.distill=true"]

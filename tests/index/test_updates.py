@@ -5,7 +5,7 @@ import pytest
 
 import tern as library
 from tern.index import build, search
-from tern.regions.extractor import PhotoSource
+from tern.preparation import PhotoSource
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tern.data.store import Store
-from tern.models.run import load_model
+from tern.models.saving import load_model
 from tern.training.loss import Pairs, ranking_loss
 from tests.support import all_images
 
@@ -28,7 +28,7 @@ def test_imported_models_give_the_authors_outputs(name, golden, tern, tmp_path):
 
     model, store = load_model(run, torch.device("cpu")).requires_grad_(False), Store(store)
     images = model.encode_images(all_images(store))
-    captions = model.encode_texts(model.text_backbone.tokenizer(store.collection.first_captions(1).captions))
+    captions = model.encode_texts(model.text.backbone.tokenizer(store.collection.first_captions(1).captions))
     pairs = Pairs(image_ids=np.arange(10), caption_counts=np.ones(10, int), region_counts=store.counts)
     found["loss"] = ranking_loss(captions, images, pairs, pooling=model.config.pooling, margin=0.2).loss
     found["regions"] = images.tokens and images.tokens.padded()

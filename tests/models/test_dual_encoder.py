@@ -10,7 +10,7 @@ from tern.data.ragged import Ragged
 from tern.errors import TernError
 from tern.models.inference import score_collection
 from tern.models.layers import Encoder
-from tern.models.run import describe_model, load_model, save_weights
+from tern.models.saving import describe_model, load_model, save_weights
 from tests.support import SPEC, all_images, collection_of, sequences, tiny_model
 
 TEXTS = ["red dog", "a blue cat and a white horse .", "bird"]
@@ -27,7 +27,7 @@ def test_layers_equal_pytorchs_own(text_model):
 
 
 def test_unpadded_bert_equals_the_hidden_layer_of_the_whole_model(text_model):
-    backbone, whole = tiny_model(text_model).text_backbone, transformers.AutoModel.from_pretrained(text_model)
+    backbone, whole = tiny_model(text_model).text.backbone, transformers.AutoModel.from_pretrained(text_model)
     ids = backbone.tokenizer(TEXTS)
     expected = [whole(row[None], output_hidden_states=True).hidden_states[1][0] for row in sequences(ids)]
     assert backbone.unpadded
@@ -51,18 +51,18 @@ def test_other_text_encoders_ignore_their_batch_and_survive_saving(family, sizes
         transformers.AutoConfig.for_model(family, vocab_size=80, **sizes)
     ).save_pretrained(source)
     model = tiny_model(source).eval()
-    tokenize = model.text_backbone.tokenizer
+    tokenize = model.text.backbone.tokenizer
     together = model.encode_texts(tokenize(TEXTS)).vectors
     torch.testing.assert_close(together, torch.cat([model.encode_texts(tokenize([text])).vectors for text in TEXTS]))
 
     together[:, 0].sum().backward()
-    assert all(weight.grad is not None for weight in model.text_backbone.parameters())
+    assert all(weight.grad is not None for weight in model.text.backbone.parameters())
 
     describe_model(tmp_path / "run", model, {})
     save_weights(tmp_path / "run", model)
     shutil.rmtree(source)
     loaded = load_model(tmp_path / "run", torch.device("cpu"))
-    torch.testing.assert_close(loaded.encode_texts(loaded.text_backbone.tokenizer(TEXTS)).vectors, together)
+    torch.testing.assert_close(loaded.encode_texts(loaded.text.backbone.tokenizer(TEXTS)).vectors, together)
 
 
 @pytest.mark.parametrize("position", ["mlp", "add"])
@@ -76,17 +76,17 @@ def test_an_image_is_encoded_alike_in_any_batch(position, text_model, store):
 @pytest.mark.parametrize(("drop_last_word", "words"), [(False, [2, 8, 1]), (True, [1, 7, 1])])
 def test_special_tokens_are_not_words(drop_last_word, words, text_model):
     model = tiny_model(text_model, drop_last_word=drop_last_word)
-    assert model.encode_texts(model.text_backbone.tokenizer(TEXTS)).tokens.lengths.tolist() == words
+    assert model.encode_texts(model.text.backbone.tokenizer(TEXTS)).tokens.lengths.tolist() == words
 
 
 def test_long_captions_are_cut_and_counted(text_model, caplog):
-    tokenize = tiny_model(text_model, max_tokens=5).text_backbone.tokenizer
+    tokenize = tiny_model(text_model, max_tokens=5).text.backbone.tokenizer
     assert sequences(tokenize(["red dog cat bird", "red"]))[0].tolist() == tokenize(["red dog cat"]).values.tolist()
     assert "Cut 1 of 2" in caplog.text
 
 
 def test_a_caption_cannot_spell_a_special_token(text_model):
-    tokenize = tiny_model(text_model).text_backbone.tokenizer
+    tokenize = tiny_model(text_model).text.backbone.tokenizer
     assert tokenize.mask_id not in tokenize(["red [MASK] dog"]).values
 
 

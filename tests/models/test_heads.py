@@ -14,12 +14,12 @@ from tern.data.captions import read_captions
 from tern.data.scenes import draw_scenes
 from tern.data.store import Store
 from tern.data.store_writer import write_store
-from tern.models.config import HeadSettings
+from tern.models.settings import HeadSettings
 from tern.models.heads import HeadsEncoder
 from tern.models.inference import score_collection, score_images
-from tern.models.run import load_model
+from tern.models.saving import load_model
 from tern.models.zero_shot import ZeroShotEncoder
-from tern.regions.extractor import PhotoSource
+from tern.preparation import PhotoSource
 from tests.support import assert_same_first_step, finish, logged, start, weights_of
 
 CPU = torch.device("cpu")
@@ -82,7 +82,7 @@ def test_words_add_a_tenth_of_their_mean_best_cosine(siglip, scenes):
     model, whole = heads(siglip, hubness=0.0), scenes.collection
     before = score_collection(model, scenes, whole)[0, 0]
     model.calibrate(scenes, whole)
-    words = model.text_backbone(model.text_backbone.tokenizer(whole.captions[:1])).values[1:-1]
+    words = model.text.backbone(model.text.backbone.tokenizer(whole.captions[:1])).values[1:-1]
     cosines = torch.cosine_similarity(words[:, None], torch.tensor(scenes.features[:36]).float(), dim=2)
     added = 2 * (score_collection(model, scenes, whole)[0, 0] - before)
     assert added == pytest.approx(0.1 * cosines.amax(1).mean().item(), abs=1e-4)

@@ -4,7 +4,7 @@ import torch
 
 from tern.data.ragged import Ragged
 from tern.models import scoring
-from tern.models.config import POOLINGS
+from tern.models.settings import POOLINGS
 from tern.models.scoring import Encoding, score_all, score_pairs
 from tests.support import looped_scores, random_encoding
 

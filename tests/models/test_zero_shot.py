@@ -7,10 +7,10 @@ import transformers
 from PIL import Image
 
 import tern as library
-from tern.data.photos import find_photos, load_photo
+from tern.io.photos import find_photos, load_photo
 from tern.data.scenes import draw_scenes
 from tern.errors import TernError
-from tern.regions.extractor import load_extractor
+from tern.backbones.image import load_extractor
 from tests.support import save_dual_encoder
 
 TEXTS = ["A RED dog", "a white cat and a black bird on a boat", "tree"]
@@ -49,7 +49,7 @@ def test_siglip2s_vectors_equal_transformers_own(shared):
     model = library.load("siglip2")
     torch.testing.assert_close(model.encode_texts(["A big BROWN bear.", "A bus"]).vectors, texts, atol=1e-5, rtol=0)
     torch.testing.assert_close(model.encode_images(photos).vectors, images, atol=3e-4, rtol=0)
-    tokenizer, text = model._model.text_backbone.tokenizer, "A BROWN Grizzlybear"
+    tokenizer, text = model._model.text.backbone.tokenizer, "A BROWN Grizzlybear"
     assert tokenizer.words(text, len(tokenizer([text]).values) - 1)[0] == text.split()
 
 

@@ -14,7 +14,7 @@ import tern as library
 from tern.cli.hydra_program import conf_folder, structured
 from tern.data.store_writer import write_store
 from tern.training import module
-from tern.training.config import TrainConfig
+from tern.training.settings import TrainConfig
 from tests.support import UNPERTURBED, ArraySource, collection_of, logged, toy_data, toy_store, weights_of
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from tern.models.config import POOLINGS
-from tern.models.scoring import Encoding
+from tern.models.settings import POOLINGS
+from tern.models.encoding import Encoding
 from tern.training.loss import Pairs, distillation_loss, ranking_loss
 from tests.support import looped_scores, random_encoding
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from tern.errors import TernError
-from tern.models.text_cache import FrozenStates
-from tern.training.config import OptimConfig
+from tern.backbones.text_cache import CachedStates
+from tern.training.settings import OptimConfig
 from tern.training.module import batch_loss
 from tern.training.optim import make_optimizer, rate_factor
 from tests.support import assert_caching_repeats_dropout, batches_for, gradients, sequences, tiny_model
@@ -13,7 +13,7 @@ from tests.support import assert_caching_repeats_dropout, batches_for, gradients
 @pytest.mark.parametrize("captions_per_image", [1, 2, 5])
 def test_an_epoch_pairs_each_caption_once_with_its_own_image(captions_per_image, text_model, store):
     model, train = tiny_model(text_model), store.collection.split("train")
-    ids = model.text_backbone.tokenizer(train.captions)
+    ids = model.text.backbone.tokenizer(train.captions)
     expected = sorted(zip(train.caption_images.tolist(), (row.tolist() for row in sequences(ids)), strict=True))
     batches = batches_for(model, store, batch_size=2 * captions_per_image, captions_per_image=captions_per_image)
     seen = []
@@ -51,7 +51,7 @@ def test_region_dropout_keeps_features_with_their_boxes(text_model, store):
 def test_word_masking_spares_the_special_tokens(text_model, store):
     model = tiny_model(text_model)
     plain, masked = (batches_for(model, store, batch_size=64, word_masking=share)[0].texts for share in (0, 0.5))
-    hidden = masked.values == model.text_backbone.tokenizer.mask_id
+    hidden = masked.values == model.text.backbone.tokenizer.mask_id
     assert torch.equal(masked.values[~hidden], plain.values[~hidden])
     assert not any(row[0] or row[-1] for row in sequences(masked.with_values(hidden)))
     assert 0.4 < hidden.sum() / (len(hidden) - 2 * len(masked)) < 0.6
@@ -60,26 +60,26 @@ def test_word_masking_spares_the_special_tokens(text_model, store):
 def test_a_frozen_backbone_reads_each_caption_once(text_model, store, tmp_path, monkeypatch):
     monkeypatch.setenv("TERN_CACHE", str(tmp_path))
     model = tiny_model(text_model, freeze_text=True)
-    backbone, calls = model.text_backbone, []
+    backbone, calls = model.text.backbone, []
     ids = backbone.tokenizer(store.collection.captions[:20])
     expected = model.encode_texts(ids).vectors
     backbone.register_forward_hook(lambda *_: calls.append(1))
-    FrozenStates(backbone, ids).filled()
-    states = FrozenStates(backbone, ids)[:]
+    CachedStates(backbone, ids).filled()
+    states = CachedStates(backbone, ids)[:]
     assert torch.equal(
-        FrozenStates(backbone, ids[5:9])[np.arange(3, -1, -1)].values, states[np.arange(8, 4, -1)].values
+        CachedStates(backbone, ids[5:9])[np.arange(3, -1, -1)].values, states[np.arange(8, 4, -1)].values
     )
     torch.testing.assert_close(model.encode_texts(states).vectors, expected, atol=1e-3, rtol=0)
     assert len(calls) == 1
 
     next(backbone.parameters()).mul_(2)
-    assert not torch.equal(FrozenStates(backbone, ids)[:].values, states.values)
+    assert not torch.equal(CachedStates(backbone, ids)[:].values, states.values)
 
 
 def test_a_damaged_text_cache_is_named(text_model, tmp_path, monkeypatch):
     monkeypatch.setenv("TERN_CACHE", str(tmp_path))
-    backbone = tiny_model(text_model, freeze_text=True).text_backbone
-    states = FrozenStates(backbone, backbone.tokenizer(["a dog"])).filled()
+    backbone = tiny_model(text_model, freeze_text=True).text.backbone
+    states = CachedStates(backbone, backbone.tokenizer(["a dog"])).filled()
     states.file.write_bytes(b"x" * 5000)
     with pytest.raises(TernError, match=r"\.sqlite.*delete that file"):
         states[:]

@@ -8,13 +8,13 @@ import pytest
 import torch
 from PIL import Image
 
-from tern.data.photos import photo_collection
+from tern.io.photos import photo_collection
 from tern.data.scenes import draw_scenes
 from tern.data.store import Store
 from tern.data.store_writer import write_store
 from tern.index.api import Index
-from tern.models.run import describe_model, save_weights
-from tern.regions.extractor import PhotoSource
+from tern.models.saving import describe_model, save_weights
+from tern.preparation import PhotoSource
 from tern.web.server import create_server, listen
 from tests.support import tiny_model
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from tern.errors import TernError
 from tern.evaluation.relevance import ParserUnavailable
-from tern.evaluation.relevance.spice.spacy_model import find_spacy_model
+from tern.language.spacy_model import find_spacy_model
 from tern.index.api import Index
 from tern.index.search import Searcher
 from tern.web.schema import MAX_UPLOAD_BYTES
@@ -158,7 +158,7 @@ def test_failures_name_the_servers_files_only_in_its_log(own_index, serve, tmp_p
         raise TernError(f"{tmp_path} holds no extractor.")
 
     client, photos = serve(own_index), tmp_path / "photos"
-    monkeypatch.setattr("tern.retriever.load_extractor", absent)
+    monkeypatch.setattr("tern.models.retriever.load_extractor", absent)
     (photos / "0003.jpg").unlink()
     (photos / "0004.jpg").write_bytes(b"torn")
     details = [refusal(get(client, "photo", id=name), 404) for name in ("0003.jpg", "0004.jpg")]

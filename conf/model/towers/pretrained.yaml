@@ -1,5 +1,6 @@
 # @package model
 # Heads on the two towers of the CLIP or SigLIP model that prepared the store.
+_target_: tern.models.heads.Heads
 word_weight: 0.1  # TERAN only: of the words' best regions, beside the single vectors' cosine
 hubness: 0.5  # the share of an item's mean cosine with its nearest training queries that its scores lose
 neighbours: 16  # how many of them

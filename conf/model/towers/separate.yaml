@@ -1,5 +1,6 @@
 # @package model
 # The papers' towers, at the published sizes.
+_target_: tern.models.reasoning.Reasoning
 width: 1024  # of the space where images and texts meet
 reasoning_layers: 4  # over regions, at the features' own width
 final_layers: 2  # at the end of each tower

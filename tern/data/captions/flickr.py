@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from tern.data.captions.builder import CollectionBuilder
-from tern.data.captions.text import read_lines
 from tern.errors import TernError
+from tern.io.text import read_lines
 
 _LINE = re.compile(r"([^\t,;|]{1,1000}?\.[\w.]{1,12})#(\d+)(?:\s++([^\t]*))?")
 # Spreadsheets quote a field and double the marks in it. Flickr's own marks stand alone between spaces.

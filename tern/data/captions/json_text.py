@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tern.data.captions.text import read_text
 from tern.errors import TernError
+from tern.io.text import read_text
 
 _SPACE = re.compile(r"\s*")
 _UNUSED_KEYS = ("tokens", "sentids", "segmentation", "coco_url", "flickr_url", "date_captured")

@@ -13,9 +13,9 @@ from tern.data.captions.scan import CAPS_SUFFIX, read_scan, without_test_subset
 from tern.data.captions.sidecars import find_sidecars, read_sidecars
 from tern.data.captions.splits import split_in_name
 from tern.data.captions.tables import find_header, read_table
-from tern.data.captions.text import peek, read_text, refuse_workbook
 from tern.data.collection import SPLITS
 from tern.errors import TernError, abridge
+from tern.io.text import peek, read_text, refuse_workbook
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from tern.data.captions.layouts import subfolders
 from tern.data.captions.names import match_names
 from tern.data.captions.records import is_photo_name
 from tern.data.collection import CaptionedImage, Collection
-from tern.data.photos import find_photos
+from tern.io.photos import find_photos
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from tern.data.captions.builder import CollectionBuilder
-from tern.data.photos import PHOTO_SUFFIXES
 from tern.errors import TernError, abridge
+from tern.io.photos import PHOTO_SUFFIXES
 
 # Names are compared in lower case without spaces or punctuation. The first that is present is taken.
 _FILE = (

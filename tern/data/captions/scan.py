@@ -6,8 +6,8 @@ from pathlib import Path
 from tern.data.captions.builder import CollectionBuilder
 from tern.data.captions.json_text import read_json_object
 from tern.data.captions.splits import split_in_name
-from tern.data.captions.text import read_lines
 from tern.errors import TernError
+from tern.io.text import read_lines
 
 CAPTIONS_PER_IMAGE = 5
 CAPS_SUFFIX = "_caps.txt"

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from tern.data.captions.builder import CollectionBuilder
 from tern.data.captions.splits import split_in_name
-from tern.data.captions.text import read_lines
-from tern.data.photos import find_photos
+from tern.io.photos import find_photos
+from tern.io.text import read_lines
 
 
 def find_sidecars(folder: Path) -> dict[str, Path | None]:

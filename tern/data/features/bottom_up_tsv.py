@@ -13,7 +13,7 @@ from tern.data.collection import CaptionedImage, Collection
 from tern.data.features.ready import MAX_IMAGE_BYTES, RawRegions, file_stamp, names_of_images
 from tern.data.regions import Unreadable
 from tern.errors import TernError, abridge
-from tern.progress import progress
+from tern.runtime.progress import progress
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,10 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from tern.files import cache_folder, replacing_file
-from tern.progress import progress
+from tern import language
+from tern.io.files import replacing_file
+from tern.runtime.cache import cache_folder
+from tern.runtime.progress import progress
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +58,8 @@ def digest(files: Iterable[Path]) -> str:
 @cache
 def _code_digest() -> str:
     """Stands in for a version number, which someone who edits a parser rule could forget to raise."""
-    return digest(sorted(file for file in Path(__file__).parent.rglob("*") if file.suffix in (".py", ".xz")))
+    files = (*Path(__file__).parent.rglob("*"), *Path(language.__file__).parent.iterdir())
+    return digest(sorted(file for file in files if file.suffix in (".py", ".xz")))
 
 
 def _write(entry: Path, label: str, shape: tuple[int, int], blocks: Iterable[np.ndarray]) -> None:

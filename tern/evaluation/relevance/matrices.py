@@ -15,9 +15,9 @@ from tern.evaluation.relevance.precomputed import read_matrix
 from tern.evaluation.relevance.rouge import ROUGE_VARIANTS, rouge_l_rows
 from tern.evaluation.relevance.spice.detailed import is_detailed_json, read_detailed_json
 from tern.evaluation.relevance.spice.graph import merge_tuples
-from tern.evaluation.relevance.spice.parser import parse_captions
 from tern.evaluation.relevance.spice.scorer import spice_rows
-from tern.evaluation.relevance.spice.spacy_model import find_spacy_model
+from tern.language.parser import parse_captions
+from tern.language.spacy_model import find_spacy_model
 
 METRICS = ("rouge_l", "spice")
 

@@ -1,8 +1,6 @@
 import pytest
 
 from tern.data.collection import CaptionedImage, Collection
-from tern.evaluation.relevance import ParserUnavailable
-from tern.evaluation.relevance.spice.spacy_model import find_spacy_model
 
 
 @pytest.fixture(scope="session")
@@ -14,19 +12,6 @@ def collect():
         return Collection(images=tuple(images))
 
     return make
-
-
-@pytest.fixture(scope="session")
-def spacy_model():
-    try:
-        return find_spacy_model()
-    except ParserUnavailable as error:
-        pytest.skip(str(error))
-
-
-@pytest.fixture(scope="session")
-def nlp(spacy_model):
-    return spacy_model.load()
 
 
 @pytest.fixture

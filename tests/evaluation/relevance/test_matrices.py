@@ -50,5 +50,5 @@ def test_images_without_any_captions_are_refused(collect):
 def test_importing_loads_no_slow_library():
     code = "import sys, tern.evaluation.relevance; print(*sys.modules)"
     modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "tern.evaluation.relevance.spice.parser" in modules
+    assert "tern.language.parser" in modules
     assert modules.isdisjoint({"numba", "spacy", "scipy", "torch", "faiss"})

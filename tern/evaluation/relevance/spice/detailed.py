@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from tern.data.captions.json_text import json_values
-from tern.data.captions.text import peek
 from tern.data.collection import Collection
 from tern.errors import TernError
 from tern.evaluation.relevance.spice.graph import Concept, Graph
+from tern.io.text import peek
 
 _JSON_OPENING = re.compile(r'[\s\[]*\{\s*"[\w -]+"\s*:')
 _REMEDY = (

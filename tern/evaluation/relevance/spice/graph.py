@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import cache
 
-from tern.evaluation.relevance.spice.wordnet import synsets
+from tern.language.wordnet import synsets
 
 Concept = frozenset[str]  # words that were merged, such as {"auto", "car"}
 Graph = list[tuple[Concept, ...]]  # one tuple for each node, attribute and edge

@@ -1,0 +1,2 @@
+_target_: tern.backbones.clip.ClipWindows
+model_types: [clip]

@@ -1,0 +1,2 @@
+_target_: tern.backbones.detr.DetrBoxes
+model_types: [detr]

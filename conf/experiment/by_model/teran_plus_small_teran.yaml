@@ -1,4 +1,0 @@
-# @package _global_
-defaults:
-  - small_teran
-  - teran_plus_teran

@@ -1,0 +1,1 @@
+kind: tensorboard  # logs/tensorboard in the run

@@ -1,0 +1,49 @@
+"""Frozen pretrained weights: which they are, how they are recognised, and leaving them out of a run."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tern.errors import TernError
+
+_SAMPLES_A_TENSOR = 4096
+
+
+def unfreeze(network: Any, layers: int, ending: list[nn.Module]) -> None:
+    """Freeze a CLIP or SigLIP network, but for its last `layers` and, if there are any, the `ending` after them."""
+    if layers > (depth := len(network.encoder.layers)):
+        raise TernError(f"model.unfrozen_layers is {layers}, but a tower has {depth} layers.")
+    network.requires_grad_(False)
+    for module in (*network.encoder.layers[depth - layers :], *ending):
+        module.requires_grad_(layers > 0)
+
+
+def fingerprint(module: nn.Module, label: str) -> bytes:
+    """A hash of `label` and of a sample of each weight, since all of them can be gigabytes."""
+    digest = hashlib.sha256(label.encode())
+    for tensor in module.parameters():
+        values = tensor.detach().flatten()
+        digest.update(values[:: len(values) // _SAMPLES_A_TENSOR | 1].cpu().numpy().tobytes())
+    return digest.digest()
+
+
+def leave_out_frozen(backbone: nn.Module) -> None:
+    """Keep frozen weights out of the backbone's `state_dict`: it loads them by the pretrained model's name."""
+    backbone.register_state_dict_post_hook(_remove_frozen)
+    backbone.register_load_state_dict_pre_hook(_restore_frozen)
+
+
+def _frozen(backbone: nn.Module, prefix: str) -> dict[str, torch.Tensor]:
+    weights = backbone.named_parameters(remove_duplicate=False)
+    return {prefix + name: weight for name, weight in weights if not weight.requires_grad}
+
+
+def _remove_frozen(backbone: nn.Module, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+    for name in _frozen(backbone, prefix):
+        del state[name]
+
+
+def _restore_frozen(backbone: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    state.update(_frozen(backbone, prefix) | state)

@@ -1,0 +1,100 @@
+"""What an image backbone is, and how a pretrained one is found by its name."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+import yaml
+from PIL import Image
+from torch import Tensor, nn
+
+from tern.backbones.pretrained import canonical_name, pretrained_config
+from tern.data.batches import ImageBatch, PixelBatch
+from tern.data.regions import READY_FEATURES
+from tern.data.store import FeatureSpec
+from tern.errors import TernError
+from tern.runtime.devices import device_of
+from tern.runtime.settings import conf_folder
+from tern.runtime.targets import Part, instantiate
+
+
+class ImageBackbone(Part, nn.Module):
+    """Turns photos into regions. A subclass sets `width`, and writes `preprocess` and `forward`."""
+
+    width: int  # of a region's features
+    has_boxes = has_whole = False  # whether `forward` also gives boxes, and a vector of the whole image
+
+    def preprocess(self, photo: Image.Image) -> dict[str, Tensor]:
+        """The tensors that `forward` needs of one RGB photo. It may run in a worker process, on the CPU."""
+        raise NotImplementedError
+
+    def forward(self, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
+        """The regions of preprocessed photos."""
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Refuse a network whose output would be misread. Called once, before it fills a store."""
+
+
+class Photos:
+    """Decoded photos. Each backbone runs on them once, whether a model, their graphs or both need its output."""
+
+    def __init__(self, images: Sequence[Image.Image]) -> None:
+        self.images = images
+        self._outputs: dict[ImageBackbone, ImageBatch] = {}
+
+    @torch.no_grad()
+    def through(self, backbone: ImageBackbone) -> ImageBatch:
+        if isinstance(backbone, StoredBackbone):
+            return backbone.as_stored(self.through(backbone.network))
+        if backbone not in self._outputs:
+            pixels = PixelBatch([backbone.preprocess(image) for image in self.images])
+            self._outputs[backbone] = backbone(pixels.map(lambda tensor: tensor.to(device_of(backbone))).photos)
+        return self._outputs[backbone]
+
+
+class StoredBackbone(ImageBackbone):
+    """The frozen backbone whose outputs a store holds. Its network is loaded only if a photo is to be encoded."""
+
+    def __init__(self, features: FeatureSpec) -> None:
+        super().__init__()
+        self.features, self.width = features, features.width
+        self.has_boxes, self.has_whole = features.has_boxes, features.has_whole
+        self.register_buffer("follows_the_device", torch.empty(0), persistent=False)
+
+    @property
+    def reads_photos(self) -> bool:
+        return self.features.extractor not in (None, READY_FEATURES)
+
+    @cached_property
+    def network(self) -> ImageBackbone:
+        """Not a submodule: models and graph builders share it, and no run saves it."""
+        return load_backbone(str(self.features.extractor), device_of(self))
+
+    def as_stored(self, images: ImageBatch) -> ImageBatch:
+        """Rounded as a store rounds them, so that a photo scores the same from either."""
+        if (width := images.features.values.shape[1]) != self.width:
+            raise TernError(f"The model was trained on {self.features}, which now has width {width}. Train it anew.")
+        return ImageBatch(images.features.map(Tensor.half), images.boxes, images.map(Tensor.half).whole)
+
+
+_in_use: WeakValueDictionary[tuple[str, torch.device], ImageBackbone] = WeakValueDictionary()
+
+
+def load_backbone(name: str, device: torch.device) -> ImageBackbone:
+    """A frozen backbone by its alias, Hugging Face name or folder. All its users in a process share one copy."""
+    key = canonical_name(name), device
+    if (backbone := _in_use.get(key)) is None:
+        backbone = instantiate(_description(key[0]), "--extractor", key[0])
+        _in_use[key] = backbone.requires_grad_(False).to(device).eval()
+    return backbone
+
+
+def _description(name: str) -> dict[str, Any]:
+    """The file in conf/backbone that lists the model's type, or else the grid, which suits most."""
+    model_type = pretrained_config(name).model_type
+    files = {file.stem: yaml.safe_load(file.read_bytes()) for file in conf_folder().glob("backbone/*.yaml")}
+    chosen = next((own for own in files.values() if model_type in own["model_types"]), files["grid"])
+    return {key: value for key, value in chosen.items() if key != "model_types"}

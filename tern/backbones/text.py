@@ -1,0 +1,33 @@
+"""What a text backbone is."""
+
+from pathlib import Path
+from typing import Self
+
+from torch import nn
+
+from tern.backbones.tokenizer import Tokenizer
+from tern.data.ragged import Ragged
+from tern.runtime.targets import Part
+
+
+class TextBackbone(Part, nn.Module):
+    """Turns token ids into a state for each token. A subclass sets `tokenizer` and `width`, and writes `forward`."""
+
+    tokenizer: Tokenizer
+    width: int  # of a state
+    frozen = False  # if True, it runs once for each caption, and its states are cached under its class and weights
+
+    def forward(self, ids: Ragged) -> Ragged:
+        """[tokens] ids -> [tokens, width] states"""
+        raise NotImplementedError
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(mode and not self.frozen)
+
+    @property
+    def cache_label(self) -> str:
+        """What tells its cached states from those of another class with the same weights."""
+        return f"{type(self).__module__}.{type(self).__qualname__}"
+
+    def save_files(self, folder: Path) -> None:
+        """Write what a run needs of it, besides weights, to be opened without the pretrained model."""

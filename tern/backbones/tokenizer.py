@@ -1,0 +1,85 @@
+"""Captions to token ids."""
+
+import logging
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoTokenizer
+
+from tern.backbones.pretrained import load_pretrained
+from tern.data.ragged import Ragged
+from tern.errors import TernError
+from tern.runtime.batching import batches_of
+
+log = logging.getLogger(__name__)
+
+
+class Tokenizer:
+    """A Hugging Face tokenizer that gives unpadded ids and knows where its special tokens stand.
+
+    `leading` and `trailing` count those before and after the words. `len` is the size of the vocabulary.
+    """
+
+    def __init__(self, name_or_folder: str, max_tokens: int, *, lower_case: bool = False) -> None:
+        self.lower_case = lower_case
+        self._tokenizer = load_pretrained(AutoTokenizer, name_or_folder)
+        if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):  # what transformers makes of no files
+            raise TernError(f"{name_or_folder} has no tokenizer files. Name a text model that has them.")
+        self.max_tokens = min(max_tokens, self._tokenizer.model_max_length)
+        special = self._tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+        self.leading, self.trailing = special.index(0), special[::-1].index(0)
+
+    def __len__(self) -> int:
+        return len(self._tokenizer)
+
+    @property
+    def mask_id(self) -> int | None:
+        """The token that hides a word."""
+        mask, unknown = self._tokenizer.mask_token_id, self._tokenizer.unk_token_id
+        return unknown if mask is None else mask
+
+    @property
+    def pad_id(self) -> int:
+        return self._tokenizer.pad_token_id or 0
+
+    def __call__(self, texts: Sequence[str]) -> Ragged:
+        """[tokens]: each text's ids, special tokens included, cut to `max_tokens`."""
+        parts, truncated = [], 0
+        for chunk in batches_of([text.lower() if self.lower_case else text for text in texts], 10_000):
+            # A caption that spells "[SEP]" is text like any other.
+            rows = self._tokenizer(chunk, verbose=False, split_special_tokens=True)["input_ids"]
+            truncated += sum(len(row) > self.max_tokens for row in rows)
+            rows = [row if len(row) <= self.max_tokens else self._truncate(row) for row in rows]
+            ids = torch.from_numpy(np.fromiter(chain.from_iterable(rows), dtype=np.int64))
+            parts.append(Ragged(ids, np.array([len(row) for row in rows])))
+        if truncated:
+            log.warning("Cut %d of %d texts to the limit of %d tokens.", truncated, len(texts), self.max_tokens)
+        return Ragged.cat(parts)
+
+    def words(self, text: str, pieces: int) -> tuple[list[str], np.ndarray]:
+        """The words, as typed, that the text's first `pieces` tokens spell, and how many tokens each has."""
+        read = text.lower() if self.lower_case else text
+        shown = text if len(read) == len(text) else read
+        encoded = self._tokenizer(read, verbose=False, split_special_tokens=True, return_offsets_mapping=True)
+        own = slice(self.leading, self.leading + pieces)
+        words: list[list[tuple[int, int]]] = []
+        previous = None
+        for number, (start, end) in zip(encoded.word_ids()[own], encoded["offset_mapping"][own], strict=True):
+            # Some tokenizers take a whole text for one word, and begin a piece with each space.
+            if not words or number != previous or read[start : start + 1].isspace():
+                words.append([])
+            words[-1].append((start, end))
+            previous = number
+        return [shown[word[0][0] : word[-1][1]].strip() for word in words], np.array([len(word) for word in words])
+
+    def save(self, folder: Path) -> None:
+        try:
+            self._tokenizer.save_pretrained(folder)
+        except Exception as error:  # `tokenizers` reports a full disk as a bare Exception
+            raise OSError(f"Cannot write the tokenizer to {folder}: {error}") from error
+
+    def _truncate(self, ids: list[int]) -> list[int]:
+        return ids[: self.max_tokens - self.trailing] + ids[len(ids) - self.trailing :]

@@ -1,0 +1,63 @@
+"""Several stores, read as one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tern.data.collection import CaptionedImage, Collection
+from tern.data.store import Store
+from tern.errors import TernError
+
+
+class JoinedStores(Store):
+    """Two stores may use one id for different images, so an image is known here by its id and its store."""
+
+    def __init__(self, stores: Sequence[Store]) -> None:
+        self.stores, self.folder, self.spec = stores, stores[0].folder, stores[0].spec
+        for other in stores[1:]:
+            if other.spec != self.spec:
+                raise TernError(
+                    f"{self.folder} holds {self.spec}, but {other.folder} holds {other.spec}, or differs in having "
+                    "boxes. Prepare all stores the same way."
+                )
+        self.collection = self.join([store.collection for store in stores])
+        self.counts = np.concatenate([store.counts for store in stores])
+        for name in ("features", "boxes", "whole"):
+            arrays = [getattr(store, name) for store in stores]
+            setattr(self, name, None if arrays[0] is None else _EndToEnd(arrays))
+
+    def join(self, parts: Sequence[Collection]) -> Collection:
+        """One collection from some images of each store."""
+
+        def moved(image: CaptionedImage, store: Store) -> CaptionedImage:
+            photo = store.collection.photo(image)
+            return replace(image, id=f"{image.id} of {store.folder}", file=photo and str(photo.absolute()))
+
+        images = (moved(image, store) for store, part in zip(self.stores, parts, strict=True) for image in part.images)
+        return Collection(images=tuple(images), photo_folder=Path())
+
+    def check_finite(self, rows: np.ndarray) -> None:
+        for store in self.stores:
+            store.check_finite(rows[(rows >= 0) & (rows < len(store.counts))])
+            rows = rows - len(store.counts)
+
+    def release(self) -> None:
+        for store in self.stores:
+            store.release()
+
+
+class _EndToEnd:
+    """Memory-mapped arrays, indexed by rows as if they were concatenated."""
+
+    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+        self.arrays, self.starts = arrays, np.cumsum([0, *map(len, arrays)])
+
+    def __getitem__(self, rows: np.ndarray) -> Any:
+        found = np.empty((len(rows), self.arrays[0].shape[1]), self.arrays[0].dtype)
+        for array, start in zip(self.arrays, self.starts, strict=False):
+            inside = (rows >= start) & (rows < start + len(array))
+            found[inside] = array[rows[inside] - start]
+        return found

@@ -1,0 +1,1 @@
+"""Safe writes, manifests, and reading text, arrays and photos."""

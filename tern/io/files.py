@@ -1,0 +1,109 @@
+"""Writes that a crash cannot tear: everything is made beside its target and renamed into place."""
+
+import glob
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from tern.errors import TernError
+
+
+def check_suffix(target: Path, suffix: str) -> None:
+    """Refuse a file to write that is named like something else, which it might replace."""
+    if target.suffix != suffix:
+        raise TernError(f"--out takes the name of a {suffix} file; got {target}.")
+
+
+def flush_to_disk(file: Path) -> None:
+    """Wait until the file's bytes would survive a power cut."""
+    with file.open("rb+") as stream:
+        os.fsync(stream.fileno())
+
+
+@contextmanager
+def replacing_file(target: Path) -> Iterator[Path]:
+    """Yield a path to write, with `target`'s suffix. It becomes `target` if the block succeeds."""
+    if target.is_dir():
+        raise TernError(f"{target} is a folder; name a file to write.")
+    prefix = f".{target.name}.partial-"
+    with _locked(target, wait=True):
+        for abandoned in target.parent.glob(f"{glob.escape(prefix)}*"):
+            abandoned.unlink(missing_ok=True)
+        draft = target.with_name(f"{prefix}{os.getpid()}{target.suffix}")
+        try:
+            yield draft
+            flush_to_disk(draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def sole_writer(target: Path) -> Iterator[None]:
+    """Refuse to go on while another process writes `target`."""
+    with _locked(target.resolve(), wait=False):
+        _restore(target.resolve())
+        yield
+
+
+@contextmanager
+def replacing_folder(target: Path, *, resumable: bool = False) -> Iterator[Path]:
+    """Yield a folder to fill. It becomes `target` if the block succeeds. Call it as the `sole_writer`.
+
+    A `resumable` draft outlives a failure, and the next call yields it as it was left.
+    """
+    target = target.resolve()
+    draft, previous = _beside(target, "partial"), _beside(target, "previous")
+    if not resumable:
+        shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(exist_ok=True)
+    try:
+        yield draft
+        for file in filter(Path.is_file, draft.rglob("*")):
+            flush_to_disk(file)
+    except BaseException:
+        if not resumable:
+            shutil.rmtree(draft, ignore_errors=True)
+        raise
+    shutil.rmtree(previous, ignore_errors=True)
+    if target.exists():
+        target.rename(previous)
+    draft.rename(target)
+    shutil.rmtree(previous, ignore_errors=True)
+
+
+def restore_folder(target: Path) -> None:
+    """Put back a folder whose writer was killed between the two renames that replace it."""
+    target = target.resolve()
+    if not target.exists() and _beside(target, "previous").is_dir():
+        with _locked(target, wait=True):  # the writer may only be slow
+            _restore(target)
+
+
+def _restore(target: Path) -> None:
+    if not target.exists() and _beside(target, "previous").is_dir():
+        _beside(target, "previous").rename(target)
+
+
+@contextmanager
+def _locked(target: Path, *, wait: bool) -> Iterator[None]:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(_beside(target, "lock"), blocking=wait)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise TernError(f"Another process is writing {target}. Wait for it, or write elsewhere.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows cannot remove an open file
+            _beside(target, "lock").unlink()
+        lock.release()
+
+
+def _beside(target: Path, role: str) -> Path:
+    return target.with_name(f".{target.name}.{role}")

@@ -1,0 +1,102 @@
+"""The JSON file that makes a store, a run or an index describe itself."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+from tern import __version__
+from tern.errors import TernError, abridge
+from tern.io.files import replacing_file, replacing_folder, restore_folder, sole_writer
+
+_LITTER = (".DS_Store", "._*", "Thumbs.db", "desktop.ini", ".*.lock", ".*.partial-*")
+_SIGNS_OF_DAMAGE = (FileNotFoundError, IsADirectoryError, EOFError, ValueError, LookupError, TypeError, RecursionError)
+_SIGNS_OF_DAMAGE += (SyntaxError, TokenError)  # type: ignore[assignment]  # NumPy parses a header as Python
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderFormat:
+    """One kind of folder, known by its `<kind>.json`."""
+
+    kind: str
+    version: int
+    made_by: str
+    contents: tuple[str, ...] = ()  # patterns of the names in it, besides the manifest
+
+    def holds(self, folder: Path) -> bool:
+        """Whether `folder` is of this kind, in any version."""
+        restore_folder(folder)
+        try:
+            return bool(self._fields(folder)["format"] == f"tern-{self.kind}")
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            return False
+
+    def check(self, folder: Path) -> None:
+        """Refuse anything but a folder of this kind, in a version that can be read."""
+        with self.opening(folder):
+            pass
+
+    def check_replaceable(self, folder: Path) -> None:
+        """Refuse to write over anything but an empty folder or one of this kind."""
+        if folder.exists() and not self.holds(folder) and (folder.is_file() or any(folder.iterdir())):
+            raise TernError(f"{folder} exists and is not a tern {self.kind}. Choose a new or empty folder.")
+
+    def check_disposable(self, folder: Path) -> None:
+        """Refuse, besides, to replace a folder of this kind that someone has put other things in."""
+        self.check_replaceable(folder)
+        ours = (self._path(folder).name, *self.contents, *_LITTER)
+        names = sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
+        if foreign := [name for name in names if not any(fnmatch(name, pattern) for pattern in ours)]:
+            raise TernError(
+                f"Replacing the {self.kind} {folder} would remove {abridge(foreign)}. "
+                "Move that out, or choose a new folder."
+            )
+
+    @contextmanager
+    def replacing(self, folder: Path, *, resumable: bool = False) -> Iterator[Path]:
+        """`replacing_folder`, for one writer at a time and never over what is not ours."""
+        with sole_writer(folder):
+            self.check_disposable(folder)
+            with replacing_folder(folder, resumable=resumable) as draft:
+                yield draft
+
+    def write(self, folder: Path, fields: dict[str, Any]) -> None:
+        header = {"format": f"tern-{self.kind}", "version": self.version, "tern": __version__}
+        with replacing_file(self._path(folder)) as file:
+            file.write_text(json.dumps(header | fields, indent=2) + "\n", encoding="utf-8")
+
+    @contextmanager
+    def opening(self, folder: Path, *signs: type[Exception]) -> Iterator[dict[str, Any]]:
+        """Yield the manifest, to a block that only reads the folder's files.
+
+        The errors that a missing or torn file causes, and any further `signs` of one, are reported as damage.
+        """
+        restore_folder(folder)
+        if not self._path(folder).is_file():
+            problem = f"has no {self.kind}.json" if folder.exists() else "does not exist"
+            raise TernError(f"{folder} is not a tern {self.kind}: it {problem}. Make one with {self.made_by}.")
+        try:
+            fields = self._fields(folder)
+            if fields["version"] > self.version:
+                raise TernError(
+                    f"{folder} is a version {fields['version']} {self.kind}, and this tern reads up to "
+                    f"version {self.version}. Upgrade tern."
+                )
+            yield fields
+        except TernError:
+            raise
+        except (*_SIGNS_OF_DAMAGE, *signs) as error:
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise TernError(
+                f"The {self.kind} {folder} is damaged ({cause}). Restore it, or remake it with {self.made_by}."
+            ) from error
+
+    def _path(self, folder: Path) -> Path:
+        return folder / f"{self.kind}.json"
+
+    def _fields(self, folder: Path) -> Any:
+        return json.loads(self._path(folder).read_text(encoding="utf-8"))

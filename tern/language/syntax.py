@@ -1,0 +1,95 @@
+"""Dependency trees of captions: spaCy's, with a second try where it took the main verb for a noun."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from tern.language.wordnet import can_be_thing, can_be_verb, synsets
+
+if TYPE_CHECKING:
+    from spacy.language import Language
+    from spacy.tokens import Doc, Token
+
+# Clitics stand alone and hyphenated words stay whole, as in the Penn Treebank. Punctuation is dropped.
+_WORD = re.compile(r"'s\b|n't\b|\w+(?=n't\b)|\w+(?:[-&]\w+)*")
+_FINITE_VERB_TAGS = ("VBZ", "VBP", "VBD", "MD")
+_SINGULAR_DETERMINERS = ("a", "an", "another", "one")
+_SURE_VERBS = {"ing": "going", "s": "carries", "": "carry"}  # by ending
+_CAPTIONS_AT_ONCE = 1024
+_SPACY_BATCH_SIZE = 128
+
+
+def dependency_trees(captions: Sequence[str], nlp: Language) -> Iterator[Doc]:
+    """One tree for each caption, in lower case and without punctuation."""
+    for start in range(0, len(captions), _CAPTIONS_AT_ONCE):
+        batch = captions[start : start + _CAPTIONS_AT_ONCE]
+        trees = list(nlp.pipe((_sentence(caption, nlp) for caption in batch), batch_size=_SPACY_BATCH_SIZE))
+        missed = {row: verb for row, tree in enumerate(trees) if (verb := _missed_verb(tree))}
+        hinted = (_hint_verb(_sentence(batch[row], nlp), verb) for row, verb in missed.items())
+        for (row, verb), tree in zip(missed.items(), nlp.pipe(hinted, batch_size=_SPACY_BATCH_SIZE), strict=True):
+            if tree[verb].pos_ == "VERB":
+                trees[row] = tree
+        yield from trees
+
+
+def _sentence(caption: str, nlp: Language) -> Doc:
+    """The caption's words as one unparsed sentence, closed by the full stop that the model expects."""
+    from spacy.tokens import Doc
+
+    words = _WORD.findall(caption.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
+    return Doc(nlp.vocab, [*words, "."], sent_starts=[True, *[False] * len(words)])
+
+
+def _hint_verb(sentence: Doc, position: int) -> Doc:
+    """Show the model a sure verb here. It reads a word's `norm`, so the text and the lemma can stay."""
+    word = sentence[position]
+    word.norm_ = next(verb for ending, verb in _SURE_VERBS.items() if word.text.endswith(ending))
+    return sentence
+
+
+def _missed_verb(tree: Doc) -> int | None:
+    """In a tree without a finite verb, the position of a noun that is more likely the verb.
+
+    Trained on news, spaCy reads "a dog splashes" as it would "a tax cut".
+    """
+    if any(token.tag_ in _FINITE_VERB_TAGS for token in tree):
+        return None
+    for token in tree[1:]:
+        if token.tag_.startswith("NN") and _acts_as_verb(token) and can_be_verb(token.text):
+            return token.i
+    return None
+
+
+def _acts_as_verb(noun: Token) -> bool:
+    previous = noun.nbor(-1)
+    if synsets(f"{previous.text} {noun.text}") and not noun.text.endswith("ing"):  # "tennis rackets"
+        return False
+    ends_compound = previous.tag_.startswith("NN") or previous.dep_ == "compound"
+    return _agrees_with_subject(noun) or (ends_compound and (_defies_determiner(noun) or _is_participle(noun)))
+
+
+def _agrees_with_subject(noun: Token) -> bool:
+    """As in "two men cheer": it was given a subject, and has the form that its verb would have."""
+    subjects = [child for child in noun.lefts if child.dep_ == "nsubj"]
+    are_plural = any(subject.tag_.endswith("S") or subject.conjuncts for subject in subjects)
+    return bool(subjects) and (noun.text.endswith("ing") or are_plural != noun.text.endswith("s"))
+
+
+def _defies_determiner(noun: Token) -> bool:
+    """As in "a dog splashes", where a plural would go with "a"; unlike "a helmet and knee pads"."""
+    if not (noun.tag_.endswith("S") and noun.text.endswith("s")):
+        return False
+    for token in reversed(noun.doc[noun.left_edge.i : noun.i]):
+        if token.text in _SINGULAR_DETERMINERS:
+            return True
+        ends_phrase = token.pos_ == "NOUN" and token.nbor().pos_ in ("CCONJ", "ADP")
+        if ends_phrase or token.pos_ == "NUM":
+            return False
+    return False
+
+
+def _is_participle(noun: Token) -> bool:
+    """As in "a dog yawning", unlike "a brick building"."""
+    return noun.text.endswith("ing") and noun.dep_ not in ("compound", "amod") and not can_be_thing(noun.text)

@@ -1,0 +1,64 @@
+"""A model, as Python programs use it."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from tern.backbones.image import Photos
+from tern.errors import TernError
+from tern.io.photos import Photo, open_photo
+from tern.models.dual_encoder import DualEncoder
+from tern.models.encoding import Encoding
+from tern.models.saving import load_model
+from tern.runtime.batching import batches_of
+from tern.runtime.devices import default_device
+
+
+def load(
+    run: str | os.PathLike[str], device: str | torch.device | None = None, *, trust_code: bool = False
+) -> "Retriever":
+    """Open a run, or `siglip2` or any CLIP or SigLIP model by name; on a GPU if there is one.
+
+    A run that names classes outside tern needs `trust_code`, since opening it imports them.
+    """
+    device = default_device() if device is None else torch.device(device)
+    return Retriever(load_model(Path(run), device, trust_code=trust_code))
+
+
+class Retriever:
+    """Encodes photos and texts apart, and scores them against each other.
+
+    An encoding's `vectors` are a tensor of [items, width] with rows of unit length.
+    """
+
+    def __init__(self, model: DualEncoder) -> None:
+        self._model = model
+
+    @torch.no_grad()
+    def encode_images(self, photos: Sequence[Photo]) -> Encoding:
+        """Encode files or Pillow images, through the backbone that the model was trained with."""
+        _check_list(photos, "encode_images", "photos")
+        batches = (Photos(list(map(open_photo, batch))) for batch in batches_of(list(photos), 8))
+        return Encoding.cat(list(map(self._model.encode_photos, batches)))
+
+    @torch.no_grad()
+    def encode_texts(self, texts: Sequence[str]) -> Encoding:
+        _check_list(texts, "encode_texts", "texts")
+        if not all(isinstance(text, str) and text.strip() for text in texts):
+            raise TernError("A text is empty. Give at least one word.")
+        ids = self._model.text.backbone.tokenizer(texts).to(self._model.device)
+        return Encoding.cat(list(map(self._model.encode_tokens, batches_of(ids, 256))))
+
+    @torch.no_grad()
+    def score(self, texts: Encoding, images: Encoding) -> np.ndarray:
+        """[texts, images]: the model's own scores, such as TERN's cosines or TERAN's pooled ones."""
+        return self._model.scorer.score(texts, images).cpu().numpy()
+
+
+def _check_list(items: object, method: str, noun: str) -> None:
+    if isinstance(items, str | os.PathLike | Image.Image) or not len(items):  # type: ignore[arg-type]
+        raise TernError(f"{method} takes a list of one or more {noun}.")

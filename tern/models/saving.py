@@ -1,0 +1,79 @@
+"""Writes a model into a run, and loads one from a run or by a pretrained model's name."""
+
+import hashlib
+import pickle
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from tern.backbones.pretrained import dual_encoder_config
+from tern.data.store import FeatureSpec
+from tern.errors import TernError
+from tern.io.files import replacing_file
+from tern.models.architecture import build_model
+from tern.models.dual_encoder import DualEncoder
+from tern.models.run import RUN, TEXT_FILES, WEIGHTS, SavedRun, find_model
+from tern.models.settings import ZERO_SHOT
+from tern.models.version_1 import renamed
+from tern.runtime.targets import check_trusted
+
+
+def describe_model(folder: Path, model: DualEncoder, origin: dict[str, Any]) -> None:
+    """Write all of a run but its weights. `origin` says what made it."""
+    model.text.backbone.save_files(folder / TEXT_FILES)
+    write_manifest(folder, model, origin)
+
+
+def write_manifest(folder: Path, model: DualEncoder, origin: dict[str, Any]) -> None:
+    RUN.write(folder, {"model": model.description, "features": asdict(model.features), "origin": origin})
+
+
+def save_weights(folder: Path, model: DualEncoder) -> None:
+    # Copied, because safetensors refuses the tied embeddings that some text models have.
+    weights = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in model.state_dict().items()}
+    with replacing_file(folder / WEIGHTS) as file:
+        file.write_bytes(safetensors.torch.save(weights))  # not by safetensors itself, so a full disk is an OSError
+
+
+def load_model(path: Path, device: torch.device, *, trust_code: bool = False) -> DualEncoder:
+    """Ready to encode: a run's best weights, those in one of its checkpoints, or a CLIP or SigLIP model by name."""
+    if isinstance(run := find_model(path), str):
+        config = dual_encoder_config(run)
+        width = config.projection_dim if config.model_type == "clip" else config.vision_config.hidden_size
+        features = FeatureSpec(extractor=run, width=width, has_boxes=True, has_whole=True)
+        return build_model({"_target_": ZERO_SHOT}, features).to(device).eval()
+    if not trust_code:
+        check_trusted(run.model, run.folder)
+    weights, model = read_weights(run), build_model(run.model, run.features, str(run.folder / TEXT_FILES))
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[-1].strip()
+        raise TernError(f"{run.weights} does not fit the model that its run.json and code make: {cause}") from error
+    return model.to(device).eval()
+
+
+def read_weights(run: SavedRun) -> dict[str, Tensor]:
+    if run.weights.name == WEIGHTS:
+        with RUN.opening(run.folder, SafetensorError):
+            return renamed(safetensors.torch.load_file(run.weights))
+    saved = read_checkpoint(run.folder, run.weights)["state_dict"]
+    return renamed({name.removeprefix("model."): saved[name] for name in saved if name.startswith("model.")})
+
+
+def read_checkpoint(folder: Path, file: Path) -> dict[str, Any]:
+    with RUN.opening(folder, RuntimeError, pickle.UnpicklingError):  # how torch reports a torn file
+        return dict(torch.load(file, map_location="cpu", weights_only=True, mmap=True))
+
+
+def model_identity(path: Path, model: DualEncoder) -> dict[str, str]:
+    """What results, exports and indexes record of the `model` that was loaded from `path`."""
+    if isinstance(run := find_model(path), SavedRun):
+        return {"path": str(path), "sha256": run.weights_hash()}
+    fingerprint = safetensors.torch.save({"fingerprint": model.get_buffer("text.backbone.fingerprint").cpu()})
+    return {"path": run, "sha256": hashlib.sha256(fingerprint).hexdigest()}

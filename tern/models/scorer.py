@@ -1,0 +1,146 @@
+"""How encodings become scores. Training, evaluation and search all go through a `Scorer`."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tern.data.ragged import Ragged
+from tern.errors import TernError
+from tern.models.encoding import Encoding
+from tern.runtime.targets import Part
+
+# Words, and regions, in one block of cosines. A CPU's block (16 MB) is pooled while it is still in cache;
+# a GPU's (1 GB) keeps kernel launches few.
+_BLOCK_TOKENS = {"cpu": 2048}
+_ACCELERATOR_BLOCK_TOKENS = 16384
+_ALIGNMENT = 32
+
+
+class Scorer(Part, nn.Module):
+    """Scores captions against images. A subclass sets `uses_vectors` and `uses_tokens`, and writes `forward`."""
+
+    uses_vectors: bool  # whether it reads, and so trains, `Encoding.vectors`
+    uses_tokens: bool  # whether it reads `Encoding.tokens`
+    scale = 1.0  # about how many cosines a score adds up. InfoNCE's default temperature grows with it
+
+    def forward(self, captions: Encoding, images: Encoding) -> Tensor:
+        """[captions, images], higher for a better match. A score must depend on its own pair alone."""
+        raise NotImplementedError
+
+    def forward_pairs(self, captions: Encoding, images: Encoding, rows: Tensor, columns: Tensor) -> Tensor:
+        """[pairs]: `forward(...)[rows, columns]`. The hinge loss differentiates only this, so it pays to be cheap."""
+        return self(captions, images).flatten().index_select(0, rows * len(images) + columns)
+
+    def score(self, captions: Encoding, images: Encoding, pairs: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """All scores, or those of some `pairs`, in fp32 whatever the inputs are, so that near scores do not tie."""
+        if captions.widths != images.widths:
+            raise TernError(
+                f"The towers must end in the same width, but texts have {captions.widths} and images {images.widths}."
+            )
+        with torch.autocast("cpu" if images.vectors.is_meta else images.vectors.device.type, enabled=False):
+            sides = captions.map(Tensor.float), images.map(Tensor.float)
+            scores = self.forward_pairs(*sides, *pairs) if pairs else self(*sides)
+        if scores.shape != (wanted := pairs[0].shape if pairs else (len(captions), len(images))):
+            raise TernError(f"{type(self).__name__} gave scores of shape {list(scores.shape)}, not {list(wanted)}.")
+        return scores
+
+    def single_vectors(self, encoding: Encoding) -> Tensor:
+        """[items, width]: what an index shortlists by. Where the vectors are not trained, it is the mean token."""
+        if self.uses_vectors or encoding.tokens is None:
+            return encoding.vectors
+        return F.normalize(encoding.tokens.sum(), dim=1)
+
+    def score_images(self, queries: Encoding, images: Encoding) -> Tensor:
+        """[query images, images], on the scale of a cosine."""
+        return self.single_vectors(queries) @ self.single_vectors(images).T
+
+    def terms(self) -> list["Scorer"]:
+        """The scorers that training applies the loss to, one by one."""
+        return [self]
+
+
+class Cosine(Scorer):
+    """TERN's score: the cosine of the caption's vector and the image's."""
+
+    uses_vectors, uses_tokens = True, False
+
+    def forward(self, captions: Encoding, images: Encoding) -> Tensor:
+        return captions.vectors @ images.vectors.T
+
+    def forward_pairs(self, captions: Encoding, images: Encoding, rows: Tensor, columns: Tensor) -> Tensor:
+        return (captions.vectors.index_select(0, rows) * images.vectors.index_select(0, columns)).sum(1)
+
+
+class Pooling(Scorer):
+    """A score made from the cosine of every word with every region. A subclass writes `pool`.
+
+    The cosines are computed block by block, so memory stays small however many pairs are scored.
+    """
+
+    uses_vectors, uses_tokens = False, True
+
+    def pool(self, cosines: Tensor, is_word: Tensor, is_region: Tensor) -> Tensor:
+        """[..., words, regions] -> [...]. The masks, [..., words, 1] and [..., 1, regions], are False for padding."""
+        raise NotImplementedError
+
+    def forward(self, captions: Encoding, images: Encoding) -> Tensor:
+        assert captions.tokens is not None and images.tokens is not None
+        region_blocks = list(_blocks(images.tokens))
+        scores = captions.vectors.new_empty(len(captions), len(images))
+        # Without gradients the blocks share a buffer: fresh ones, among small allocations, fragment the heap.
+        buffer = None if torch.is_grad_enabled() else scores.new_empty(0)
+        for rows, words in _blocks(captions.tokens):
+            aligned = _aligned(words.values).T
+            for columns, regions in region_blocks:
+                out = None if buffer is None else buffer.resize_(len(regions.values), aligned.shape[1])
+                cosines = torch.mm(regions.values, aligned, out=out)[:, : len(words.values)]
+                scores[rows, columns] = self._pool_block(cosines, words, regions)
+        return scores
+
+    def forward_pairs(self, captions: Encoding, images: Encoding, rows: Tensor, columns: Tensor) -> Tensor:
+        assert captions.tokens is not None and images.tokens is not None
+        return self._pool_pairs(PairSide.of(captions.tokens, rows), PairSide.of(images.tokens, columns))
+
+    def _pool_block(self, cosines: Tensor, words: Ragged, regions: Ragged) -> Tensor:
+        """[regions, words] -> [captions, images]"""
+        padded = words.padding.pad(regions.padding.pad(cosines).permute(2, 0, 1)).transpose(1, 2)
+        return self.pool(padded, words.padding.mask[:, None, :, None], regions.padding.mask[None, :, None])
+
+    def _pool_pairs(self, words: "PairSide", regions: "PairSide") -> Tensor:
+        return self.pool(words.padded() @ regions.padded().mT, words.mask[:, :, None], regions.mask[:, None])
+
+
+class PairSide(NamedTuple):
+    """The words, or the regions, of some caption-image pairs."""
+
+    values: Tensor  # [tokens, width], of all sequences
+    slots: Tensor  # [pairs, longest]: the rows of `values` in each pair's sequence
+    mask: Tensor  # [pairs, longest]: False for padding
+
+    @staticmethod
+    def of(sequences: Ragged, rows: Tensor) -> "PairSide":
+        slots, mask, _ = sequences.padding
+        return PairSide(sequences.values, slots.index_select(0, rows), mask.index_select(0, rows))
+
+    def padded(self) -> Tensor:
+        """[pairs, longest, width]"""
+        return self.values.index_select(0, self.slots.flatten()).unflatten(0, self.slots.shape)
+
+
+def _aligned(vectors: Tensor) -> Tensor:
+    """With rows of zeros up to a round number: a product with an odd number of columns can take a third longer."""
+    return F.pad(vectors, (0, 0, 0, -len(vectors) % _ALIGNMENT)) if len(vectors) > 4 * _ALIGNMENT else vectors
+
+
+def _blocks(sequences: Ragged) -> Iterator[tuple[slice, Ragged]]:
+    """Cut a batch between its sequences, into parts of about equal numbers of tokens that each fit a block."""
+    tokens = len(sequences.values)
+    count = -(-tokens // _BLOCK_TOKENS.get(sequences.values.device.type, _ACCELERATOR_BLOCK_TOKENS))
+    cuts = np.unique(np.searchsorted(sequences.starts, np.linspace(0, tokens, count + 1)))
+    for start, end in pairwise(cuts.tolist()):
+        yield slice(start, end), sequences[start:end]

@@ -1,0 +1,69 @@
+"""The settings of the built-in architectures, apart from them so that they are checked before torch is imported."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from tern.errors import TernError
+from tern.runtime.settings import Amount, Count, Flag, Settings, Share, Whole
+from tern.runtime.targets import TARGET
+
+PARTS = ("scorer", "image_backbone", "text_backbone", "image_tower", "text_tower")  # keys that replace a model's part
+REASONING, HEADS = "tern.models.reasoning.Reasoning", "tern.models.heads.Heads"
+ZERO_SHOT = "tern.models.zero_shot.ZeroShot"
+
+
+class ReasoningSettings(Settings):
+    """See conf/model/towers/separate.yaml."""
+
+    pooling: Literal["cls", "MrSw", "MwSr", "Symm", "MrAVGw"]
+    share_final: Flag
+    width: Count
+    reasoning_layers: Whole
+    final_layers: Whole
+    heads: Count
+    feedforward: Count
+    dropout: Share
+    text_model: str
+    text_layers: Count | None
+    freeze_text: Flag = False
+    max_tokens: Annotated[Count, Field(ge=3)] = 512
+    position: Literal["mlp", "add"] = "mlp"
+    use_whole_image: Flag = False
+    drop_last_word: Flag = False
+    distill: Flag = False
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.distill and self.pooling == "cls":
+            raise TernError("model.distill teaches TERAN's single vector; TERN's is trained already. Set it to false.")
+        if (self.distill or self.pooling == "cls") and not (self.reasoning_layers or self.final_layers):
+            raise TernError("I-CLS never sees the image without a layer. Set model.final_layers to 1 or more.")
+        return self
+
+
+class HeadSettings(Settings):
+    """See conf/model/towers/pretrained.yaml."""
+
+    pooling: Literal["cls", "fused"]
+    word_weight: Amount
+    hubness: Share
+    neighbours: Count
+    remembered: Count
+    unfrozen_layers: Whole
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.remembered < self.neighbours:
+            raise TernError(f"model.remembered must be at least model.neighbours, {self.neighbours}.")
+        return self
+
+
+def architecture_settings(model: dict[str, Any]) -> dict[str, Any]:
+    """What the architecture's class takes of the `model` group, checked if that class is one of those above."""
+    own = {key: value for key, value in model.items() if key not in (*PARTS, "kind", TARGET)}
+    if TARGET not in model:
+        raise TernError("Give model=tern, model=teran or +model._target_=CLASS.")
+    if schema := {REASONING: ReasoningSettings, HEADS: HeadSettings}.get(model[TARGET]):
+        schema.of(own, "model")
+    return own | {TARGET: model[TARGET]}

@@ -1,0 +1,23 @@
+"""The contracts and types that an extension needs. See docs/extending.md."""
+
+from tern.backbones.image import ImageBackbone
+from tern.backbones.text import TextBackbone
+from tern.backbones.tokenizer import Tokenizer
+from tern.data.batches import ImageBatch
+from tern.data.ragged import Ragged
+from tern.models.encoding import Encoding
+from tern.models.scorer import Pooling, Scorer
+from tern.models.towers import ImageTower, TextTower
+
+__all__ = [
+    "Encoding",
+    "ImageBackbone",
+    "ImageBatch",
+    "ImageTower",
+    "Pooling",
+    "Ragged",
+    "Scorer",
+    "TextBackbone",
+    "TextTower",
+    "Tokenizer",
+]

@@ -1,1 +1,0 @@
-"""Pixels to regions and boxes."""

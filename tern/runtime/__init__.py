@@ -1,0 +1,1 @@
+"""Devices, processes, progress, settings and the cache folder."""

@@ -1,0 +1,101 @@
+"""`tern.train`, and the step from Hydra's composed settings to checked ones that it shares with the command."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig, open_dict
+
+from tern.errors import TernError, check_choice
+from tern.models.settings import PARTS
+from tern.runtime.composition import hydra_override, resolved
+from tern.runtime.settings import conf_folder
+from tern.runtime.targets import TARGET
+from tern.training.settings import TrainSettings
+from tern.training.starting_run import inherited_model, starting_run
+
+PathLike = str | os.PathLike[str]
+
+# The setting that each keyword of `train` takes the place of.
+_KEYS = {name: f"model.{name}" for name in PARTS} | {"loss": "loss", "logger": "logger"}
+_KEYS |= {"optim": f"optim.{TARGET}", "scheduler": "optim.scheduler", "callbacks": "trainer.callbacks"}
+
+
+@dataclass(frozen=True)
+class Run:
+    """A trained run. It can be given wherever a path to one can."""
+
+    path: Path
+    metrics: dict[str, float]  # of its best weights, on validation
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    __str__ = __fspath__
+
+
+def train(
+    store: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *overrides: str,
+    config_dir: PathLike | None = None,
+    **objects: Any,
+) -> Run:
+    """Train on one or more stores into the folder `out`, or continue the run there, as `tern train` does.
+
+    Args:
+        overrides: that command's arguments, such as "experiment=siglip2" or "trainer.max_epochs=3".
+        config_dir: a folder of your own configs.
+        objects: `loss`, `scorer`, `image_backbone`, `text_backbone`, `logger` and a list of `callbacks`; and
+            `image_tower`, `text_tower`, `optim` and `scheduler`, each as a class or a `functools.partial` of one.
+    """
+    for name in objects:
+        check_choice("A keyword of tern.train", name, _KEYS)
+    arguments = [*map(hydra_override, overrides), "out=.", "data.path=."]
+    if config_dir is not None:
+        arguments.append(f"hydra.searchpath=['file://{Path(config_dir).resolve().as_posix()}']")
+    stores = [store] if isinstance(store, str | os.PathLike) else store
+    given = {"out": os.fspath(out), "data.path": list(map(os.fspath, stores))}
+    settings = training_settings(_composed(arguments), overrides, given | {_KEYS[n]: own for n, own in objects.items()})
+
+    from tern.training.fit import fit
+
+    return fit(settings)
+
+
+def training_settings(config: DictConfig, overrides: Sequence[str], given: Mapping[str, Any] = {}) -> TrainSettings:
+    """Check the composed `config`. `given` holds values that Hydra could not, by their dotted keys."""
+    start = starting_run(config.get("init_from"), given.get("out") or resolved(config)["out"])
+    chosen = [re.split("[=.]", key.lstrip("+~").replace("/", ".")) for key in (*overrides, *given)]
+    if start and "kind" in start.model and not any(re.match(r"model=", override) for override in overrides):
+        with open_dict(config):
+            config.model.kind = start.model["kind"]  # so that `if_teran` goes by the run
+    values = resolved(config)
+    values.pop("loss_defaults", None)
+    for key, value in given.items():
+        section, _, name = key.rpartition(".")
+        (values.setdefault(section, {}) if section else values)[name] = value
+    for name in values.get("optim", {}).keys() & getattr(given.get(_KEYS["optim"]), "keywords", {}).keys():
+        values["optim"][name] = given[_KEYS["optim"]].keywords[name]  # a partial's own lr, and not the recipe's
+    if start:
+        overridden = {words[1] for words in chosen if words[0] == "model"}
+        values["model"] = inherited_model(start, values["model"], overridden, trust_code=values["trust_code"] is True)
+    return TrainSettings.of(values)
+
+
+def _composed(overrides: list[str]) -> DictConfig:
+    shared = GlobalHydra.instance()
+    callers, shared.hydra = shared.hydra, None  # the caller may itself run under Hydra
+    try:
+        with initialize_config_dir(str(conf_folder()), version_base="1.3"):
+            return compose("train", overrides)
+    except HydraException as error:
+        raise TernError(str(error)) from None
+    finally:
+        GlobalHydra.instance().hydra = callers

@@ -1,0 +1,117 @@
+"""The data module: the splits of one or more stores, and their loaders."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pytorch_lightning as pl
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from tern.data.collection import Collection
+from tern.data.joined import JoinedStores
+from tern.data.store import Store
+from tern.errors import TernError
+from tern.evaluation.metrics import RECALL_DEPTHS
+from tern.models.dual_encoder import DualEncoder
+from tern.models.inference import CaptionScores
+from tern.runtime.batching import batches_of
+from tern.runtime.distributed import world_size
+from tern.training.batches import Batch, TrainingBatches
+from tern.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+
+_WORKERS_FOR_A_GPU = 2
+
+
+class RetrievalData(pl.LightningDataModule):
+    def __init__(self, stores: Sequence[Store], model: DualEncoder, settings: TrainSettings) -> None:
+        super().__init__()
+        self.settings, self.on_gpu, most = settings, model.device.type == "cuda", settings.validation.images
+        trains, vals = zip(*(training_splits(store, settings.data.val_share) for store in stores), strict=True)
+        vals = tuple(val.head(most and -(-most // len(stores))) for val in vals)
+        self.store, self.train, self.val = stores[0], trains[0], vals[0]
+        if len(stores) > 1:
+            joined = JoinedStores(stores)
+            self.store, self.train, self.val = joined, joined.join(trains), joined.join(vals)
+        self.batches = TrainingBatches(model, self.store, self.train, settings.data, settings.seed)
+        self.val_scores = CaptionScores(model, self.val)
+        self.next_step = 0  # an epoch's loader starts here, which after a resume is in the middle of that epoch
+
+    def setup(self, stage: str) -> None:
+        steps, warmup = self.batches.steps_an_epoch, self.settings.optim.warmup_steps
+        log.info(
+            "Training on %d images and %d captions, in %d steps an epoch; validating on %d images.",
+            *(len(self.train), len(self.train.captions), steps, len(self.val)),
+        )
+        if steps * self.settings.trainer.max_epochs < 2 * warmup:
+            log.warning(
+                "A run of %d steps will learn little, as its learning rate warms up over %d. "
+                "For so little data, lower data.batch_size or raise trainer.max_epochs.",
+                *(steps * self.settings.trainer.max_epochs, warmup),
+            )
+        if len(self.val) <= max(RECALL_DEPTHS):
+            log.warning(
+                "Among %d validation images even a random model scores high, so rsum says little.", len(self.val)
+            )
+
+    def train_dataloader(self) -> DataLoader:
+        workers = self.settings.data.workers
+        workers = _WORKERS_FOR_A_GPU * self.on_gpu if workers is None else workers
+        loading: dict[str, Any] = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": self.on_gpu}
+        return DataLoader(_Reader(self.batches), batch_size=None, sampler=_RestOfEpoch(self), **loading)
+
+    def val_dataloader(self) -> Iterator[Any]:
+        """Each item holds a batch of caption numbers for each rank, so all ranks take the same number of steps."""
+        turns = batches_of(self.val_scores.batches, world_size())
+        return DataLoader(turns, batch_size=None, collate_fn=list)  # type: ignore[arg-type, return-value]
+
+    def transfer_batch_to_device(self, batch: Any, *_: Any, **__: Any) -> Any:
+        """The model moves its inputs itself."""
+        if isinstance(batch, TernError):
+            raise batch
+        return batch
+
+
+class _Reader(Dataset):
+    """Hands an error back as a value, since a worker process would wrap its message in a traceback."""
+
+    def __init__(self, batches: TrainingBatches) -> None:
+        self.batches = batches
+
+    def __getitem__(self, step: int) -> Batch | TernError:
+        try:
+            return self.batches[step]
+        except TernError as error:
+            return error
+
+
+class _RestOfEpoch(Sampler[int]):
+    def __init__(self, data: RetrievalData) -> None:
+        self.data = data
+
+    def __len__(self) -> int:
+        return self.data.batches.steps_an_epoch
+
+    def __iter__(self) -> Iterator[int]:
+        first = self.data.next_step
+        return iter(range(first, (first // len(self) + 1) * len(self)))
+
+
+def training_splits(store: Store, val_share: float) -> tuple[Collection, Collection]:
+    """The train and val splits. Where the data lacks them, images are held out, the same ones for every `seed`."""
+    collection = store.collection
+    if not collection.captions:
+        raise TernError(f"Training needs captions, and {store.folder} has none. Prepare it from a caption file.")
+    train = collection.split("train") if collection.has_splits else collection
+    has_val = any(image.split == "val" for image in collection.images)
+    if len(train) < (2 if has_val else 3):
+        raise TernError(
+            "Training needs at least three images: two, so that a caption has a wrong one to be told from, and one to "
+            f"validate on. {store.folder} has {len(train)} for training{'' if has_val else ' and validation together'}."
+        )
+    if has_val:
+        return train, collection.split("val")
+    train, val = train.hold_out(val_share, seed=0)
+    log.info("%s has no val split, so %d images are held out by a seeded hash of their ids.", store.folder, len(val))
+    return train, val

@@ -1,0 +1,60 @@
+"""The optimiser and its learning-rate schedule."""
+
+import inspect
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+
+from tern.errors import TernError
+from tern.models.dual_encoder import DualEncoder
+from tern.runtime.targets import TARGET, locate, make
+from tern.training.settings import OptimSettings
+
+
+def make_optimizer(model: DualEncoder, loss: nn.Module, settings: OptimSettings) -> Optimizer:
+    """The first group holds the heads, the scorer and the loss; the second, any weights that the backbones train.
+
+    The default is AdamW, which is Adam at the published weight decay of 0. Fused, it passes over the weights once.
+    """
+    pretrained = {*model.image.backbone.parameters(), *model.text.backbone.parameters()}
+    learning = [weight for weight in (*model.parameters(), *loss.parameters()) if weight.requires_grad]
+    groups: list[dict[str, Any]] = [{"params": [weight for weight in learning if weight not in pretrained]}]
+    if tuned := [weight for weight in learning if weight in pretrained]:
+        groups.append({"params": tuned})
+    kind = settings.target or partial(torch.optim.AdamW, fused=True)
+    kind = locate(kind, "optim") if isinstance(kind, str) else kind
+    keywords = {"lr": settings.lr, "weight_decay": settings.weight_decay} | (settings.model_extra or {})
+    if not settings.weight_decay and "weight_decay" not in inspect.signature(kind).parameters:
+        del keywords["weight_decay"]
+    try:
+        given = {name: value for name, value in keywords.items() if value is not None}
+        optimizer = make(Optimizer, given | {TARGET: kind}, "optim", groups)
+    except ValueError as error:
+        raise error if isinstance(error, TernError) else TernError(f"optim: {error}") from None
+    for group in optimizer.param_groups[1:]:
+        group["lr"] *= settings.pretrained_lr_scale
+    return optimizer
+
+
+def make_scheduler(optimizer: Optimizer, settings: OptimSettings, steps_an_epoch: int, epochs: int) -> dict[str, Any]:
+    """The scheduler, with how Lightning is to step it."""
+    if settings.scheduler is None:
+        multiplier = partial(lr_multiplier, settings, steps_an_epoch, epochs)
+        return {"scheduler": LambdaLR(optimizer, lambda step: multiplier(step)), "interval": "step"}
+    scheduler = make(LRScheduler, settings.scheduler, "optim.scheduler", optimizer)
+    if isinstance(scheduler, ReduceLROnPlateau):
+        return {"scheduler": scheduler, "monitor": "val/rsum" if scheduler.mode == "max" else "train/loss"}
+    return {"scheduler": scheduler, "interval": settings.scheduler_interval or "epoch"}
+
+
+def lr_multiplier(settings: OptimSettings, steps_an_epoch: int, epochs: int, step: int) -> float:
+    """The share of the full learning rate at a 0-based step."""
+    warmup = min(1.0, (step + 1) / max(settings.warmup_steps, 1))
+    if settings.schedule == "cosine":
+        return warmup * (1 + math.cos(math.pi * step / (steps_an_epoch * epochs))) / 2
+    return warmup * (0.1 if settings.schedule == "step" and step >= settings.decay_epoch * steps_an_epoch else 1.0)

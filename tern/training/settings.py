@@ -1,0 +1,163 @@
+"""The settings of a training run. The files in conf/ explain each one and hold the defaults."""
+
+import ast
+import importlib.util
+import logging
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from tern.backbones.pretrained import canonical_name
+from tern.data.store import STORE
+from tern.errors import TernError
+from tern.models.settings import architecture_settings
+from tern.runtime.settings import Amount, Count, Flag, Hardware, Relevances, Settings, Share, Whole
+from tern.runtime.targets import TARGET, check_findable, targets_in
+
+log = logging.getLogger(__name__)
+
+HINGE, INFONCE = "tern.training.losses.hinge.HingeLoss", "tern.training.losses.infonce.InfoNCE"
+
+
+class DataSettings(Settings):
+    path: Annotated[list[str], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)]
+    batch_size: Count
+    captions_per_image: Count = 1
+    region_dropout: Share = 0.0
+    word_masking: Share = 0.0
+    val_share: Share = 0.1
+    workers: Whole | None = None
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.batch_size < 2 * self.captions_per_image:
+            raise TernError(f"data.batch_size must be at least {2 * self.captions_per_image}, to hold two images.")
+        if len({Path(path).resolve() for path in self.path}) < len(self.path):
+            raise TernError("data.path names a store twice.")
+        return self
+
+
+class HingeSettings(Settings):
+    margin: Amount = 0.2
+    warmup_epochs: Amount = 0.0
+
+
+class InfoNCESettings(Settings):
+    temperature: Annotated[Amount, Field(ge=1e-4)] | None = None
+
+
+class OptimSettings(Settings, extra="allow"):
+    """With a `_target_`, any further keys go to that optimiser."""
+
+    target: Any = Field(None, alias=TARGET)
+    lr: Amount | None = None
+    weight_decay: Amount | None = None
+    pretrained_lr_scale: Amount = 1.0
+    clip: Amount | None = None
+    warmup_steps: Whole = 0
+    schedule: Literal["step", "cosine", "constant"] = "constant"
+    decay_epoch: Count = 20
+    scheduler: Any = None
+    scheduler_interval: Literal["step", "epoch"] | None = None
+
+    @model_validator(mode="after")
+    def _check_extras(self) -> Self:
+        if self.target is None and self.model_extra:
+            raise TernError(f"There is no setting optim.{min(self.model_extra)}, unless optim._target_ takes it.")
+        return self
+
+
+class ValidationSettings(Settings):
+    images: Count | None
+    relevance: Relevances
+    best_by: Literal["rsum", "ndcg_rouge_l", "ndcg_spice"]
+
+    @property
+    def needed_relevances(self) -> list[str]:
+        return [name for name in ("rouge_l", "spice") if name in self.relevance or self.best_by == f"ndcg_{name}"]
+
+
+class TrainerSettings(Hardware, extra="allow"):
+    """Any further keys go to Lightning's `Trainer`."""
+
+    precision: Literal["auto", "32-true", "bf16-mixed"] = "auto"
+    compile: Flag = False
+    chunk_size: Count | None = None
+    max_epochs: Count
+    max_steps: Count | None = None
+    checkpoint_every_n_steps: Count = 1000
+    log_every_n_steps: Count = 50
+
+    @model_validator(mode="after")
+    def _check_extras(self) -> Self:
+        if self.model_extra and (unknown := self.model_extra.keys() - _trainer_arguments()):
+            own = ", ".join(f"trainer.{name}" for name in TrainerSettings.model_fields)
+            raise TernError(f"trainer.{min(unknown)} is no argument of Lightning's Trainer, and none of {own}.")
+        return self
+
+
+class LoggerSettings(Settings):
+    kind: Literal["csv", "tensorboard", "wandb"]
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+    offline: Flag | None = None
+
+
+class TrainSettings(Settings):
+    out: str
+    seed: Whole
+    init_from: str | None = None
+    trust_code: Flag = False
+    data: DataSettings
+    model: dict[str, Any]
+    loss: Any
+    optim: OptimSettings
+    validation: ValidationSettings
+    trainer: TrainerSettings
+    logger: Any
+
+    @field_validator("model")
+    @classmethod
+    def _check_model(cls, model: dict[str, Any]) -> dict[str, Any]:
+        architecture_settings(model)
+        return model
+
+    @field_validator("loss")
+    @classmethod
+    def _check_loss(cls, loss: Any) -> Any:
+        if not isinstance(loss, dict) or loss.get(TARGET, HINGE) not in (HINGE, INFONCE):
+            return loss
+        own = {key: value for key, value in loss.items() if key != TARGET and value is not None}
+        if loss.get(TARGET) != INFONCE and "temperature" not in own:  # in tern 0.1, a temperature alone chose InfoNCE
+            return {TARGET: HINGE} | HingeSettings.of(own, "loss").model_dump()
+        for key in sorted(own.keys() & HingeSettings.model_fields):
+            log.warning("loss.%s=%s has no effect on InfoNCE.", key, own.pop(key))
+        return {TARGET: INFONCE} | InfoNCESettings.of(own, "loss").model_dump()
+
+    @field_validator("logger")
+    @classmethod
+    def _check_logger(cls, logger: Any) -> Any:
+        if isinstance(logger, dict) and TARGET not in logger:
+            return LoggerSettings.of(logger, "logger")
+        return {key: value for key, value in logger.items() if key != "kind"} if isinstance(logger, dict) else logger
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        for key, name in targets_in(self.model_dump(by_alias=True)):
+            if isinstance(name, str):
+                check_findable(name, key)
+        for path in self.data.path:
+            STORE.check(Path(path))
+        if "text_model" in self.model and not (self.init_from or self.model.get("text_backbone")):
+            canonical_name(str(self.model["text_model"]))
+        return self
+
+
+def _trainer_arguments() -> set[str]:
+    """Read from Lightning's source, since importing it takes seconds."""
+    package = importlib.util.find_spec("pytorch_lightning")
+    source = Path(str(package and package.origin)).parent / "trainer" / "trainer.py"
+    functions = (node for node in ast.walk(ast.parse(source.read_bytes())) if isinstance(node, ast.FunctionDef))
+    return {argument.arg for node in functions if node.name == "__init__" for argument in node.args.kwonlyargs}

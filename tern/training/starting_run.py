@@ -1,0 +1,71 @@
+"""`init_from`: a new run begins as another run's model."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tern.errors import TernError, abridge
+from tern.models.run import LAST_CHECKPOINT, TEXT_FILES, SavedRun, find_model
+from tern.models.settings import PARTS
+from tern.runtime.targets import TARGET, check_trusted
+
+if TYPE_CHECKING:
+    from tern.data.store import FeatureSpec
+    from tern.models.dual_encoder import DualEncoder
+
+log = logging.getLogger(__name__)
+
+
+def starting_run(init_from: object, out: object) -> SavedRun | None:
+    """The run to take the model from. Once `out` has a checkpoint, that is `out` itself, so the other may be gone."""
+    if init_from is None:
+        return None
+    if (own := Path(str(out), LAST_CHECKPOINT)).exists():
+        return SavedRun.open(own)
+    if isinstance(run := find_model(Path(str(init_from))), str):
+        raise TernError(
+            f"init_from takes a run, and {init_from} is none. For a pretrained model, use experiment=siglip2."
+        )
+    return run
+
+
+def inherited_model(
+    start: SavedRun, recipe: dict[str, Any], overridden: set[str], *, trust_code: bool
+) -> dict[str, Any]:
+    """The `model` settings of `start`, with those of `recipe` that the user has `overridden` or that name a part."""
+    if recipe.get(TARGET) != start.model[TARGET] or recipe.get("kind") != start.model.get("kind"):
+        raise TernError(
+            f"{start.folder} is another kind of model than these settings choose. Give the experiment and model that "
+            "it was trained with, such as experiment=siglip2 or model=tern."
+        )
+    own = {key: value for key, value in recipe.items() if key in overridden or key in PARTS}
+    if not trust_code:
+        check_trusted({key: value for key, value in start.model.items() if key not in (*own, TARGET)}, start.folder)
+    return start.model | own
+
+
+def started_model(start: SavedRun, settings: dict[str, Any], offered: "FeatureSpec") -> "DualEncoder":
+    """The model that `settings` describe, with all the weights of `start` that it has a place for."""
+    from tern.models.architecture import build_model  # imports torch, which the checks above do not wait for
+    from tern.models.saving import read_weights
+
+    same_text = settings.get("text_model") == start.model.get("text_model")
+    features = replace(start.features, extractor=start.features.extractor or offered.extractor)
+    model = build_model(settings, features, str(start.folder / TEXT_FILES) if same_text else None)
+    saved, needed = read_weights(start), model.state_dict()
+    taken = {
+        name: saved[name]
+        for name in saved.keys() & needed.keys()
+        if saved[name].shape == needed[name].shape and (same_text or not name.startswith("text.backbone."))
+    }
+    changed = {key for key in PARTS if model.description.get(key) != start.model.get(key)}
+    if same_text and not changed and (misfits := sorted((saved.keys() & needed.keys()) - taken.keys())):
+        raise TernError(
+            f"These settings change the shape of {abridge(misfits, 3)} in {start.folder}. Leave its sizes alone."
+        )
+    model.load_state_dict(taken, strict=False)
+    log.info("The model's settings and weights come from %s.", start.weights)
+    if fresh := sorted(needed.keys() - taken.keys()):
+        log.warning("It has no weights for %s, which start as in a new run.", abridge(fresh, 3))
+    return model

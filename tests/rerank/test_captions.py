@@ -1,0 +1,47 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tern.rerank.captions import CaptionGraph, graph_of
+from tern.rerank.reranker import Reranker
+from tern.rerank.prompts import ATTRIBUTE_PROMPTS
+from tern.rerank.words import ATTRIBUTE_WORDS
+
+CLASSES = {"person", "dog", "hot dog", "bench"}
+
+
+@pytest.mark.parametrize(
+    ("tuples", "counts"),
+    [
+        ([("dog",), ("dog", "hot")], {"hot dog": None}),
+        ([("dog",), ("dog", "brown"), ("grass",)], {"dog": None}),
+        ([("man",), ("girl",), ("girl", "3")], {"person": 4}),
+    ],
+)
+def test_nouns_become_classes_with_counts(tuples, counts):
+    assert graph_of(tuples, CLASSES).counts == counts
+
+
+def test_attribute_words_name_attributes():
+    assert set(ATTRIBUTE_WORDS.values()) <= ATTRIBUTE_PROMPTS.keys()
+
+
+def test_a_caption_scores_the_share_of_its_facts_that_hold(random_graphs):
+    high, low = [0.2, 0.1, 0.6, 0.6], [0.1, 0.5, 0.9, 0.9]
+    graphs = replace(
+        random_graphs([2, 2, 1, 0]),
+        classes=np.array([b"dog", b"bench", b"dog", b"bench", b"dog"]),
+        boxes=np.array([high, low, low, high, high]),
+    )
+    query = CaptionGraph({"dog": None, "bench": None}, [], [("dog", "above", "bench")])
+    scores = Reranker(graphs).match_caption(query, np.arange(4)).scores
+    np.testing.assert_allclose(scores, [1, 2 / 2.5, 1 / 2.5, 0])
+
+
+def test_an_attribute_prefers_the_object_that_has_it(random_graphs):
+    graphs = random_graphs([1, 1], classes=1)
+    graphs.attributes[:, list(ATTRIBUTE_PROMPTS).index("wood")] = [0.0, 0.1]  # one deviation below and above
+    query = CaptionGraph({"person": None}, [("person", "wood")], [])
+    scores = Reranker(graphs).match_caption(query, np.arange(2)).scores
+    np.testing.assert_allclose(scores, (1 + 0.5 / (1 + np.exp([1, -1]))) / 1.5)
