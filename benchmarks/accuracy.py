@@ -20,7 +20,6 @@ from measure import print_table, run_tern
 from tern.data.store import Store
 from tern.evaluation.metrics import checked_folds, intervals, mean_metrics
 from tern.evaluation.relevance import METRICS, relevance
-from tern.index.sources import for_search
 from tern.models.inference import encode_captions, encode_store, score_collection
 from tern.models.saving import load_model
 
@@ -50,10 +49,10 @@ def train(store: Path, run: Path, overrides: list[str]) -> float:
 def figures(run: Path, store: Store, split: str) -> dict[str, dict]:
     """The metrics by the vectors that an index would hold, and by the whole score where that is another."""
     model, collection = load_model(run, torch.device("cpu")), store.collection.split(split)
-    scores = {RESCORED if model.config.aligns else SINGLE: score_collection(model, store, collection)}
-    if model.config.aligns:
+    scores = {RESCORED if model.scorer.uses_tokens else SINGLE: score_collection(model, store, collection)}
+    if model.scorer.uses_tokens:
         captions, images = (
-            torch.cat([for_search(part, model).vectors for part in parts])
+            torch.cat([model.for_search(part).vectors for part in parts])
             for parts in (encode_captions(model, collection.captions), encode_store(model, store, collection))
         )
         scores = {SINGLE: (captions @ images.T).numpy()} | scores

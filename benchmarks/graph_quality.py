@@ -21,15 +21,14 @@ from tern.evaluation.image_ranking import ImageTask, image_relevance
 from tern.evaluation.judgements import read_pairs
 from tern.evaluation.metrics import evaluate
 from tern.evaluation.relevance import METRICS, relevance
-from tern.graphs.blend import IMAGE_WEIGHT, text_unit
-from tern.rerank.reranker import Reranker
-from tern.graphs.reranking import IMAGE_WEIGHTS, TEXT_WEIGHTS, Reranking, graph_scores, rerank_texts
-from tern.rerank.settings import ABLATIONS, GraphSettings
+from tern.evaluation.reranking import IMAGE_WEIGHTS, TEXT_WEIGHTS, GraphRankings, best_rows, graph_scores
 from tern.models.dual_encoder import DualEncoder
 from tern.models.inference import score_collection, score_images
 from tern.models.saving import load_model
+from tern.rerank.reranker import IMAGE_WEIGHT, Reranker
+from tern.rerank.settings import ABLATIONS, GraphSettings
 
-FOLDS, TOP_HITS, CAPTIONS_EACH = 5, 3, 2
+FOLDS, CAPTIONS_EACH = 5, 2
 
 
 def cross_validated(
@@ -47,7 +46,8 @@ def images(store: Store, model: DualEncoder, ratings: Path, true: Path | None) -
     collection = store.collection
     rouge, rated = image_relevance(relevance("rouge_l", collection).matrix, collection), read_pairs(ratings, collection)
     task = ImageTask(relevances={"rouge_l": rouge}, judgements=None, ratings=rated, depth=25, gain="exponential")
-    cosines, gallery = score_images(model, store, collection), Reranker(store.graphs)
+    cosines, reranker = score_images(model, store, collection), Reranker(store.graphs)
+    candidates = np.arange(len(cosines))[:, None], np.stack(list(map(best_rows, cosines)))
 
     def cells(scores: np.ndarray, pair_scores: np.ndarray | None = None) -> list[str]:
         ndcg, spearman = task.measures(scores, pair_scores).values()
@@ -60,7 +60,9 @@ def images(store: Store, model: DualEncoder, ratings: Path, true: Path | None) -
             blend, queries = cosines + own * graphs, np.broadcast_to(weight, (len(cosines), 1))[:, 0] == own
             on_pairs = blend[rated.queries, rated.images]
             pair_scores[queries] = (blend[queries] - on_pairs.mean()) / on_pairs.std()
-        return cells(Reranking.of(cosines, graphs).at(weight), pair_scores)
+        reranked = cosines.copy()
+        reranked[candidates] += weight * graphs[candidates]
+        return cells(reranked, pair_scores)
 
     def correlation(scores: np.ndarray, queries: np.ndarray) -> float:
         own = queries[rated.queries]
@@ -69,7 +71,7 @@ def images(store: Store, model: DualEncoder, ratings: Path, true: Path | None) -
     classes = np.unique(store.graphs.classes, return_inverse=True)[1]
     holds = np.zeros((len(collection), classes.max() + 1))
     holds[np.repeat(np.arange(len(collection)), store.graphs.counts), classes] = 1
-    graphs = graph_scores(gallery, GraphSettings())
+    graphs = graph_scores(reranker, GraphSettings())
     weights = cross_validated(lambda w: cosines + w * graphs, IMAGE_WEIGHTS, np.arange(len(collection)), correlation)
     rows = [
         ["count of common classes", *cells(holds @ holds.T)],
@@ -80,30 +82,21 @@ def images(store: Store, model: DualEncoder, ratings: Path, true: Path | None) -
         [f"cosine + w x graph, w = {weights[:FOLDS].tolist()} by fold", *blended(graphs, weights[:, None])],
     ]
     print_table(["ranking", "Spearman", "nDCG@25"], rows)
-    variants = {f"without {part}": (gallery, GraphSettings(without=[part])) for part in ABLATIONS}
+    variants = {f"without {part}": (reranker, GraphSettings(without=[part])) for part in ABLATIONS}
     variants |= {"true boxes": (Reranker(Store(true).graphs), GraphSettings())} if true else {}
     rows = [[name, *cells(own := graph_scores(*variant)), *blended(own)] for name, variant in variants.items()]
     print_table(["graph", "alone: Spearman", "nDCG@25", "blended: Spearman", "nDCG@25"], rows)
 
 
-def by_top_hits(captioned: Reranking, graphs: np.ndarray) -> Reranking:
-    """The rival: a caption's best images stand in for it as graph queries."""
-    bonuses = [
-        text_unit(scores[rows]) * graphs[np.ix_(rows[:TOP_HITS], rows)].mean(0)
-        for scores, rows in zip(captioned.scores, captioned.candidates, strict=True)
-    ]
-    return Reranking(captioned.scores, captioned.candidates, np.stack(bonuses))
-
-
 def texts(store: Store, model: DualEncoder) -> None:
-    collection, gallery = store.collection.first_captions(CAPTIONS_EACH), Reranker(store.graphs)
+    collection = store.collection.first_captions(CAPTIONS_EACH)
     scores, owners = score_collection(model, store, collection), collection.caption_images
     relevances = {name: relevance(name, collection).matrix for name in METRICS}
     keys = ["r1", "r5", "r10", *(f"ndcg_{name}" for name in METRICS)]
 
     def cells(own: np.ndarray) -> list[str]:
         metrics = evaluate(own, owners, relevance=relevances)
-        return [*(f"{metrics[f't2i/{key}']:.{4 if 'ndcg' in key else 2}f}" for key in keys), change(own, scores)]
+        return [*(f"{metrics[f't2i/{key}']:.{4 if 'ndcg' in key else 2}f}" for key in keys), change(own)]
 
     def found(own: np.ndarray) -> np.ndarray:
         """[captions]: each one's part in R@1 + R@5 + R@10."""
@@ -113,20 +106,15 @@ def texts(store: Store, model: DualEncoder) -> None:
     def recalls(own: np.ndarray, queries: np.ndarray) -> float:
         return found(own)[queries].sum()
 
-    def change(own: np.ndarray, other: np.ndarray) -> str:
-        by_image = np.bincount(owners, found(own) - found(other)) / np.bincount(owners)
+    def change(own: np.ndarray) -> str:
+        by_image = np.bincount(owners, found(own) - found(scores)) / np.bincount(owners)
         return f"{by_image.mean():+.2f} ± {1.96 * sem(by_image):.2f}"
 
-    captioned = rerank_texts(scores, collection, gallery)
-    rivals = {"caption's graph": captioned, "top hits": by_top_hits(captioned, graph_scores(gallery, GraphSettings()))}
-    rows, reranked = [["SigLIP 2", "", *cells(scores)]], []
-    for name, reranking in rivals.items():
-        weights = cross_validated(reranking.at, TEXT_WEIGHTS, owners, recalls)
-        chosen = [weights[owners % FOLDS == fold][0].item() for fold in range(FOLDS)]
-        reranked.append(reranking.at(weights[:, None]))
-        rows += [[name, f"{chosen} by fold", *cells(reranked[-1])]]
+    at = GraphRankings(store, GraphSettings()).rerank_texts(collection, scores)
+    weights = cross_validated(at, TEXT_WEIGHTS, owners, recalls)
+    chosen = [weights[owners % FOLDS == fold][0].item() for fold in range(FOLDS)]
+    rows = [["SigLIP 2", "", *cells(scores)], ["caption's graph", f"{chosen} by fold", *cells(at(weights[:, None]))]]
     print_table(["reranked by", "weight", *keys, "change in the recalls' sum, 95%"], rows)
-    print(f"Top hits against the caption's graph: {change(*reranked[::-1])}")
 
 
 def main() -> None:

@@ -15,9 +15,8 @@ import pygmtools
 from measure import latencies, print_table
 
 from tern.data.store import Store
-from tern.graphs.blend import RERANKED
-from tern.rerank.reranker import Reranker
 from tern.rerank.matching import Problem
+from tern.rerank.reranker import CANDIDATES, Reranker
 from tern.rerank.settings import GraphSettings
 from tern.rerank.walk import affinity_matrix
 
@@ -50,24 +49,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store", type=Path)
     store, settings = Store(parser.parse_args().store), GraphSettings()
-    gallery, graphs, vectors = Reranker(store.graphs), store.graphs, store.whole.astype(np.float32)
+    reranker, graphs, vectors = Reranker(store.graphs), store.graphs, store.whole.astype(np.float32)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     searches = [
-        (graphs[np.array([query])], np.argsort(-vectors @ vectors[query])[1 : RERANKED + 1])
+        (graphs[np.array([query])], np.argsort(-vectors @ vectors[query])[1 : CANDIDATES + 1])
         for query in np.random.default_rng(0).choice(len(graphs), QUERIES, replace=False)
     ]
-    problems = [Problem(gallery.layout(query), gallery.layout(graphs[rows]), settings) for query, rows in searches]
+    problems = [Problem(reranker.layout(query), reranker.layout(graphs[rows]), settings) for query, rows in searches]
     given = [(own, dense_matrices(own, graphs.counts[rows])) for own, (_, rows) in zip(problems, searches, strict=True)]
     results = {
         "pygmtools": latencies(lambda inputs: pair_by_pair(*inputs), given),
-        "tern": latencies(lambda search: gallery.match(*search, settings).scores, searches),
+        "tern": latencies(lambda search: reranker.match(*search, settings).scores, searches),
     }
     slow = results["pygmtools"][1].mean()
     rows = [
         [name, f"{took.mean():.1f}", f"{took.max():.1f}", f"{slow / took.mean():.0f}x", f"{np.mean(scores):.4f}"]
         for name, (scores, took) in results.items()
     ]
-    print_table([f"{RERANKED} candidates", "mean ms", "slowest ms", "speed", "mean score"], rows)
+    print_table([f"{CANDIDATES} candidates", "mean ms", "slowest ms", "speed", "mean score"], rows)
 
 
 if __name__ == "__main__":

@@ -46,12 +46,14 @@ def evaluate(scratch: Path, source: Path, overrides: list[str]) -> None:
 
 
 def _make_run(scratch: Path, source: Path, overrides: list[str]) -> None:
-    from synthetic import published_teran, random_store, untrained
+    from synthetic import published_teran, random_store
 
     from tern.data.captions import read_captions
+    from tern.models.architecture import build_model
     from tern.models.saving import describe_model, save_weights
 
-    model = untrained(published_teran(*overrides), random_store(read_captions(source), scratch / "store").spec)
+    store = random_store(read_captions(source), scratch / "store")
+    model = build_model(published_teran(*overrides)["model"], store.spec)
     describe_model(scratch / "run", model, {})
     save_weights(scratch / "run", model)
 

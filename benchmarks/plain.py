@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from tern.models.reasoning import ReasoningEncoder
 from tern.backbones.pretrained import load_pretrained
+from tern.models.dual_encoder import DualEncoder
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ def plain_loss(regions: Tensor, words: Tensor, is_word: Tensor, image_ids: Tenso
 class PlainTeran(nn.Module):
     """PyTorch's and transformers' own modules, with a copy of `model`'s weights."""
 
-    def __init__(self, model: ReasoningEncoder) -> None:
+    def __init__(self, model: DualEncoder) -> None:
         super().__init__()
-        config, tower = model.config, model.image_tower
+        config, tower = model.architecture.settings, model.image
 
         def encoder(ours: nn.Module, width: int) -> nn.Module:
             layer = nn.TransformerEncoderLayer(
@@ -48,12 +48,12 @@ class PlainTeran(nn.Module):
 
         self.position, self.image_projection = copy.deepcopy((tower.position_mlp, tower.projection))
         self.reasoning = encoder(tower.reasoning, model.features.width)
-        self.image_final = encoder(model.image_final, config.width)
+        self.image_final = encoder(tower.final, config.width)
         self.bert = load_pretrained(
             AutoModel, config.text_model, num_hidden_layers=config.text_layers, add_pooling_layer=False
         )
-        self.text_projection = copy.deepcopy(model.text_projection)
-        self.text_final = encoder(model.text_final, config.width)
+        self.text_projection = copy.deepcopy(model.text.projection)
+        self.text_final = encoder(model.text.final, config.width)
 
     def forward(self, batch: PaddedBatch, margin: float) -> Tensor:
         areas = (batch.boxes[..., 2:] - batch.boxes[..., :2]).prod(-1, keepdim=True)

@@ -1,6 +1,6 @@
 """Building and searching an index of very many SYNTHETIC images.
 
-Usage: python benchmarks/scale.py STORE RUN [--images 100000 1000000] [--export FILE.npz]
+Usage: python benchmarks/scale.py STORE RUN [--images 100000 1000000]
 
 A synthetic image blends the encoded regions of three real ones; the queries are real test captions.
 No image is encoded during the build, so its time is that of making, writing and indexing the vectors.
@@ -19,18 +19,18 @@ import torch
 import torch.nn.functional as F
 from measure import latencies, print_table, resident_megabytes
 
-from tern.runtime.batching import batches_of
 from tern.data.ragged import Ragged
 from tern.data.store import Store
 from tern.index.build import IndexOptions, write_generation
 from tern.index.gallery import Entries, Gallery, Item
-from tern.index.search import Searcher
-from tern.index.sources import StoreSource, for_search
+from tern.index.search import Request, Searcher
+from tern.index.sources import StoreSource
 from tern.index.tuning import recalls
 from tern.models.dual_encoder import DualEncoder
+from tern.models.encoding import Encoding
 from tern.models.inference import encode_store
 from tern.models.saving import load_model, model_identity
-from tern.models.encoding import Encoding
+from tern.runtime.batching import batches_of
 
 QUERIES, CHECKED_QUERIES, EXHAUSTIVE_QUERIES, MOST_EXHAUSTIVE_IMAGES = 500, 20, 10, 100_000
 BLEND, REAL_IMAGES = (0.6, 0.25, 0.15), 2000
@@ -41,6 +41,7 @@ class Blends(StoreSource):
 
     def __init__(self, store: Store, model: DualEncoder, count: int) -> None:
         super().__init__(store, store.collection.split("val").first_captions(1), model)
+        self.graph_origin = None  # blends have no graphs, even if the store has
         self.real, self.count = (
             Encoding.cat(list(encode_store(model, store, store.collection.head(REAL_IMAGES)))),
             count,
@@ -58,7 +59,7 @@ class Blends(StoreSource):
             tokens = Ragged(F.normalize(blended.view(-1, regions.shape[2])), np.full(len(numbers), regions.shape[1]))
             yield Entries(
                 [Item(str(number)) for number in numbers],
-                for_search(Encoding(F.normalize(vectors), tokens), self.model),
+                self.model.for_search(Encoding(F.normalize(vectors), tokens)),
             )
 
 
@@ -76,7 +77,7 @@ def build(store: Path, run: Path, out: Path, count: int) -> dict[str, str]:
 
 
 @torch.no_grad()
-def search(store: Path, index: Path, export: Path | None) -> dict[str, str]:
+def search(store: Path, index: Path) -> dict[str, str]:
     texts = Store(store).collection.split("test").first_captions(1).captions[:QUERIES]
     before, start = resident_megabytes("VmRSS"), time.perf_counter()
     searcher = Searcher(index)
@@ -84,25 +85,24 @@ def search(store: Path, index: Path, export: Path | None) -> dict[str, str]:
         "open, seconds": f"{time.perf_counter() - start:.2f}",
         "open, MB with the model": f"{resident_megabytes('VmRSS') - before:,.0f}",
     }
-    queries, encoding = latencies(lambda text: searcher.encode([text]), texts)
-    results, searching = latencies(lambda query: searcher.nearest(query, 10, by_text=True)[0], queries)
+    queries, encoding = latencies(lambda text: searcher.encode_texts([text]), texts)
+    results, searching = latencies(lambda query: searcher.answer(query, (), Request(k=10), by_text=True)[0], queries)
     for name, took in (("query encoding", encoding), ("search", searching)):
         figures[f"{name}, p50 and p99 ms"] = "{:.1f}, {:.1f}".format(*np.percentile(took, [50, 99]))
 
     gallery, checked, scores = searcher.galleries["images"], Encoding.cat(queries[:CHECKED_QUERIES]), []
     for rows in batches_of(np.arange(len(gallery)), 500):
-        scores.append(searcher.model.score(checked, gallery.encoding(rows)))
+        scores.append(searcher.model.scorer.score(checked, gallery.encoding(rows)))
         gallery.release()
     best = torch.cat(scores, dim=1).topk(10).indices.numpy()
     found = np.array([[int(hit.id) for hit in hits] for hits in results[:CHECKED_QUERIES]])
     figures["share of the exhaustive top 10"] = f"{recalls(found, best).mean():.3f}"
     if len(gallery) <= MOST_EXHAUSTIVE_IMAGES:
         whole = gallery.encoding(np.arange(len(gallery)))  # the rival gets fp32 vectors in memory
-        _, slow = latencies(lambda query: searcher.model.score(query, whole).topk(10), queries[:EXHAUSTIVE_QUERIES])
+        _, slow = latencies(
+            lambda query: searcher.model.scorer.score(query, whole).topk(10), queries[:EXHAUSTIVE_QUERIES]
+        )
         figures["exhaustive scoring, p50 ms"] = f"{np.median(slow):.0f} ({np.median(slow) / np.median(searching):.0f}x)"
-        if export:
-            words = {"words": checked.tokens.values, "word_counts": checked.tokens.lengths}
-            np.savez(export, regions=whole.tokens.padded().half(), answers=best, **words)
     return figures
 
 
@@ -116,13 +116,12 @@ def main() -> None:
     parser.add_argument("store", type=Path)
     parser.add_argument("run", type=Path)
     parser.add_argument("--images", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--export", type=Path, help="also write the vectors for plaid.py, up to 100,000 images")
     arguments = parser.parse_args()
     columns = []
     for count in arguments.images:
         with tempfile.TemporaryDirectory() as scratch:
             built = in_fresh_process(build, arguments.store, arguments.run, Path(scratch), count)
-            columns.append(built | in_fresh_process(search, arguments.store, Path(scratch), arguments.export))
+            columns.append(built | in_fresh_process(search, arguments.store, Path(scratch)))
     rows = [[name, *(column.get(name, "") for column in columns)] for name in columns[0]]
     print_table(["synthetic images", *(f"{count:,}" for count in arguments.images)], rows)
 

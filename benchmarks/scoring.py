@@ -16,10 +16,11 @@ from measure import print_table, race
 from sentence_transformers.util import maxsim
 from synthetic import REGIONS, published_teran
 
+from tern.backbones.tokenizer import Tokenizer
 from tern.data.captions import read_captions
 from tern.data.ragged import Ragged
-from tern.models.scoring import Encoding, score_all
-from tern.backbones.tokenizer import Tokenizer
+from tern.models.encoding import Encoding
+from tern.models.maxsim import MaxSim
 
 SQUARES = (1024, 2048, 4096)
 
@@ -42,14 +43,15 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=500)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    model = published_teran().model
-    ids = Tokenizer(model.text_model, model.max_tokens)(read_captions(arguments.source).captions[: arguments.captions])
-    captions = random_encoding(ids.lengths - 2, model.width)
-    images = random_encoding(np.full(arguments.images, REGIONS), model.width)
+    model, scorer = published_teran()["model"], MaxSim("MrSw")
+    tokenizer = Tokenizer(model["text_model"], model["max_tokens"])
+    ids = tokenizer(read_captions(arguments.source).captions[: arguments.captions])
+    captions = random_encoding(ids.lengths - 2, model["width"])
+    images = random_encoding(np.full(arguments.images, REGIONS), model["width"])
     words, regions = list(captions.tokens.values.split(captions.tokens.lengths.tolist())), images.tokens.padded()
 
     scorers = {
-        "tern": lambda: score_all(captions, images, "MrSw"),
+        "tern": lambda: scorer.score(captions, images),
         "sentence-transformers maxsim": lambda: maxsim(words, regions),
         "maxsim-cpu": lambda: np.stack([by_maxsim_cpu(own, regions.numpy()) for own in words]),
     }
@@ -60,7 +62,7 @@ def main() -> None:
     costs = race(scorers | products, arguments.rounds)
 
     machine, best = max((2 * n**3 / costs[name].seconds, name) for n, name in zip(SQUARES, squares, strict=True))
-    work = 2 * len(captions.tokens.values) * len(images.tokens.values) * model.width
+    work = 2 * len(captions.tokens.values) * len(images.tokens.values) * model["width"]
     print(f"{len(captions)} captions x {len(images)} images on {torch.get_num_threads()} threads")
     print(f"The fastest bare product, {best}, runs at {machine / 1e9:.0f} GFLOP/s.\n")
     rows = [

@@ -14,8 +14,8 @@ import numpy as np
 from scipy.stats import kendalltau, pearsonr
 
 from tern.evaluation.relevance.spice.graph import merge_tuples
-from tern.language.parser import parse_captions
 from tern.evaluation.relevance.spice.scorer import spice_rows
+from tern.language.parser import parse_captions
 from tern.language.spacy_model import find_spacy_model
 
 

@@ -1,20 +1,18 @@
-"""Real captions with synthetic features, and untrained models at the published sizes."""
+"""Real captions with synthetic features, and the settings of TERAN at the published sizes."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from hydra import compose, initialize_config_dir
-from omegaconf import OmegaConf
 
-from tern.cli.hydra_program import conf_folder, structured
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.regions import READY_FEATURES, Regions, Unreadable
-from tern.data.store import FeatureSpec, Store
+from tern.data.store import Store
 from tern.data.store_writer import write_store
-from tern.models.reasoning import ReasoningEncoder
-from tern.backbones.text_encoder import TextBackbone
-from tern.training.settings import TrainConfig
+from tern.runtime.composition import hydra_override, resolved
+from tern.runtime.settings import conf_folder
 
 REGIONS, WIDTH = 36, 2048
 
@@ -41,13 +39,8 @@ def random_store(collection: Collection, folder: Path) -> Store:
     return Store(folder)
 
 
-def published_teran(*overrides: str) -> TrainConfig:
+def published_teran(*overrides: str) -> dict[str, Any]:
+    """As plain values, since `TrainSettings` would ask for a store."""
+    arguments = ["experiment=teran_coco", "out=.", "data.path=.", *map(hydra_override, overrides)]
     with initialize_config_dir(str(conf_folder()), version_base="1.3"):
-        settings = compose("train", ["experiment=teran_coco", "out=.", "data.path=.", *overrides])
-    return structured(TrainConfig, OmegaConf.to_container(settings))
-
-
-def untrained(config: TrainConfig, features: FeatureSpec) -> ReasoningEncoder:
-    return ReasoningEncoder(
-        config.model, features, TextBackbone(config.model, config.model.text_model, pretrained=True)
-    )
+        return resolved(compose("train", arguments))

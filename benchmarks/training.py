@@ -18,15 +18,18 @@ import torch
 import torch.nn.functional as F
 from measure import Cost, print_table, race
 from plain import PaddedBatch, PlainTeran, plain_loss
-from synthetic import published_teran, random_store, untrained
+from synthetic import published_teran, random_store
 
 from tern.data.captions import read_captions
 from tern.data.ragged import Ragged
+from tern.models.architecture import build_model
 from tern.models.encoding import Encoding
 from tern.training.batches import Batch, TrainingBatches
-from tern.training.loss import ranking_loss
-from tern.training.module import batch_loss
-from tern.training.optim import make_optimizer
+from tern.training.losses.contract import Step
+from tern.training.losses.hinge import HingeLoss
+from tern.training.optimizers import make_optimizer
+from tern.training.settings import DataSettings, OptimSettings
+from tern.training.step import batch_loss
 
 IMAGES, LOSS_BATCH, SHARED_CAPTIONS = 1000, 128, 5
 HEADINGS = ["", "plain: seconds (core-seconds)", "tern", "ratio"]
@@ -37,19 +40,21 @@ class Bench:
         self.config, self.scratch, self.device = published_teran(), scratch, device
         self.on_gpu = device.type == "cuda"
         self.store = random_store(read_captions(source).head(IMAGES), scratch / "store")
-        self.model = untrained(self.config, self.store.spec).to(device)
-        self.margin = self.config.loss.margin
+        self.model = build_model(self.config["model"], self.store.spec).to(device)
+        self.loss = HingeLoss(self.config["loss"]["margin"])
 
     def batches(self, **changes: int) -> TrainingBatches:
-        collection, tokenizer = self.store.collection, self.model.text.backbone.tokenizer
-        data = replace(self.config.data, **changes)
-        return TrainingBatches(self.store, collection, tokenizer(collection.captions), self.model, data, seed=0)
+        data = DataSettings.of(self.config["data"] | changes, "data")
+        return TrainingBatches(self.model, self.store, self.store.collection, data, seed=0)
 
     def typical_batch(self, **changes: int) -> Batch:
-        """The median batch of an epoch, by how much of its text is padding."""
+        """The median batch of an epoch, by how much of its text is padding. It is already on the device."""
         batches = self.batches(**changes)
-        epoch = sorted(batches.stream(range(batches.steps_an_epoch)), key=lambda b: b.texts.padding.mask.float().mean())
-        return epoch[len(epoch) // 2].to(self.device)
+        epoch = [batches[step] for step in range(batches.steps_an_epoch)]
+        batch = sorted(epoch, key=lambda own: own.texts.padding.mask.float().mean())[len(epoch) // 2]
+        return replace(
+            batch, images=batch.images.map(lambda own: own.to(self.device)), texts=batch.texts.to(self.device)
+        )
 
     def finished(self, work: Callable[[], object]) -> Callable[[], object]:
         return (lambda: (work(), torch.cuda.synchronize())) if self.on_gpu else work
@@ -59,19 +64,19 @@ class Bench:
         batch = self.typical_batch(batch_size=LOSS_BATCH)
         lengths = (batch.texts.lengths - 2, batch.images.features.lengths)
         leaves = [
-            F.normalize(torch.randn(own.sum(), self.config.model.width, device=self.device)).requires_grad_()
+            F.normalize(torch.randn(own.sum(), self.config["model"]["width"], device=self.device)).requires_grad_()
             for own in lengths
         ]
         image_ids = torch.from_numpy(batch.pairs.image_ids).to(self.device)
 
         def ours() -> tuple[torch.Tensor, ...]:
             captions, images = (Encoding(tokens.first(), tokens) for tokens in map(Ragged, leaves, lengths))
-            loss = ranking_loss(captions, images, batch.pairs, pooling="MrSw", margin=self.margin).loss
+            loss, _ = self.loss(Step(captions, images, batch.pairs, self.model.scorer))
             return loss, *torch.autograd.grad(loss, leaves)
 
         def plain() -> tuple[torch.Tensor, ...]:
             words, regions = map(Ragged, leaves, lengths)
-            loss = plain_loss(regions.padded(), words.padded(), words.padding.mask, image_ids, self.margin)
+            loss = plain_loss(regions.padded(), words.padded(), words.padding.mask, image_ids, self.loss.margin)
             return loss, *torch.autograd.grad(loss, leaves)
 
         torch.testing.assert_close(ours(), plain(), atol=1e-4, rtol=1e-4)
@@ -79,7 +84,7 @@ class Bench:
 
     def steps(self) -> dict[str, Callable[[], object]]:
         """Forward, backward, clipping and the update."""
-        model, optim = self.model, self.config.optim
+        model, source, optim = self.model, self.batches(), OptimSettings.of(self.config["optim"], "optim")
         batch, shared = self.typical_batch(), self.typical_batch(captions_per_image=SHARED_CAPTIONS)
         images, image_ids = batch.images, torch.from_numpy(batch.pairs.image_ids).to(self.device)
         padded = PaddedBatch(
@@ -90,10 +95,10 @@ class Bench:
             image_ids,
         )
         rival = PlainTeran(model).to(self.device)
-        optimizer, adam = make_optimizer(model, optim), torch.optim.Adam(rival.parameters(), optim.lr)
+        optimizer, adam = make_optimizer(model, self.loss, optim), torch.optim.Adam(rival.parameters(), optim.lr)
 
         def loss(batch: Batch) -> torch.Tensor:
-            return batch_loss(model, batch, margin=self.margin, hardest=True, chunk_size=None).loss
+            return batch_loss(source, batch, self.loss)[0]
 
         def ours(batch: Batch) -> None:
             torch.set_float32_matmul_precision("high" if self.on_gpu else "highest")
@@ -107,13 +112,13 @@ class Bench:
         def plain() -> None:
             torch.set_float32_matmul_precision("highest")
             adam.zero_grad()
-            rival(padded, self.margin).backward()
+            rival(padded, self.loss.margin).backward()
             torch.nn.utils.clip_grad_norm_(rival.parameters(), optim.clip)
             adam.step()
 
         with torch.no_grad():
             model.eval()
-            torch.testing.assert_close(loss(batch), rival.eval()(padded, self.margin), atol=0, rtol=1e-3)
+            torch.testing.assert_close(loss(batch), rival.eval()(padded, self.loss.margin), atol=0, rtol=1e-3)
         model.train()
         rival.train()
         entrants = {"plain": plain, "tern": lambda: ours(batch), "shared": lambda: ours(shared)}
@@ -181,7 +186,7 @@ def main() -> None:
             return
         loading = race(bench.loaders(), arguments.rounds)
         steps = bench.steps()
-        step, size = race(steps, arguments.rounds), bench.config.data.batch_size
+        step, size = race(steps, arguments.rounds), bench.config["data"]["batch_size"]
         print(f"On {torch.cuda.get_device_name() if bench.on_gpu else f'{torch.get_num_threads()} threads'}\n")
         rows += [
             compared(f"step, the same batch of {size}", step["plain"], step["tern"]),
