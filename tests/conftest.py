@@ -79,6 +79,18 @@ def train(tern, text_model, store, tmp_path):
 
 
 @pytest.fixture
+def train_here(text_model, store, tmp_path):
+    """`train`, through `tern.train`."""
+    import tern
+    from tests.support import tiny_overrides
+
+    def run(*overrides, out="run", data=store.folder, **objects):
+        return tern.train(data, tmp_path / out, *tiny_overrides(text_model, "", "", *overrides)[2:], **objects)
+
+    return run
+
+
+@pytest.fixture
 def full_disk():
     """Within the block, the system refuses to let any file grow past `after` bytes."""
     resource = pytest.importorskip("resource")

@@ -197,6 +197,10 @@ def tiny_overrides(text_model, store, out, *more):
     sizes = [f"model.{key}={value}" for key, value in TINY_SIZES.items()]
     settings = ["data.batch_size=8", "data.captions_per_image=1", "trainer.max_epochs=2", "trainer.accelerator=cpu"]
     rates = ["optim.lr=5e-3", "optim.warmup_steps=2", "loss.margin=0.2", "model.freeze_text=false"]
+    if "~loss" in more:
+        rates.remove("loss.margin=0.2")
+    if "~optim" in more:
+        rates = rates[2:]
     return [f"data.path={store}", f"out={out}", f"model.text_model={text_model}", *sizes, *settings, *rates, *more]
 
 

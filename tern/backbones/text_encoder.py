@@ -87,7 +87,7 @@ class TextEncoder(TextBackbone):
             )
             return ids.with_values(output.last_hidden_state[0])
         output = self.model(input_ids=ids.padded(), attention_mask=ids.padding.mask.long())
-        return ids.with_values(ids.padding.unpad(output.last_hidden_state))
+        return ids.with_padded(output.last_hidden_state)
 
     def save_files(self, folder: Path) -> None:
         self.architecture.save_pretrained(folder)

@@ -56,7 +56,7 @@ def _sweep_job(config: DictConfig, arguments: list[str]) -> list[str]:
     values = [override for override in overrides if override.partition("=")[0] in swept - {"out"}]
     if not OmegaConf.is_missing(config, "out") and not OmegaConf.is_interpolation(config, "out"):
         name = (
-            ",".join(value.replace("++loss.", "loss.") for value in values)
+            ",".join(value.replace("++loss.", "loss.").replace("++optim.", "+optim.") for value in values)
             .replace("'", "")
             .replace("/", "_")
             .replace("\\", "_")

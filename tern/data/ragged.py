@@ -81,10 +81,15 @@ class Ragged:
         return Padding(on_device(slots, device), on_device(mask, device), real)
 
     def padded(self) -> Tensor:
-        """[sequences, longest, ...]"""
+        """[sequences, longest, ...]. A short sequence repeats its last token; `padding.mask` is False there."""
         return self.padding.pad(self.values)
 
+    def with_padded(self, padded: Tensor) -> "Ragged":
+        """The same sequences with new values, given as [sequences, longest, ...]."""
+        return Ragged(self.padding.unpad(padded), self.lengths)
+
     def with_values(self, values: Tensor) -> "Ragged":
+        """The same sequences with new values, [tokens, ...]."""
         return Ragged(values, self.lengths)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Ragged":

@@ -25,8 +25,8 @@ OmegaConf.register_new_resolver("if_teran", _if_teran, replace=True)
 def hydra_override(argument: str, is_sweep: bool = False) -> str:
     """Quote a path, since spaces, commas, brackets, `=` and accents mean something else in Hydra's grammar."""
     key, _, value = argument.partition("=")
-    if key in _HINGE_KEYS:
-        return f"++{argument}"
+    if key in _HINGE_KEYS or key.startswith("+optim."):  # whether these exist depends on the recipe
+        return f"++{argument.lstrip('+')}"
     is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     if key.lstrip("+") not in _PATH_KEYS or is_quoted or value == "null":
         return argument

@@ -137,6 +137,8 @@ def _is_built_in(name: str, key: str) -> bool:
 
 
 def _call(target: Any, key: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    if isinstance(target, partial):
+        return _call(target.func, key, (*target.args, *arguments), target.keywords | keywords)
     # A Part's own signature is that of `__new__`, which takes anything.
     is_part = inspect.isclass(target) and issubclass(target, Part)
     signature = inspect.signature(partial(target.__init__, None) if is_part else target)
@@ -144,10 +146,7 @@ def _call(target: Any, key: str, arguments: tuple[Any, ...], keywords: dict[str,
         signature.bind(*arguments, **keywords)
     except TypeError as error:
         known = ", ".join(list(signature.parameters)[len(arguments) :]) or "none"
-        name = getattr(target, "func", target).__name__
-        raise TernError(
-            f"{key}: {name} {str(error).replace('missing', 'is missing')}. Its settings: {known}."
-        ) from None
+        raise TernError(f"{key}: cannot make a {target.__name__}: {error}. Its settings: {known}.") from None
     return target(*arguments, **keywords)
 
 

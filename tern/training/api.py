@@ -72,20 +72,28 @@ def train(
 def training_settings(config: DictConfig, overrides: Sequence[str], given: Mapping[str, Any] = {}) -> TrainSettings:
     """Check the composed `config`. `given` holds values that Hydra could not, by their dotted keys."""
     start = starting_run(config.get("init_from"), given.get("out") or resolved(config)["out"])
-    chosen = [re.split("[=.]", key.lstrip("+~").replace("/", ".")) for key in (*overrides, *given)]
+    keys = [re.split("[=./]", key.lstrip("+~")) for key in (*overrides, *given)]
+
+    def overridden(group: str) -> set[str]:
+        return {words[1] for words in keys if words[0] == group and len(words) > 1}
+
     if start and "kind" in start.model and not any(re.match(r"model=", override) for override in overrides):
         with open_dict(config):
             config.model.kind = start.model["kind"]  # so that `if_teran` goes by the run
     values = resolved(config)
     values.pop("loss_defaults", None)
+    for group in {"loss", "optim"} & {override[1:] for override in overrides if override[0] == "~"} & values.keys():
+        # Hydra removes the group's file, but leaves what the recipe sets in it.
+        values[group] = {key: value for key, value in values[group].items() if key in overridden(group)}
     for key, value in given.items():
         section, _, name = key.rpartition(".")
         (values.setdefault(section, {}) if section else values)[name] = value
     for name in values.get("optim", {}).keys() & getattr(given.get(_KEYS["optim"]), "keywords", {}).keys():
         values["optim"][name] = given[_KEYS["optim"]].keywords[name]  # a partial's own lr, and not the recipe's
     if start:
-        overridden = {words[1] for words in chosen if words[0] == "model"}
-        values["model"] = inherited_model(start, values["model"], overridden, trust_code=values["trust_code"] is True)
+        values["model"] = inherited_model(
+            start, values["model"], overridden("model"), trust_code=values["trust_code"] is True
+        )
     return TrainSettings.of(values)
 
 

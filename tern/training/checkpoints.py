@@ -15,6 +15,7 @@ from tern.models.run import LAST_CHECKPOINT, NOT_SAVED_YET
 from tern.runtime.distributed import from_leader
 from tern.training.module import RetrievalModule
 from tern.training.monitor import Monitor
+from tern.training.resume import recorded
 
 
 class RenamedCheckpoints(TorchCheckpointIO):
@@ -81,7 +82,8 @@ class Checkpoints(pl.Callback):
         self.saved_step = checkpoint["global_step"]
 
     def on_save_checkpoint(self, trainer: pl.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint |= {"next_step": self.module.data.next_step, "was_stopped": trainer.should_stop}
+        checkpoint["next_step"] = self.module.data.next_step
+        checkpoint["stopped_under"] = recorded(self.module.settings)["trainer"] if trainer.should_stop else None
 
     def _save(self, trainer: pl.Trainer) -> None:
         out, self.saved_step = Path(self.module.settings.out), trainer.global_step

@@ -34,7 +34,7 @@ def make_optimizer(model: DualEncoder, loss: nn.Module, settings: OptimSettings)
     try:
         given = {name: value for name, value in keywords.items() if value is not None}
         optimizer = make(Optimizer, given | {TARGET: kind}, "optim", groups)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:  # how torch refuses a setting
         raise error if isinstance(error, TernError) else TernError(f"optim: {error}") from None
     for group in optimizer.param_groups[1:]:
         group["lr"] *= settings.pretrained_lr_scale

@@ -56,9 +56,8 @@ def read_progress(settings: TrainSettings, model: DualEncoder, stores: Sequence[
     run, now = SavedRun.open(out), _flatten(recorded(settings))
     with RUN.opening(out, yaml.YAMLError):
         saved = _flatten(_upgraded(yaml.safe_load((out / CONFIG).read_bytes()), run))
-    changed = [key for key in saved | now if saved.get(key) != now.get(key)]
-    refused = [key for key in changed if key.startswith(_MAY_NOT) or not key.startswith(_MAY_CHANGE)]
-    changes = [f"{key}={saved.get(key)} (now {now.get(key)})" for key in refused]
+    fixed = (key for key in saved | now if key.startswith(_MAY_NOT) or not key.startswith(_MAY_CHANGE))
+    changes = [f"{key}={saved.get(key)} (now {now.get(key)})" for key in fixed if saved.get(key) != now.get(key)]
     # A run of version 1 has no digest of its features until it is first continued.
     if run.features != model.features or any(run.origin.get(key, own) != own for key, own in digests.items()):
         for store in stores:
@@ -70,7 +69,7 @@ def read_progress(settings: TrainSettings, model: DualEncoder, stores: Sequence[
         )
     checkpoint = read_checkpoint(out, out / LAST_CHECKPOINT)
     steps, best = checkpoint["global_step"], checkpoint["callbacks"]["Validation"]["best"]
-    was_stopped = checkpoint.get("was_stopped", False) and not any(key.startswith("trainer.") for key in changed)
+    was_stopped = checkpoint.get("stopped_under") == recorded(settings)["trainer"]
     return Progress(run.origin | digests, steps, checkpoint.get("next_step", steps), was_stopped, best)
 
 

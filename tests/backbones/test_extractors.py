@@ -2,15 +2,22 @@ import json
 
 import numpy as np
 import pytest
+import timm
 import torch
 import transformers
 from PIL import Image
 
-from tern.io.photos import load_photo
+from tern.backbones.image import Photos, load_backbone
 from tern.errors import TernError
-from tern.backbones.image import load_extractor
+from tern.io.photos import load_photo
 
 CPU = torch.device("cpu")
+
+
+def regions_of(name, photos):
+    backbone = load_backbone(name, CPU)
+    backbone.check()
+    return Photos(photos).through(backbone).unbind()
 
 
 def noise(width, height):
@@ -20,7 +27,7 @@ def noise(width, height):
 @torch.no_grad()
 def test_a_window_is_siglips_own_head_over_its_patches(siglip):
     photo = noise(90, 60)
-    (regions,) = load_extractor(str(siglip), CPU)([photo])
+    (regions,) = regions_of(str(siglip), [photo])
     model = transformers.SiglipVisionModel.from_pretrained(siglip)
     output = model(**transformers.AutoImageProcessor.from_pretrained(siglip)(photo, return_tensors="pt"))
     patches = output.last_hidden_state.unflatten(1, (14, 14))
@@ -46,7 +53,7 @@ def test_grid_cells_lie_where_their_boxes_say(family, tmp_path):
     processor.save_pretrained(tmp_path)
     plain, marked = Image.new("RGB", (600, 120), "grey"), Image.new("RGB", (600, 120), "grey")
     marked.paste("red", (510, 22, 590, 38))  # in the last column of the second row, which a centre crop would lose
-    before, after = load_extractor(str(tmp_path), CPU)([plain, marked])
+    before, after = regions_of(str(tmp_path), [plain, marked])
     changed = np.linalg.norm(after.features - before.features, axis=1).argmax()
     assert after.features.shape == (36, 8)
     np.testing.assert_allclose(after.boxes[changed] * 6, [5, 1, 6, 2], atol=1e-5)
@@ -57,7 +64,7 @@ def test_grid_cells_lie_where_their_boxes_say(family, tmp_path):
 
 @pytest.mark.hub
 def test_detr_finds_the_bear(shared):
-    (regions,) = load_extractor("detr", CPU)([load_photo(shared / "data/coco-photos/images/000000000285.jpg")])
+    (regions,) = regions_of("detr", [load_photo(shared / "data/coco-photos/images/000000000285.jpg")])
     truth = json.loads((shared / "data/coco-photos/instances.json").read_text())
     ((x, y, w, h),) = (item["bbox"] for item in truth["annotations"] if item["image_id"] == 285)
     width, height = next((item["width"], item["height"]) for item in truth["images"] if item["id"] == 285)
@@ -67,4 +74,49 @@ def test_detr_finds_the_bear(shared):
 
 def test_a_text_model_is_no_extractor(text_model):
     with pytest.raises(TernError, match="not a vision model"):
-        load_extractor(str(text_model), CPU)
+        load_backbone(str(text_model), CPU)
+
+
+def marked_cell(name):
+    """The box of the cell that changes most when the photo's lower left corner does."""
+    plain, marked = Image.new("RGB", (120, 120), "grey"), Image.new("RGB", (120, 120), "grey")
+    marked.paste("red", (0, 100, 20, 120))
+    before, after = regions_of(name, [plain, marked])
+    return after.boxes[np.linalg.norm(after.features - before.features, axis=1).argmax()], after.features.shape
+
+
+def test_timms_swin_has_its_channels_last(tmp_path):
+    sizes = {"embed_dim": 8, "depths": (1, 1, 1, 1), "num_heads": (1, 1, 1, 1)}
+    torch.manual_seed(0)
+    model = timm.create_model("swin_tiny_patch4_window7_224", **sizes)
+    timm.models.save_for_hf(model, tmp_path, model_args=sizes, safe_serialization=True)
+    box, shape = marked_cell(str(tmp_path))
+    assert shape == (36, 64)
+    np.testing.assert_allclose(box * 6, [0, 5, 1, 6], atol=1e-5)
+
+
+def save_transformer(folder, kind, **changes):
+    sizes = {
+        "hidden_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "intermediate_size": 8,
+        "patch_size": 4,
+    }
+    torch.manual_seed(0)
+    transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **sizes | changes)).save_pretrained(
+        folder
+    )
+    transformers.ViTImageProcessor(size={"height": 48, "width": 48}).save_pretrained(folder)
+    return str(folder)
+
+
+def test_a_masked_autoencoder_keeps_all_patches_in_their_places(tmp_path):
+    box, _ = marked_cell(save_transformer(tmp_path, "vit_mae", image_size=48))
+    np.testing.assert_allclose(box * 6, [0, 5, 1, 6], atol=1e-5)
+
+
+def test_tokens_that_are_no_grid_are_refused_by_name(tmp_path):
+    name = save_transformer(tmp_path / "yolos", "yolos", image_size=[48, 48], num_detection_tokens=100)
+    with pytest.raises(TernError, match=r"yolos.*layout of the photo"):
+        marked_cell(name)

@@ -12,7 +12,12 @@ from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
 
 # Children fork from a server that has imported these, since starting Python takes longer than any command.
-_PRELOADED = ["tern.training.fit", "tern.evaluation.pipeline", "tern.index.api", "transformers.models.bert.modeling_bert"]
+_PRELOADED = [
+    "tern.training.fit",
+    "tern.evaluation.pipeline",
+    "tern.index.api",
+    "transformers.models.bert.modeling_bert",
+]
 _CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.rmdir", "shutil.rmtree"}
 
 

@@ -8,7 +8,7 @@ import torch
 
 import tern as library
 from tern.data.store import Store
-from tern.index.search import Searcher
+from tern.index.search import Request, Searcher
 from tern.models.encoding import Encoding
 from tests.support import toy_store
 
@@ -56,7 +56,7 @@ def test_an_index_stands_alone_and_a_photo_finds_itself(model, trained):
     moved = shutil.move(index, index.with_name("索引 é"))
     first, *others = library.Index.open(moved).search(scenes / "0005.jpg", k=4)
     assert (first.id, first.score) == ("0005.jpg", pytest.approx(1, abs=1e-3))
-    alike = Searcher(moved).similar("0005.jpg", 3)
+    alike = Searcher(moved).similar("0005.jpg", Request(k=3))
     assert [hit.score for hit in alike] == pytest.approx([hit.score for hit in others], abs=2e-3)
     assert "0005.jpg" not in [hit.id for hit in alike]
 
@@ -79,12 +79,12 @@ def test_each_word_is_matched_with_its_best_region(train, store, tmp_path):
     train("trainer.max_steps=2")
     library.Index.build(store.folder, tmp_path / "index", model=tmp_path / "run")
     searcher = Searcher(tmp_path / "index")
-    ((hit,),) = searcher.search(["Red zebra dog"], 1)
+    ((hit,),) = searcher.search(["Red zebra dog"], Request(k=1))
     (matches,) = searcher.word_matches("Red zebra dog", [hit.id])
     assert [match.word for match in matches] == ["Red", "zebra", "dog"]
     boxes = store.boxes[store.region_rows(np.array([int(hit.id)]))]
     words, regions = (
-        searcher.encode(["Red zebra dog"]).tokens.values,
+        searcher.encode_texts(["Red zebra dog"]).tokens.values,
         searcher.galleries["images"].encoding(np.array([int(hit.id)])).tokens.values,
     )
     best = (regions @ words[-1]).max(0)
@@ -96,7 +96,7 @@ def test_empty_and_nan_queries_are_refused(train, tern, store, tmp_path):
     index = library.Index.build(store.folder, tmp_path / "index", model=tmp_path / "run")
     assert "empty" in tern("search", tmp_path / "index", " ", status=1).err
     with pytest.raises(library.TernError, match="not finite"):
-        Searcher(tmp_path / "index").nearest(Encoding(torch.full((1, 16), torch.nan)), 3, by_text=True)
+        Searcher(tmp_path / "index").answer(Encoding(torch.full((1, 16), torch.nan)), [], Request(), by_text=True)
     with pytest.raises(library.TernError, match="k must be"):
         index.search("dog", k=0)
 

@@ -4,8 +4,7 @@ import threading
 import pytest
 
 import tern as library
-from tern.index import build, search
-from tern.preparation import PhotoSource
+from tern.index import build, search, sources
 
 
 @pytest.fixture
@@ -15,7 +14,7 @@ def encoded(monkeypatch):
     class Ids(list):
         fatal = ()
 
-    ids, read = Ids(), PhotoSource.read
+    ids, read = Ids(), sources.read_photos
 
     def recording(source, images):
         if any(image.id in ids.fatal for image in images):
@@ -23,7 +22,7 @@ def encoded(monkeypatch):
         ids.extend(image.id for image in images)
         return read(source, images)
 
-    monkeypatch.setattr(PhotoSource, "read", recording)
+    monkeypatch.setattr(sources, "read_photos", recording)
     return ids
 
 

@@ -8,7 +8,8 @@ import torch
 
 from tern.data.store import Store
 from tern.models.saving import load_model
-from tern.training.loss import Pairs, ranking_loss
+from tern.training.losses.contract import Pairs, Step
+from tern.training.losses.hinge import HingeLoss
 from tests.support import all_images
 
 
@@ -27,10 +28,10 @@ def test_imported_models_give_the_authors_outputs(name, golden, tern, tmp_path):
     found = dict(np.load(tmp_path / "vectors.npz"), scores=np.load(tmp_path / "scores.npy"))
 
     model, store = load_model(run, torch.device("cpu")).requires_grad_(False), Store(store)
-    images = model.encode_images(all_images(store))
-    captions = model.encode_texts(model.text.backbone.tokenizer(store.collection.first_captions(1).captions))
+    images = model.encode_regions(all_images(store))
+    captions = model.encode_tokens(model.text.backbone.tokenizer(store.collection.first_captions(1).captions))
     pairs = Pairs(image_ids=np.arange(10), caption_counts=np.ones(10, int), region_counts=store.counts)
-    found["loss"] = ranking_loss(captions, images, pairs, pooling=model.config.pooling, margin=0.2).loss
+    found["loss"] = HingeLoss(0.2)(Step(captions, images, pairs, model.scorer))[0]
     found["regions"] = images.tokens and images.tokens.padded()
     for key in expected:
         np.testing.assert_allclose(found[key], expected[key], atol=1e-4, rtol=0, err_msg=key)

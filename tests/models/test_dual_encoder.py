@@ -17,7 +17,7 @@ TEXTS = ["red dog", "a blue cat and a white horse .", "bird"]
 
 
 def test_layers_equal_pytorchs_own(text_model):
-    encoder = Encoder(2, 16, tiny_model(text_model).config)
+    encoder = Encoder(2, 16, 2, 24, 0.0)
     reference = torch.nn.TransformerEncoder(
         torch.nn.TransformerEncoderLayer(16, 2, 24, 0.0), 2, enable_nested_tensor=False
     )
@@ -43,6 +43,7 @@ def test_unpadded_bert_equals_the_hidden_layer_of_the_whole_model(text_model):
         ("albert", {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}),
         ("t5", {"d_model": 16, "num_layers": 2, "num_heads": 2, "d_ff": 16, "d_kv": 8}),
         ("gpt2", {"n_embd": 16, "n_layer": 2, "n_head": 2}),
+        ("modernbert", {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "pad_token_id": 0}),
     ],
 )
 def test_other_text_encoders_ignore_their_batch_and_survive_saving(family, sizes, text_model, tmp_path):
@@ -52,8 +53,8 @@ def test_other_text_encoders_ignore_their_batch_and_survive_saving(family, sizes
     ).save_pretrained(source)
     model = tiny_model(source).eval()
     tokenize = model.text.backbone.tokenizer
-    together = model.encode_texts(tokenize(TEXTS)).vectors
-    torch.testing.assert_close(together, torch.cat([model.encode_texts(tokenize([text])).vectors for text in TEXTS]))
+    together = model.encode_tokens(tokenize(TEXTS)).vectors
+    torch.testing.assert_close(together, torch.cat([model.encode_tokens(tokenize([text])).vectors for text in TEXTS]))
 
     together[:, 0].sum().backward()
     assert all(weight.grad is not None for weight in model.text.backbone.parameters())
@@ -62,21 +63,21 @@ def test_other_text_encoders_ignore_their_batch_and_survive_saving(family, sizes
     save_weights(tmp_path / "run", model)
     shutil.rmtree(source)
     loaded = load_model(tmp_path / "run", torch.device("cpu"))
-    torch.testing.assert_close(loaded.encode_texts(loaded.text.backbone.tokenizer(TEXTS)).vectors, together)
+    torch.testing.assert_close(loaded.encode_tokens(loaded.text.backbone.tokenizer(TEXTS)).vectors, together)
 
 
 @pytest.mark.parametrize("position", ["mlp", "add"])
 def test_an_image_is_encoded_alike_in_any_batch(position, text_model, store):
     model, images = tiny_model(text_model, position=position).eval(), all_images(store)
-    together = model.encode_images(images).tokens
+    together = model.encode_regions(images).tokens
     assert together.lengths.tolist() == store.counts.tolist()
-    torch.testing.assert_close(together[3:4].values, model.encode_images(images[3:4]).tokens.values)
+    torch.testing.assert_close(together[3:4].values, model.encode_regions(images[3:4]).tokens.values)
 
 
 @pytest.mark.parametrize(("drop_last_word", "words"), [(False, [2, 8, 1]), (True, [1, 7, 1])])
 def test_special_tokens_are_not_words(drop_last_word, words, text_model):
     model = tiny_model(text_model, drop_last_word=drop_last_word)
-    assert model.encode_texts(model.text.backbone.tokenizer(TEXTS)).tokens.lengths.tolist() == words
+    assert model.encode_tokens(model.text.backbone.tokenizer(TEXTS)).tokens.lengths.tolist() == words
 
 
 def test_long_captions_are_cut_and_counted(text_model, caplog):

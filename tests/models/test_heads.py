@@ -14,11 +14,10 @@ from tern.data.captions import read_captions
 from tern.data.scenes import draw_scenes
 from tern.data.store import Store
 from tern.data.store_writer import write_store
-from tern.models.settings import HeadSettings
-from tern.models.heads import HeadsEncoder
-from tern.models.inference import score_collection, score_images
+from tern.models.architecture import build_model
+from tern.models.inference import CaptionScores, score_collection, score_images
 from tern.models.saving import load_model
-from tern.models.zero_shot import ZeroShotEncoder
+from tern.models.settings import HEADS
 from tern.preparation import PhotoSource
 from tests.support import assert_same_first_step, finish, logged, start, weights_of
 
@@ -44,7 +43,7 @@ def tune(tern, scenes, tmp_path):
     return run
 
 
-def heads(siglip, **changes):
+def heads(scenes, **changes):
     settings = {
         "pooling": "fused",
         "word_weight": 0.1,
@@ -53,20 +52,20 @@ def heads(siglip, **changes):
         "remembered": 100,
         "unfrozen_layers": 0,
     }
-    return HeadsEncoder(str(siglip), HeadSettings(**settings | changes)).eval()
+    return build_model({"_target_": HEADS} | settings | changes, scenes.spec).eval()
 
 
 @pytest.mark.parametrize("changes", [{}, {"pooling": "cls"}, {"unfrozen_layers": 1}])
 def test_it_starts_as_the_pretrained_model(changes, siglip, scenes):
-    cosines = score_collection(ZeroShotEncoder(str(siglip)), scenes, scenes.collection)
-    scores = score_collection(heads(siglip, **changes), scenes, scenes.collection)
+    cosines = score_collection(load_model(siglip, CPU), scenes, scenes.collection)
+    scores = score_collection(heads(scenes, **changes), scenes, scenes.collection)
     np.testing.assert_allclose(2 * scores, cosines, atol=1e-3 if "unfrozen_layers" in changes else 1e-6)
 
 
 def test_hubs_lose_half_their_mean_cosine_with_the_nearest_training_queries(siglip, scenes):
-    model, whole = heads(siglip, pooling="cls"), scenes.collection
-    cosines = score_collection(ZeroShotEncoder(str(siglip)), scenes, whole)
-    model.calibrate(scenes, whole.split("train"))
+    model, whole = heads(scenes, pooling="cls"), scenes.collection
+    cosines = score_collection(load_model(siglip, CPU), scenes, whole)
+    model.architecture.calibrate(model, scenes, whole.split("train"))
     trains = np.array([image.split == "train" for image in whole.images])
 
     def nearest_two(rows):  # the places that nothing fills count as cosines of zero
@@ -79,9 +78,9 @@ def test_hubs_lose_half_their_mean_cosine_with_the_nearest_training_queries(sigl
 
 
 def test_words_add_a_tenth_of_their_mean_best_cosine(siglip, scenes):
-    model, whole = heads(siglip, hubness=0.0), scenes.collection
+    model, whole = heads(scenes, hubness=0.0), scenes.collection
     before = score_collection(model, scenes, whole)[0, 0]
-    model.calibrate(scenes, whole)
+    model.architecture.calibrate(model, scenes, whole)
     words = model.text.backbone(model.text.backbone.tokenizer(whole.captions[:1])).values[1:-1]
     cosines = torch.cosine_similarity(words[:, None], torch.tensor(scenes.features[:36]).float(), dim=2)
     added = 2 * (score_collection(model, scenes, whole)[0, 0] - before)
@@ -89,19 +88,16 @@ def test_words_add_a_tenth_of_their_mean_best_cosine(siglip, scenes):
 
 
 def test_two_images_score_their_cosine(siglip, scenes):
-    model = heads(siglip)
-    model.calibrate(scenes, scenes.collection)
+    model = heads(scenes)
+    model.architecture.calibrate(model, scenes, scenes.collection)
     vectors = torch.tensor(scenes.whole).float()
     cosines = torch.cosine_similarity(vectors[:, None], vectors, dim=2)
     np.testing.assert_allclose(score_images(model, scenes, scenes.collection), cosines, atol=1e-5)
 
 
 def test_sigterm_while_the_start_is_validated_leaves_a_checkpoint(tune, monkeypatch, tmp_path):
-    def signalled(*arguments):
-        signal.raise_signal(signal.SIGTERM)
-        return score_collection(*arguments)
-
-    monkeypatch.setattr("tern.training.validation.score_collection", signalled)
+    start = CaptionScores.start
+    monkeypatch.setattr(CaptionScores, "start", lambda *given: (signal.raise_signal(signal.SIGTERM), start(*given)))
     tune(status=128 + signal.SIGTERM)
     assert torch.load(tmp_path / "run/last.ckpt", weights_only=True)["global_step"] == 1
 
@@ -120,8 +116,8 @@ def test_the_start_is_kept_where_training_gives_nothing_better(tune, siglip, sce
     assert "A run of 7 steps will learn little" in err
     assert "Among 9 validation images" in err
     assert len(logged(tmp_path / "run", "val/rsum")) == 2
-    assert not safetensors.torch.load_file(tmp_path / "run/model.safetensors")["image_hubness.queries"].any()
-    assert weights_of(tmp_path / "run")["model.image_hubness.queries"].any()
+    assert not safetensors.torch.load_file(tmp_path / "run/model.safetensors")["image.hubness.queries"].any()
+    assert weights_of(tmp_path / "run")["model.image.hubness.queries"].any()
 
 
 @pytest.mark.parametrize("overrides", [[], ["model=tern"], ["model.unfrozen_layers=1", "data.region_dropout=0.2"]])
@@ -134,7 +130,7 @@ def test_a_run_resumes_and_is_searched_by_its_own_scores(overrides, tune, tern, 
     torch.testing.assert_close(weights_of(tmp_path / "broken"), weights, atol=0, rtol=0)
     assert all(weight.any() for name, weight in weights.items() if "weight" in name)
     assert not [name for name in weights if "embeddings" in name]
-    assert any(".vision." in name for name in weights) == ("model.unfrozen_layers=1" in overrides)
+    assert any(".image.backbone." in name for name in weights) == ("model.unfrozen_layers=1" in overrides)
 
     last, collection = tmp_path / "run/last.ckpt", scenes.collection
     scores = score_collection(load_model(last, CPU), scenes, collection)
@@ -158,7 +154,7 @@ def test_the_single_vector_is_exported_for_any_tool(tune, tern, scenes, tmp_path
     tern("evaluate", f"embeddings={tmp_path / 'vectors.npz'}", f"out={tmp_path / 'a'}", *common)
     tern("evaluate", f"checkpoint={run}", f"out={tmp_path / 'b'}", *common)
     np.testing.assert_allclose(*(np.load(tmp_path / name / "scores.npy") for name in "ab"), atol=1e-5)
-    assert json.loads((tmp_path / "run/run.json").read_text())["architecture"] == "heads"
+    assert json.loads((tmp_path / "run/run.json").read_text())["model"]["_target_"] == HEADS
 
 
 def test_what_it_cannot_start_from_is_refused(tune, store, scenes, tmp_path):

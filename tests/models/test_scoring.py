@@ -3,10 +3,13 @@ import pytest
 import torch
 
 from tern.data.ragged import Ragged
-from tern.models import scoring
-from tern.models.settings import POOLINGS
-from tern.models.scoring import Encoding, score_all, score_pairs
-from tests.support import looped_scores, random_encoding
+from tern.models import scorer
+from tern.models.encoding import Encoding
+from tests.support import POOLINGS, looped_scores, random_encoding, scorer_for
+
+
+def score_all(captions, images, pooling):
+    return scorer_for(pooling).score(captions, images)
 
 
 def encoding(*sequences):
@@ -32,7 +35,7 @@ def test_padding_loses_to_negative_cosines():
 @pytest.mark.parametrize("pooling", [*POOLINGS, "fused"])
 @pytest.mark.parametrize("block", [1, 7, 2048])
 def test_any_block_size_gives_the_definition(pooling, block, monkeypatch):
-    monkeypatch.setitem(scoring._BLOCK_TOKENS, "cpu", block)
+    monkeypatch.setitem(scorer._BLOCK_TOKENS, "cpu", block)
     captions, images = random_encoding([3, 1, 9, 4, 4]), random_encoding([5, 12, 1, 5], seed=1)
     torch.testing.assert_close(score_all(captions, images, pooling), looped_scores(captions, images, pooling))
 
@@ -42,7 +45,7 @@ def test_pairs_are_cells_of_the_matrix(pooling):
     captions, images = random_encoding([3, 1, 9]), random_encoding([5, 12, 1, 5], seed=1)
     pairs = torch.tensor([2, 0, 1, 2]), torch.tensor([3, 2, 1, 3])
     torch.testing.assert_close(
-        score_pairs(captions, images, pairs, pooling), looped_scores(captions, images, pooling)[pairs]
+        scorer_for(pooling).score(captions, images, pairs), looped_scores(captions, images, pooling)[pairs]
     )
 
 

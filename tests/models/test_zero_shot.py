@@ -7,10 +7,10 @@ import transformers
 from PIL import Image
 
 import tern as library
-from tern.io.photos import find_photos, load_photo
+from tern.backbones.image import Photos, load_backbone
 from tern.data.scenes import draw_scenes
 from tern.errors import TernError
-from tern.backbones.image import load_extractor
+from tern.io.photos import find_photos, load_photo
 from tests.support import save_dual_encoder
 
 TEXTS = ["A RED dog", "a white cat and a black bird on a boat", "tree"]
@@ -54,8 +54,8 @@ def test_siglip2s_vectors_equal_transformers_own(shared):
 
 
 def test_clips_windows_lie_in_the_square_that_it_sees(tmp_path):
-    extractor = load_extractor(str(save_dual_encoder(tmp_path, "clip")), torch.device("cpu"))
-    (regions,) = extractor([Image.new("RGB", (200, 100))])
+    backbone = load_backbone(str(save_dual_encoder(tmp_path, "clip")), torch.device("cpu"))
+    (regions,) = Photos([Image.new("RGB", (200, 100))]).through(backbone).unbind()
     np.testing.assert_allclose([*regions.boxes.min(0)[:2], *regions.boxes.max(0)[2:]], [0.25, 0, 0.75, 1])
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tern.rerank.captions import CaptionGraph, graph_of
-from tern.rerank.reranker import Reranker
 from tern.rerank.prompts import ATTRIBUTE_PROMPTS
+from tern.rerank.reranker import Reranker
 from tern.rerank.words import ATTRIBUTE_WORDS
 
 CLASSES = {"person", "dog", "hot dog", "bench"}

@@ -7,18 +7,19 @@ from PIL import Image
 from scipy.stats import spearmanr
 from sklearn.metrics import ndcg_score
 
+from tern.backbones.siglip import SiglipWindows
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.scenes import draw_scenes
 from tern.data.store import Store
 from tern.errors import TernError
 from tern.evaluation.relevance import ParserUnavailable
+from tern.index.api import Index
+from tern.io.photos import load_photo
 from tern.language.spacy_model import find_spacy_model
 from tern.rerank.builder import MOST_OBJECTS
 from tern.rerank.reranker import Reranker
 from tern.rerank.settings import GraphSettings
 from tern.rerank.true_boxes import read_true_boxes
-from tern.index.api import Index
-from tern.backbones.siglip import WindowRegions
 
 # Each photo's objects. The last three are the val split.
 OBJECTS = [["dog"], ["dog", "dog"], ["cat", "sofa"], [], ["person"] * 15, ["person", "dog"], ["cat"], ["dog"], ["sofa"]]
@@ -70,9 +71,11 @@ def found(tern, *arguments):
 
 
 def test_true_boxes_are_stored_largest_first(data, tern, tmp_path, monkeypatch):
-    passes, run = [], WindowRegions._run
-    monkeypatch.setattr(WindowRegions, "_run", lambda self, photos: passes.append(len(photos)) or run(self, photos))
+    passes, run = [], SiglipWindows.forward
+    monkeypatch.setattr(SiglipWindows, "forward", lambda self, photos: passes.append(len(photos)) or run(self, photos))
     monkeypatch.setattr("tern.backbones.image._in_use", {})
+    decoded, load = [], load_photo
+    monkeypatch.setattr("tern.data.photos.load_photo", lambda path: decoded.append(path) or load(path))
     tern("prepare", "captions.csv", "--boxes", "boxes.json", "--out", "store")
     graphs = Store(tmp_path / "store").graphs
     assert graphs.counts.tolist() == [1, 2, 2, 0, MOST_OBJECTS, 2, 1, 1, 1]
@@ -81,7 +84,7 @@ def test_true_boxes_are_stored_largest_first(data, tern, tmp_path, monkeypatch):
     x, y, width, height = crowd[np.argsort(-crowd[:, 2] * crowd[:, 3])[:MOST_OBJECTS]].T
     expected = np.stack([x / 200, y / 100, (x + width) / 200, (y + height) / 100], axis=1)
     np.testing.assert_allclose(graphs[np.array([4])].boxes, expected, atol=1e-3)
-    assert sum(passes) == 9  # regions and graphs share a pass
+    assert sum(passes) == len(decoded) == 9  # regions and graphs share the decoding and the pass
 
 
 @pytest.mark.parametrize(

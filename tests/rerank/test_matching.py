@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from tern.data.graphs import Graphs
 from tern.errors import TernError
-from tern.rerank.reranker import Reranker
 from tern.rerank.matching import Problem
+from tern.rerank.reranker import Reranker
 from tern.rerank.settings import ABLATIONS, GraphSettings
 from tern.rerank.walk import affinity_matrix
 

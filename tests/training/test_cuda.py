@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import tern as library
-from tern.training.module import batch_loss
+from tern.training.losses.hinge import HingeLoss
+from tern.training.step import batch_loss
 from tests.support import (
     assert_caching_repeats_dropout,
     assert_same_first_step,
@@ -49,12 +50,13 @@ def test_bf16_training_lowers_the_loss_and_its_run_loads_on_a_cpu(train, tmp_pat
 @pytest.mark.parametrize("pooling", ["cls", "MrSw"])
 def test_a_step_never_waits_for_the_gpu(pooling, text_model, store):
     model = tiny_model(text_model, pooling, dropout=0.1).cuda()
-    batch = next(batches_for(model, store).stream(range(1), pinned=True))
+    batches = batches_for(model, store)
+    batch = batches[0].pin_memory()
     assert batch.images.features.values.is_pinned()
     torch.cuda.set_sync_debug_mode("error")
     try:
         with torch.autocast("cuda", torch.bfloat16):
-            loss = batch_loss(model, batch.to(model.device), margin=0.2, hardest=True, chunk_size=None).loss
+            loss, _ = batch_loss(batches, batch, HingeLoss())
         loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -17,6 +17,13 @@ STEPS = {
     "cached": ["model=teran", "loss.warmup_epochs=0", "trainer.chunk_size=3"],
     "distilled": ["model=teran", "loss.warmup_epochs=0", "model.distill=true"],
     "infonce": ["model=teran", "loss=infonce", "loss.temperature=0.5"],
+    "own-loss": ["model=tern", "~loss", "+loss._target_=examples.own_loss.SigmoidLoss"],
+    "own-pooling": ["loss.warmup_epochs=0", "+model.scorer._target_=examples.log_sum_exp.LogSumExp"],
+    "own-tower": [
+        "~loss",
+        "+loss._target_=tests.own_parts.Spread",
+        "+model.image_tower._target_=tests.own_parts.FirstTwo",
+    ],
     "frozen": ["model=teran", "loss.warmup_epochs=0", "model.freeze_text=true"],
 }
 IN_TURN = """

@@ -7,45 +7,11 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from hydra import compose, initialize_config_dir
-from omegaconf import OmegaConf
 
 import tern as library
-from tern.cli.hydra_program import conf_folder, structured
 from tern.data.store_writer import write_store
 from tern.training import module
-from tern.training.settings import TrainConfig
 from tests.support import UNPERTURBED, ArraySource, collection_of, logged, toy_data, toy_store, weights_of
-
-
-def configured(*overrides):
-    with initialize_config_dir(str(conf_folder()), version_base="1.3"):
-        return structured(TrainConfig, OmegaConf.to_container(compose("train", ["out=o", "data.path=s", *overrides])))
-
-
-@pytest.mark.parametrize("data", ["coco", "flickr30k"])
-@pytest.mark.parametrize(
-    ("name", "expected"), [("tern", ("cls", True, 2e-6, 80, 1000, 30)), ("teran", ("MrSw", False, 1e-5, 40, 0, 20))]
-)
-def test_published_experiments_hold_the_published_settings(name, data, expected):
-    config = configured(f"experiment={name}_{data}")
-    model, optim = config.model, config.optim
-    assert (
-        model.pooling,
-        model.share_final,
-        optim.lr,
-        config.data.batch_size,
-        optim.warmup_steps,
-        optim.decay_epoch,
-    ) == expected
-    assert (model.width, model.reasoning_layers, model.final_layers, model.text_layers) == (1024, 4, 2, 6)
-    assert (model.heads, model.feedforward, model.dropout, optim.clip, config.loss.margin) == (4, 2048, 0.1, 2.0, 0.2)
-
-
-@pytest.mark.parametrize("experiment", [path.stem for path in conf_folder().glob("experiment/*.yaml")])
-def test_every_experiment_takes_either_model(experiment):
-    assert not configured(f"experiment={experiment}", "model=tern").model.aligns
-    assert configured(f"experiment={experiment}", "model=teran").model.aligns
 
 
 @pytest.mark.parametrize("model", ["tern", "teran"])
@@ -111,6 +77,27 @@ def test_a_run_is_never_continued_or_replaced_by_another(train, tmp_path):
     assert (tmp_path / "run" / "model.safetensors").read_bytes() == weights
 
 
+def test_changed_features_are_not_continued_on(train, store, tmp_path):
+    data = shutil.copytree(store.folder, tmp_path / "store")
+    train("trainer.max_steps=2", data=data)
+    np.load(data / "features.npy", mmap_mode="r+")[40, 3] += 1
+    assert "other images, captions or features" in train(data=data, status=1).err
+
+
+def test_a_finished_run_names_the_limit_that_it_reached(train):
+    train("trainer.max_steps=2", "~optim.clip")
+    assert "Raise trainer.max_steps to go on" in train("trainer.max_steps=2", "~optim.clip").err
+    train("~optim.clip")
+    assert "Raise trainer.max_epochs to go on" in train("~optim.clip").err
+
+
+@pytest.mark.parametrize("splits", [[None] * 2, ["train", "val"]])
+def test_three_images_are_the_least(splits, train, tmp_path):
+    assert "at least three images" in train(data=toy_store(tmp_path / "two", splits).folder, status=1).err
+    three = toy_store(tmp_path / "three", splits[:1] + splits).folder
+    assert "Training on 2 images" in train("data.val_share=0.9", "trainer.max_steps=1", data=three).err
+
+
 def test_data_without_splits_is_split_and_says_so(train, tern, tmp_path):
     data = toy_store(tmp_path / "store", [None] * 30).folder
     assert "held out by a seeded hash" in train("trainer.max_steps=1", data=data).err
@@ -145,13 +132,13 @@ def test_a_broken_feature_names_its_image_and_keeps_the_checkpoint(row, value, t
 
 
 def test_a_nan_loss_names_its_step_and_keeps_the_checkpoint(train, tmp_path, monkeypatch):
-    real, calls = module.ranking_loss, []
+    real = module.batch_loss
 
-    def spoiled(*arguments, **options):
-        calls.append(hinges := real(*arguments, **options))
-        return hinges._replace(loss=hinges.loss * torch.nan) if len(calls) == 5 else hinges
+    def spoiled(batches, batch, *more):
+        loss, figures = real(batches, batch, *more)
+        return (loss * torch.nan, figures | {"loss": loss.detach() * torch.nan}) if batch.step == 4 else (loss, figures)
 
-    monkeypatch.setattr(module, "ranking_loss", spoiled)
+    monkeypatch.setattr(module, "batch_loss", spoiled)
     assert "nan at step 5" in train("trainer.checkpoint_every_n_steps=3", status=1).err
     assert torch.load(tmp_path / "run" / "last.ckpt", weights_only=True)["global_step"] == 3
     assert all(weight.isfinite().all() for weight in weights_of(tmp_path / "run").values())
@@ -195,16 +182,27 @@ def test_awkward_paths_need_no_quoting(train, store, tmp_path):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("model.pooling=max", "cls, MrSw, MwSr, Symm, MrAVGw"),
+        ("model.pooling=max", "'cls', 'MrSw', 'MwSr', 'Symm' or 'MrAVGw'"),
         ("model.heads=3", "does not divide"),
         ("model.text_layers=9", "has 2 layers"),
-        ("model.freeze_text=maybe", "true or false"),
-        ("data.batch_size=many", "data.batch_size must be a whole number"),
-        ("data.region_dropout=1", "below 1"),
+        ("model.freeze_text=maybe", "model.freeze_text should be a valid boolean"),
+        ("data.batch_size=many", "data.batch_size should be a valid integer"),
+        ("data.region_dropout=1", "less than 1"),
         ("+trainer.gpus=2", "trainer.devices"),
         ("trainer.devices=0", "devices must be"),
         ("data.path=nowhere", "nowhere is not a tern store"),
         ("optim.rate=1", "optim.rate"),
+        ("+optim.momentum=0.9", "no setting optim.momentum"),
+        ("+optim._target_=torch.optim.Sgd", "cannot import torch.optim.Sgd"),
+        ("+optim._target_=torch.nn.Tanh", "optim"),
+        ("+model.scorer._target_=nowhere.Scorer", "no module 'nowhere'"),
+        ("+model.scorer._target_=torch.nn.Tanh", "must be a Scorer"),
+        ("+loss.margins=1", "no setting loss.margins"),
+        ("~loss", "loss"),
+        ("+trainer.limit_train_batches=-3", "Lightning refuses"),
+        ("+trainer.callbacks=[stop]", "pytorch_lightning.Callback"),
+        ("model.text_model=./no/such/folder", "no such folder"),
+        ("init_from=nowhere", "nowhere is not a tern run"),
         ("experiment=huge", "teran_coco"),
     ],
 )

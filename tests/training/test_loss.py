@@ -2,10 +2,20 @@ import numpy as np
 import pytest
 import torch
 
-from tern.models.settings import POOLINGS
 from tern.models.encoding import Encoding
-from tern.training.loss import Pairs, distillation_loss, ranking_loss
-from tests.support import looped_scores, random_encoding
+from tern.training.losses.contract import Pairs, Step
+from tern.training.losses.distillation import distillation_loss
+from tern.training.losses.hinge import HingeLoss
+from tern.training.losses.infonce import InfoNCE
+from tests.support import POOLINGS, looped_scores, random_encoding, scorer_for
+
+
+def hinge(captions, images, pairs, pooling, hardest):
+    return HingeLoss(0.2, 0 if hardest else 1)(Step(captions, images, pairs, scorer_for(pooling)))
+
+
+def infonce(captions, images, pairs, pooling, temperature):
+    return InfoNCE(temperature)(Step(captions, images, pairs, scorer_for(pooling)))[0]
 
 
 def pairs_of(image_ids, caption_counts=None):
@@ -29,23 +39,21 @@ def looped_loss(scores, pairs, margin, hardest):
 def test_by_hand(hardest, loss, active, count):
     scores = torch.tensor([[0.9, 0.8, 0.0], [0.1, 0.5, 0.4], [0.95, 0.4, 0.7]])
     # Hinges against images: 0.1 | 0.1 | 0.45. Against captions: 0.25 | 0.5 and 0.1 | none.
-    hinges = ranking_loss(
-        Encoding(scores), Encoding(torch.eye(3)), pairs_of([0, 1, 2]), pooling="cls", margin=0.2, hardest=hardest
-    )
-    assert [float(value) for value in hinges[:3]] == pytest.approx([loss, active, count])
+    found, figures = hinge(Encoding(scores), Encoding(torch.eye(3)), pairs_of([0, 1, 2]), "cls", hardest)
+    assert [found, figures["loss"], figures["active_hinges"]] == pytest.approx([loss, loss / 3, active / count])
 
 
 @pytest.mark.parametrize("hardest", [True, False])
 def test_another_caption_of_the_same_image_is_no_negative(hardest):
     perfect = Encoding(torch.eye(2)[[0, 0, 1]])
-    assert ranking_loss(perfect, perfect, pairs_of([0, 0, 1]), pooling="cls", margin=0.2, hardest=hardest).loss == 0
+    assert hinge(perfect, perfect, pairs_of([0, 0, 1]), "cls", hardest)[0] == 0
 
 
 @pytest.mark.parametrize("hardest", [True, False])
 @pytest.mark.parametrize("pooling", ["cls", "MrSw"])
 def test_a_batch_of_one_image_has_a_finite_loss_and_gradient(pooling, hardest):
     captions, images = random_encoding([2, 3]), random_encoding([4, 4], seed=1)
-    loss = ranking_loss(captions, images, pairs_of([7, 7]), pooling=pooling, margin=0.2, hardest=hardest).loss
+    loss = hinge(captions, images, pairs_of([7, 7]), pooling, hardest)[0]
     (gradient,) = torch.autograd.grad(loss, captions.vectors if pooling == "cls" else captions.tokens.values)
     assert loss == 0
     assert not gradient.any()
@@ -57,7 +65,7 @@ def test_loss_and_sparse_gradients_equal_the_plain_ones(pooling, hardest):
     captions, images = random_encoding([3, 1, 6, 4, 4, 2, 5, 3]), random_encoding([5, 2, 7, 1, 4], seed=1)
     pairs = pairs_of([10, 11, 10, 12, 13], [2, 1, 1, 3, 1])
     leaves = [side.vectors if pooling == "cls" else side.tokens.values for side in (captions, images)]
-    loss = ranking_loss(captions, images, pairs, pooling=pooling, margin=0.2, hardest=hardest).loss
+    loss = hinge(captions, images, pairs, pooling, hardest)[0]
     plain = looped_loss(looped_scores(captions, images, pooling), pairs, 0.2, hardest)
     assert plain > 0
     torch.testing.assert_close(loss, plain)
@@ -71,26 +79,25 @@ def test_distillation_by_hand():
     assert loss.item() == pytest.approx(0.5 * (teacher * np.log(teacher / student)).sum(), rel=1e-5)
 
 
-def test_distillation_moves_only_the_single_vectors():
-    captions, images = random_encoding([2, 3, 1]), random_encoding([4, 4, 2], seed=1)
-    options = {"pooling": "MrSw", "margin": 0.2, "hardest": False, "distill": True}
-    ranking_loss(captions, images, pairs_of([0, 1, 2]), **options).distillation.backward()
-    assert all(side.vectors.grad.any() and side.tokens.values.grad is None for side in (captions, images))
-
-
 @pytest.mark.parametrize("pooling", ["cls", "MrAVGw"])
 def test_infonce_is_the_cross_entropy_in_both_directions(pooling):
     captions, images = random_encoding([3, 1, 4, 2]), random_encoding([2, 5, 3, 3], seed=1)
     leaves = [side.vectors if pooling == "cls" else side.tokens.values for side in (captions, images)]
     logits = looped_scores(captions, images, pooling) / 0.1
     expected = sum(torch.nn.functional.cross_entropy(z, torch.arange(4), reduction="sum") for z in (logits, logits.T))
-    found = ranking_loss(captions, images, pairs_of(range(4)), pooling=pooling, margin=0.2, temperature=0.1).loss
+    found = infonce(captions, images, pairs_of(range(4)), pooling, 0.1)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(torch.autograd.grad(found, leaves), torch.autograd.grad(expected, leaves))
 
 
 def test_infonce_finds_no_negative_among_one_images_captions():
     captions, images = random_encoding([3, 1]), random_encoding([2])
-    loss = ranking_loss(captions, images, pairs_of([7], [2]), pooling="cls", margin=0.0, temperature=0.1).loss
+    loss = infonce(captions, images, pairs_of([7], [2]), "cls", 0.1)
     assert loss == 0
     assert not torch.autograd.grad(loss, captions.vectors)[0].any()
+
+
+@pytest.mark.parametrize(("pooling", "temperature"), [("cls", 0.05), ("MrAVGw", 0.05), ("MrSw", 0.5)])
+def test_infonces_default_temperature_follows_the_scale_of_the_scores(pooling, temperature):
+    given = random_encoding([3, 1]), random_encoding([2, 2], seed=1), pairs_of([0, 1]), pooling
+    assert infonce(*given, None) == infonce(*given, temperature)

@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from tern.errors import TernError
 from tern.backbones.text_cache import CachedStates
-from tern.training.settings import OptimConfig
-from tern.training.module import batch_loss
-from tern.training.optim import make_optimizer, rate_factor
-from tests.support import assert_caching_repeats_dropout, batches_for, gradients, sequences, tiny_model
+from tern.errors import TernError
+from tern.training.losses.hinge import HingeLoss
+from tern.training.optimizers import lr_multiplier, make_optimizer
+from tern.training.settings import OptimSettings
+from tern.training.step import batch_loss
+from tests.support import assert_caching_repeats_dropout, batches_for, gradients, hinge_loss, sequences, tiny_model
 
 
 @pytest.mark.parametrize("captions_per_image", [1, 2, 5])
@@ -17,7 +18,7 @@ def test_an_epoch_pairs_each_caption_once_with_its_own_image(captions_per_image,
     expected = sorted(zip(train.caption_images.tolist(), (row.tolist() for row in sequences(ids)), strict=True))
     batches = batches_for(model, store, batch_size=2 * captions_per_image, captions_per_image=captions_per_image)
     seen = []
-    for batch in batches.stream(range(batches.steps_an_epoch)):
+    for batch in map(batches.__getitem__, range(batches.steps_an_epoch)):
         rows = batch.pairs.image_ids
         assert batch.pairs.caption_counts.max() <= captions_per_image
         assert np.array_equal(batch.images.features.values, store.features[store.region_rows(rows)])
@@ -62,14 +63,14 @@ def test_a_frozen_backbone_reads_each_caption_once(text_model, store, tmp_path, 
     model = tiny_model(text_model, freeze_text=True)
     backbone, calls = model.text.backbone, []
     ids = backbone.tokenizer(store.collection.captions[:20])
-    expected = model.encode_texts(ids).vectors
+    expected = model.encode_tokens(ids).vectors
     backbone.register_forward_hook(lambda *_: calls.append(1))
     CachedStates(backbone, ids).filled()
     states = CachedStates(backbone, ids)[:]
     assert torch.equal(
         CachedStates(backbone, ids[5:9])[np.arange(3, -1, -1)].values, states[np.arange(8, 4, -1)].values
     )
-    torch.testing.assert_close(model.encode_texts(states).vectors, expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(model.encode_states(states).vectors, expected, atol=1e-3, rtol=0)
     assert len(calls) == 1
 
     next(backbone.parameters()).mul_(2)
@@ -89,11 +90,8 @@ def test_a_damaged_text_cache_is_named(text_model, tmp_path, monkeypatch):
 @pytest.mark.parametrize("pooling", ["cls", "MrSw"])
 def test_gradient_caching_gives_the_plain_gradients(pooling, hardest, text_model, store):
     model = tiny_model(text_model, pooling)
-    batch = batches_for(model, store)[0]
-    plain, cached = (
-        gradients(model, batch_loss(model, batch, margin=0.2, hardest=hardest, chunk_size=size).loss)
-        for size in (None, 3)
-    )
+    batches = batches_for(model, store)
+    plain, cached = (gradients(model, hinge_loss(batches, hardest=hardest, chunk_size=size)) for size in (None, 3))
     torch.testing.assert_close(cached, plain, atol=1e-4, rtol=1e-4)
 
 
@@ -103,12 +101,12 @@ def test_gradient_caching_repeats_each_chunks_dropout(text_model, store, monkeyp
 
 def test_gradient_caching_holds_few_activations(text_model, store):
     model = tiny_model(text_model, "cls")
-    batch = batches_for(model, store, batch_size=48)[0]
+    batches = batches_for(model, store, batch_size=48)
 
     def held(chunk_size):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
-            batch_loss(model, batch, margin=0.2, hardest=True, chunk_size=chunk_size)
+            hinge_loss(batches, chunk_size=chunk_size)
         return sum(sizes)
 
     assert held(8) < held(None) / 10
@@ -119,25 +117,43 @@ def test_gradient_caching_holds_few_activations(text_model, store):
 def test_a_step_never_reads_a_value_back_from_the_device(pooling, hardest, text_model, store):
     """Meta tensors have no values, so whatever would make a GPU wait raises here."""
     model = tiny_model(text_model, pooling, dropout=0.1)
-    batch = batches_for(model, store, captions_per_image=2, region_dropout=0.2, word_masking=0.2)[0]
-    meta = torch.device("meta")
-    batch_loss(model.to(meta), batch.to(meta), margin=0.2, hardest=hardest, chunk_size=None).loss.backward()
+    batches = batches_for(model.to("meta"), store, captions_per_image=2, region_dropout=0.2, word_masking=0.2)
+    hinge_loss(batches, hardest=hardest).backward()
     assert all(weight.grad.is_meta for weight in model.parameters())
+
+
+def test_distillation_moves_only_the_single_vectors(text_model, store):
+    def token_and_vector_gradients(distill):
+        model, encodings = tiny_model(text_model, distill=distill), []
+        model.image.register_forward_hook(lambda *hooked: encodings.append(hooked[2]))
+        batches = batches_for(model, store)
+        loss, figures = batch_loss(batches, batches[0], HingeLoss())
+        assert ("distillation" in figures) == distill
+        return torch.autograd.grad(loss, [encodings[0].tokens.values, encodings[0].vectors], allow_unused=True)
+
+    (plain_tokens, plain_vectors), (tokens, vectors) = map(token_and_vector_gradients, (False, True))
+    assert torch.equal(tokens, plain_tokens)
+    assert plain_vectors is None
+    assert vectors.any()
 
 
 def optim(**changes):
     settings = {"lr": 1.0, "pretrained_lr_scale": 0.1, "weight_decay": 0.0, "clip": None, "warmup_steps": 4}
-    return OptimConfig(**settings | {"schedule": "step", "decay_epoch": 2} | changes)
+    return OptimSettings(**settings | {"schedule": "step", "decay_epoch": 2} | changes)
 
 
 def test_schedules_by_hand():
-    assert [rate_factor(optim(), step, 10, 3) for step in (0, 3, 19, 20)] == [0.25, 1, 1, 0.1]
-    assert rate_factor(optim(schedule="cosine"), 10, 10, 3) == pytest.approx(0.75)
+    assert [lr_multiplier(optim(), 10, 3, step) for step in (0, 3, 19, 20)] == [0.25, 1, 1, 0.1]
+    assert lr_multiplier(optim(schedule="cosine"), 10, 3, 10) == pytest.approx(0.75)
 
 
 def test_the_text_backbone_has_its_own_rate(text_model):
     model = tiny_model(text_model)
-    rates = {weight: group["lr"] for group in make_optimizer(model, optim()).param_groups for weight in group["params"]}
+    rates = {
+        weight: group["lr"]
+        for group in make_optimizer(model, HingeLoss(), optim()).param_groups
+        for weight in group["params"]
+    }
     assert all(
-        rates[weight] == (0.1 if name.startswith("text_backbone") else 1) for name, weight in model.named_parameters()
+        rates[weight] == (0.1 if name.startswith("text.backbone") else 1) for name, weight in model.named_parameters()
     )

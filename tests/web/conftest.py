@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tern.io.photos import photo_collection
+from tern.data.photos import photo_collection
 from tern.data.scenes import draw_scenes
 from tern.data.store import Store
 from tern.data.store_writer import write_store

@@ -10,9 +10,9 @@ from PIL import Image
 
 from tern.errors import TernError
 from tern.evaluation.relevance import ParserUnavailable
-from tern.language.spacy_model import find_spacy_model
 from tern.index.api import Index
-from tern.index.search import Searcher
+from tern.index.search import Request, Searcher
+from tern.language.spacy_model import find_spacy_model
 from tern.web.schema import MAX_UPLOAD_BYTES
 
 
@@ -60,7 +60,7 @@ def test_the_description_lists_the_routes_and_the_pages_that_need_a_cdn_are_off(
 
 def test_a_text_gets_the_librarys_hits_and_words(client, index):
     searcher = Searcher(index)
-    (expected,) = searcher.search(["Red boat"], 5)
+    (expected,) = searcher.search(["Red boat"], Request(k=5))
     assert hits(get(client, "search", q="Red boat", k=5)) == as_json(expected)
     matches = searcher.word_matches("Red boat", [hit.id for hit in expected])
     assert [hit["words"] for hit in hits(get(client, "search", q="Red boat", k=5, words=True))] == [
@@ -72,9 +72,9 @@ def test_a_text_gets_the_librarys_hits_and_words(client, index):
 @pytest.mark.parametrize("captions", [False, True])
 def test_a_photo_or_an_id_gets_the_librarys_hits(captions, client, index, photos):
     searcher, photo = Searcher(index), photos / "turned.jpg"
-    (expected,) = searcher.search([photo], 10, captions=captions)
+    (expected,) = searcher.search([photo], Request(captions=captions))
     assert hits(upload(client, photo.read_bytes(), captions=captions)) == as_json(expected)
-    expected = searcher.similar("turned.jpg", 10, captions=captions)
+    expected = searcher.similar("turned.jpg", Request(captions=captions))
     assert hits(get(client, "similar", id="turned.jpg", captions=captions)) == as_json(expected)
 
 
@@ -158,7 +158,7 @@ def test_failures_name_the_servers_files_only_in_its_log(own_index, serve, tmp_p
         raise TernError(f"{tmp_path} holds no extractor.")
 
     client, photos = serve(own_index), tmp_path / "photos"
-    monkeypatch.setattr("tern.models.retriever.load_extractor", absent)
+    monkeypatch.setattr("tern.backbones.image.load_backbone", absent)
     (photos / "0003.jpg").unlink()
     (photos / "0004.jpg").write_bytes(b"torn")
     details = [refusal(get(client, "photo", id=name), 404) for name in ("0003.jpg", "0004.jpg")]
