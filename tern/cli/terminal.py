@@ -22,12 +22,12 @@ class _Lines(logging.Handler):
 
 
 def printable(text: str) -> str:
-    """Captions and file names may hold control characters, which a terminal would obey."""
+    """The text with control characters escaped: captions and file names may hold some, and a terminal obeys them."""
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 
 def is_follower() -> bool:
-    """Whether a launcher started this process as a rank other than the first. It holds outside the group too."""
+    """Whether a launcher started this process as a rank other than 0. It works without a process group."""
     return any(int(os.environ.get(name) or 0) for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
 
 

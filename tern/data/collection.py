@@ -52,7 +52,7 @@ class Collection:
 
     @cached_property
     def digest(self) -> str:
-        """Changes when any id, split or caption does."""
+        """A SHA-256 that changes when any image id, split or caption does."""
         digest = hashlib.sha256()
         for image in self.images:
             digest.update(json.dumps([image.id, image.split, image.captions]).encode())

@@ -21,7 +21,7 @@ _ROWS_AT_ONCE = 2048
 def write_embeddings(
     file: Path, images: np.ndarray, captions: np.ndarray, collection: Collection, model_hash: str
 ) -> None:
-    """`images` is [images, width] and `captions` [captions, width], in the collection's order."""
+    """Save `images`, [images, width], and `captions`, [captions, width], which are in the collection's order."""
     ids = {"image_ids": np.array(collection.image_ids), "caption_ids": np.array(collection.caption_ids)}
     with replacing_file(file) as draft, draft.open("wb") as stream:
         np.savez(stream, images=images, captions=captions, model_sha256=model_hash, allow_pickle=False, **ids)
@@ -92,7 +92,7 @@ class EmbeddingsFile:
 
     @contextmanager
     def _member(self, name: str) -> Iterator[tuple[IO[bytes], ArrayHeader]]:
-        """The stream at an array's first value, and its header."""
+        """Open the array `name`: yields a stream positioned at its first value, and its header."""
         with self._archive() as archive, archive.open(f"{name}.npy") as stream:
             try:
                 header = read_header(stream, or_text=True)
@@ -122,7 +122,7 @@ class EmbeddingsFile:
 
 
 def score_embeddings(path: Path, split: Collection, evaluated: Collection) -> np.ndarray:
-    """[captions, images]: the cosines for `evaluated`, which is `split` or a protocol's part of it."""
+    """[captions, images]: cosine similarities for `evaluated`, which is `split` or a protocol's subset of it."""
     file = EmbeddingsFile(path)
     images = _aligned(file, "image", evaluated.image_ids, split.image_ids)
     captions = _aligned(file, "caption", evaluated.caption_ids, split.caption_ids)
@@ -132,7 +132,7 @@ def score_embeddings(path: Path, split: Collection, evaluated: Collection) -> np
 
 
 def score_image_embeddings(path: Path, split: Collection) -> np.ndarray:
-    """[query images, images]"""
+    """[query images, images]: the cosine similarities between the split's images."""
     images = _aligned(EmbeddingsFile(path), "image", split.image_ids, split.image_ids)
     return _cosines(images, images)
 
@@ -146,7 +146,7 @@ def _cosines(queries: np.ndarray, images: np.ndarray) -> np.ndarray:
 
 
 def _aligned(file: EmbeddingsFile, kind: str, wanted: list[str], in_split: list[str]) -> np.ndarray:
-    """[wanted, width]: matched by the file's ids, or else by its order."""
+    """[wanted, width]: the unit vectors of the `wanted` ids, matched by the file's ids or else by its row order."""
     (count, width), ids = file.shape(kind), file.ids(kind)
     if ids is None and count not in (len(wanted), len(in_split)):
         raise TernError(

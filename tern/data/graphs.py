@@ -66,7 +66,7 @@ class Graphs:
 
 
 def had_graphs(kind: FolderFormat, out: Path) -> bool:
-    """Whether the store or index that is about to be replaced has graphs, which its successor must not lose."""
+    """Whether the store or index at `out` has graphs, so that its replacement needs them too."""
     if not kind.holds(out):
         return False
     with kind.opening(out) as manifest:

@@ -1,4 +1,4 @@
-"""An image as a set of regions, and the seam between the store and whatever supplies them."""
+"""An image as a set of regions, and the interface through which a store is given them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,14 +28,14 @@ class Unreadable:
 
 
 class RegionSource(Protocol):
-    """Ready features on disk, or an extractor over photos."""
+    """Supplies images' regions: from precomputed features on disk, or from an extractor run on photos."""
 
     @property
     def extractor(self) -> str:
         """The name that stores, runs and indexes record: what `--extractor` takes, or READY_FEATURES."""
 
     def stamp(self, image: CaptionedImage) -> str:
-        """Cheap text that changes when the image's input does, so that a resumed run never mixes inputs."""
+        """A cheap fingerprint that changes when the image's input does, so that a resumed run never mixes inputs."""
 
     def read(self, images: Sequence[CaptionedImage]) -> list[Regions | Unreadable]:
         """One result per image, in order."""

@@ -65,16 +65,15 @@ _SENTENCES = (
 
 
 def draw_scenes(folder: Path, counts: Mapping[str, int], seed: int = 0) -> None:
-    """Write so many scenes of each split, and their `metadata.jsonl`. No two show the same things in the same place."""
+    """Write `counts[split]` distinct scenes for each split into `folder`, with their captions in `metadata.jsonl`."""
     chance = random.Random(seed)
     things = [(colour, thing) for colour in _COLOURS for thing in _THINGS]
     contents = [(a, b, place) for a in things for b in things if a[1] < b[1] for place in _PLACES]
     splits = [split for split, count in counts.items() for _ in range(count)]
+    chosen = chance.sample(contents, len(splits))
     folder.mkdir(parents=True)
     with (folder / "metadata.jsonl").open("w", encoding="utf-8") as metadata:
-        for number, (split, (*pair, place)) in enumerate(
-            zip(splits, chance.sample(contents, len(splits)), strict=True)
-        ):
+        for number, (split, (*pair, place)) in enumerate(zip(splits, chosen, strict=True)):
             chance.shuffle(pair)
             _draw(pair, place, chance).save(folder / f"{number:04}.jpg", quality=92)
             captions = [sentence.format(*map(" ".join, pair), place=place) for sentence in _SENTENCES]
@@ -88,11 +87,8 @@ def _draw(things: list[tuple[str, str]], place: str, chance: random.Random) -> I
     pen = ImageDraw.Draw(scene)
     pen.rectangle((0, side * chance.uniform(0.35, 0.6), side, side), ground)
     for (colour, thing), centre in zip(things, (0.26, 0.74), strict=True):
-        x, y, radius = (
-            centre + chance.uniform(-0.03, 0.03),
-            chance.uniform(0.3, 0.74),
-            chance.uniform(0.16, 0.21),
-        )
+        x, y = centre + chance.uniform(-0.03, 0.03), chance.uniform(0.3, 0.74)
+        radius = chance.uniform(0.16, 0.21)
         corners = [(side * (x + radius * dx), side * (y + radius * dy)) for dx, dy in _THINGS[thing]]
         pen.polygon(corners, _COLOURS[colour], outline="#333333", width=_OVERSAMPLING)
     return scene.reduce(_OVERSAMPLING)

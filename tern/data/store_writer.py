@@ -52,7 +52,7 @@ def write_store(
 
 
 def _fingerprint(collection: Collection, source: RegionSource) -> str:
-    """Captions are no part of it: they are written last, so editing them costs no extraction."""
+    """A hash of the extractor and each image's input. It omits captions, so editing them costs no extraction."""
     digest = hashlib.sha256(source.extractor.encode())
     for image in collection.images:
         digest.update(json.dumps([image.id, source.stamp(image)]).encode())
@@ -61,7 +61,7 @@ def _fingerprint(collection: Collection, source: RegionSource) -> str:
 
 @dataclass
 class _State:
-    """How far a draft has come. Only what this counts is trusted after a crash."""
+    """An unfinished store's progress. After a crash, only the rows counted here are kept."""
 
     fingerprint: str
     done: int = 0
@@ -75,11 +75,10 @@ class _Draft:
 
     def __init__(self, stack: ExitStack, extractor: str) -> None:
         self.stack, self.extractor = stack, extractor
-        self.arrays: dict[str, ArrayWriter] = {}
         self.last_commit = time.monotonic()
 
     def open(self, out: Path, fingerprint: str) -> int:
-        """Take up the draft of the same job, or start anew. Returns how many images are done."""
+        """Resume an unfinished store with this fingerprint, or start anew. Returns how many images are done."""
         self.out = out
         self.folder = self.stack.enter_context(STORE.replacing(out, resumable=True))
         self.journal = self.folder / "progress.json"
@@ -90,6 +89,7 @@ class _Draft:
             self.state = _State(fingerprint)
             shutil.rmtree(self.folder)
             self.folder.mkdir()
+        self.arrays = ArrayWriter(self.folder, self.stack, self.state.rows)
         return self.state.done
 
     def add(self, images: Sequence[CaptionedImage], results: Sequence[Regions | Unreadable]) -> None:
@@ -140,25 +140,18 @@ class _Draft:
                 f"Image {image.id} has {_describe(spec)}, but those before it have {_describe(self.state.spec)}. "
                 "Take all features from one extractor."
             )
-        self._write("counts", np.array([len(regions.features)], dtype=np.int64))
-        self._write("features", regions.features.astype(np.float16))
+        self.arrays.append("counts", np.array([len(regions.features)], dtype=np.int64))
+        self.arrays.append("features", regions.features.astype(np.float16))
         if regions.boxes is not None:
-            self._write("boxes", regions.boxes.astype(np.float32))
+            self.arrays.append("boxes", regions.boxes.astype(np.float32))
         if regions.whole is not None:
-            self._write("whole", regions.whole[None].astype(np.float16))
+            self.arrays.append("whole", regions.whole[None].astype(np.float16))
         for name, rows in regions.graph.files().items() if regions.graph else ():
-            self._write(name, rows)
-
-    def _write(self, name: str, rows: np.ndarray) -> None:
-        if name not in self.arrays:
-            path, kept_rows = self.folder / f"{name}.npy", self.state.rows.get(name, 0)
-            self.arrays[name] = self.stack.enter_context(ArrayWriter(path, rows.dtype, rows.shape[1:], kept_rows))
-        self.arrays[name].append(rows)
+            self.arrays.append(name, rows)
 
     def _commit(self) -> None:
-        for name, array in self.arrays.items():
-            array.commit()
-            self.state.rows[name] = array.rows
+        self.arrays.commit()
+        self.state.rows |= self.arrays.rows
         with replacing_file(self.journal) as file:
             file.write_text(json.dumps(asdict(self.state)), encoding="utf-8")
         self.last_commit = time.monotonic()

@@ -1,4 +1,4 @@
-"""COCO's test split, and the further right answers that ECCV Caption and CxC found in it."""
+"""COCO's test split, and the extra positives that ECCV Caption and CxC annotate in it."""
 
 import json
 import logging
@@ -24,7 +24,7 @@ def is_coco_test(collection: Collection) -> bool:
 
 
 def is_in_published_order(collection: Collection) -> bool:
-    """Whether the five folds are the papers' folds."""
+    """Whether the images are in Karpathy's order, so that the five 1K folds are the papers' folds."""
     return list(map(_number, collection.image_ids)) == list(_test_captions())
 
 
@@ -57,7 +57,7 @@ def extended_metrics(scores: np.ndarray, collection: Collection) -> dict[str, fl
 
 
 def _precisions(scores: np.ndarray, right: np.ndarray, answers: np.ndarray) -> dict[str, np.ndarray]:
-    """[queries] each, from [queries, items] and each query's number of right answers, R."""
+    """mAP@R, R-precision and R@1, [queries] each, from [queries, items] and each query's number of positives, R."""
     depths = np.arange(1, answers.max() + 1)
     hits = np.take_along_axis(right, top_items(scores, right, len(depths)), axis=1) & (depths <= answers[:, None])
     return {

@@ -1,4 +1,4 @@
-"""A whole evaluation from image to image."""
+"""Image-to-image evaluation, and the summary that is reported for it."""
 
 from dataclasses import dataclass, field
 from functools import cached_property

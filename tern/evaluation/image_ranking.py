@@ -1,4 +1,4 @@
-"""How well images are ranked by their likeness to a query image."""
+"""Metrics of image-to-image retrieval: nDCG, and Spearman's correlation with people's ratings."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,32 +16,32 @@ _RESAMPLES = 1000
 
 
 def image_relevance(relevance: np.ndarray, collection: Collection) -> np.ndarray:
-    """[query images, images] from [captions, images]: the mean over the query's captions."""
+    """Turn [captions, images] relevances into [query images, images], by the mean over each query's captions."""
     ends = np.cumsum([len(image.captions) for image in collection.images])
     return np.stack([rows.mean(0) for rows in np.split(relevance, ends[:-1])])
 
 
 def query_ndcgs(scores: np.ndarray, relevance: np.ndarray, depth: int, gain: str) -> np.ndarray:
-    """[query images], from two matrices of [query images, images]."""
+    """[query images]: nDCG at `depth`, without the query itself. Both matrices are [query images, images]."""
     blocks = zip(*(batches_of(_without_self(matrix), 256) for matrix in (scores, relevance)), strict=True)
     return np.concatenate([ndcg(own, worth, depth, gain)[:, -1] for own, worth in blocks])
 
 
 def _without_self(matrix: np.ndarray) -> np.ndarray:
-    """[images, images] -> [images, images - 1]: an image is no answer to itself."""
+    """[images, images] -> [images, images - 1]: the matrix without its diagonal."""
     return matrix[~np.eye(len(matrix), dtype=bool)].reshape(len(matrix), -1)
 
 
 @dataclass(frozen=True)
 class Measure:
-    """A metric as a function of a sample of its units, the queries or the pairs, so that it can be resampled."""
+    """A metric that can be bootstrapped: `over` computes it for any sample of its `units`, the queries or pairs."""
 
     units: int
     over: Callable[[np.ndarray], float]
 
     @staticmethod
     def mean_of(values: np.ndarray) -> "Measure":
-        """A query with nothing relevant is left out."""
+        """The mean of per-query `values`, leaving out NaN, which marks a query with nothing relevant."""
         counted = values[~np.isnan(values)]
         return Measure(len(counted), lambda sample: float(counted[sample].sum() / max(len(sample), 1)))
 
@@ -56,7 +56,7 @@ class Measure:
 
 @dataclass(frozen=True, kw_only=True)
 class ImageTask:
-    """All that rankings of a collection's images are measured against."""
+    """The ground truth and the nDCG settings of an image-to-image evaluation."""
 
     relevances: dict[str, np.ndarray]  # [images, images] each
     judgements: JudgedPairs | None
@@ -71,7 +71,7 @@ class ImageTask:
             raise TernError("All ratings are equal, so nothing can correlate with them.")
 
     def measures(self, scores: np.ndarray, pair_scores: np.ndarray | None = None) -> dict[str, Measure]:
-        """`scores`, [query images, images], rank the whole gallery. `pair_scores` replace them for listed pairs."""
+        """Each metric of `scores`, [query images, images]. Judged and rated pairs use `pair_scores` if given."""
         listed = scores if pair_scores is None else pair_scores
         measures = {
             f"i2i/ndcg_{name}": Measure.mean_of(query_ndcgs(scores, relevance, self.depth, self.gain))
@@ -89,5 +89,5 @@ class ImageTask:
 
 
 def _spearman(one: np.ndarray, other: np.ndarray) -> float:
-    """Constant scores earn nothing."""
+    """Spearman's rank correlation; 0 if either side is constant."""
     return float(spearmanr(one, other).statistic) if np.ptp(one) and np.ptp(other) else 0.0

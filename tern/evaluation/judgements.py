@@ -28,7 +28,7 @@ _VALUE_HEADING = re.compile(r"score|grade|rating|relevan|judg|similar|label", re
 
 @dataclass(frozen=True)
 class JudgedPairs:
-    """[pairs] each. Images are given by their places in the collection."""
+    """Three arrays of [pairs]. Images are given by their positions in the collection."""
 
     queries: np.ndarray
     images: np.ndarray
@@ -36,7 +36,7 @@ class JudgedPairs:
 
 
 def read_pairs(file: Path, collection: Collection, grades: tuple[float, float] | None = None) -> JudgedPairs:
-    """Rows of a query image, another image and a number. `grades` bound the number, and allow a pair only once."""
+    """Read rows of query image, image and number. With `grades`, numbers must lie in that range and pairs be unique."""
     places, pairs, unknown, seen = _places(collection), [], list[str](), dict[tuple[int, int], str]()
     for where, query, image, value in _rows(file, places):
         if grades and not grades[0] <= value <= grades[1]:
@@ -56,7 +56,7 @@ def read_pairs(file: Path, collection: Collection, grades: tuple[float, float] |
 
 
 def _places(collection: Collection) -> dict[str, int]:
-    """An image is known by its id, and by its file, file name or stem where no other image has that too."""
+    """Name → image position. A name is an id, or a path, file name or stem that only one image has."""
     names = [
         {image.file, PurePosixPath(image.file).name, PurePosixPath(image.file).stem} if image.file else set()
         for image in collection.images
@@ -69,7 +69,7 @@ def _places(collection: Collection) -> dict[str, int]:
 
 
 def _rows(file: Path, names: Container[str]) -> Iterator[tuple[str, str, str, float]]:
-    """Each row's place for messages, its two images and its number."""
+    """Each row's location for error messages, its two images and its number."""
     lines = [(number, line) for number, line in enumerate(read_text(file).split("\n"), 1) if line.strip(_SEPARATORS)]
     separator = _separator([line for _, line in lines[:_SAMPLE_LINES]])
     header, order, has_begun = list[str](), None, False
@@ -93,7 +93,7 @@ def _rows(file: Path, names: Container[str]) -> Iterator[tuple[str, str, str, fl
 
 
 def _separator(lines: list[str]) -> str:
-    """The one that makes the most full rows. Where none does, the most used, so that a refusal can name a row."""
+    """The separator that gives the most full rows. If none gives any, the most used, so an error can name a row."""
 
     def merit(separator: str) -> tuple[int, int]:
         full = sum(_is_full(_cells(line, separator)) for line in lines)
@@ -108,7 +108,7 @@ def _is_full(cells: list[str]) -> bool:
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    """Without the empty ones at the end."""
+    """The line's stripped cells, without the empty ones at the end."""
     try:
         cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
     except csv.Error:
@@ -133,7 +133,7 @@ def _column_order(headings: list[str]) -> list[int] | None:
 
 
 def _number(text: str) -> float:
-    """NaN for anything but a finite number, which may have a decimal comma."""
+    """The finite number in `text`, which may have a decimal comma; otherwise NaN."""
     try:
         number = float(text.replace(",", "."))
     except ValueError:

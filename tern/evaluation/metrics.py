@@ -1,12 +1,13 @@
 """Recalls, ranks and nDCG from the queries' outcomes, with bootstrap intervals."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tern.errors import TernError, check_at_least, check_choice
-from tern.evaluation.outcomes import DIRECTIONS, Fold, Outcomes, rank_folds
+from tern.evaluation.outcomes import DIRECTIONS, Fold, Outcomes, rank_queries
 from tern.evaluation.ranking import GAINS
 
 RECALL_DEPTHS = (1, 5, 10)
@@ -42,7 +43,7 @@ def evaluate(
 def checked_folds(
     scores: np.ndarray, caption_images: np.ndarray, relevance: Mapping[str, np.ndarray], folds: int, gain: str
 ) -> list[Fold]:
-    """`rank_folds`, after refusing input that would give a wrong figure."""
+    """Check the inputs, which are as for `evaluate`, and rank both directions within consecutive, equal folds."""
     check_choice("gain", gain, GAINS)
     if scores.ndim != 2 or not scores.size or caption_images.shape != scores.shape[:1]:
         raise TernError(
@@ -61,7 +62,10 @@ def checked_folds(
         if not (matrix.min() >= 0 and np.isfinite(matrix.max())):
             caption, image = np.argwhere(~(np.isfinite(matrix) & (matrix >= 0)))[0]
             raise TernError(f"The {name} relevance of caption {caption} and image {image} is {matrix[caption, image]}.")
-    return rank_folds(scores, caption_images, relevance, folds, gain)
+    size = scores.shape[1] // folds
+    parts = [slice(start, start + size) for start in range(0, scores.shape[1], size)]
+    rank = partial(rank_queries, scores, caption_images, relevance, gain)
+    return [{direction: rank(direction, part) for direction in DIRECTIONS} for part in parts]
 
 
 def check_folds(images: int, folds: int) -> None:
@@ -95,7 +99,7 @@ def intervals(folds: Sequence[Fold]) -> dict[str, tuple[float, float]]:
 
 
 def _weighted_metrics(fold: Fold, counts: np.ndarray) -> dict[str, np.ndarray]:
-    """[samples] per metric, where `counts`, [samples, images], says how often each image is in a sample."""
+    """Each metric of bootstrap samples, [samples]. `counts`, [samples, images], is how often an image was drawn."""
     metrics = {
         f"{direction}/{name}": values
         for direction in DIRECTIONS

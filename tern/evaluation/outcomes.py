@@ -1,6 +1,6 @@
-"""What happened to each query, from which every metric, interval and curve is derived."""
+"""Each query's rank and nDCG, from which every metric, interval and curve is derived."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ _BLOCK_CELLS = 1 << 21
 
 @dataclass(frozen=True, kw_only=True)
 class Outcomes:
-    """The queries of one direction in one fold."""
+    """The per-query results of one direction in one fold."""
 
     queries: np.ndarray  # [queries]: their rows (t2i) or columns (i2t) in the whole score matrix
     gallery: np.ndarray  # [items]: likewise, what they were ranked against
@@ -27,21 +27,7 @@ class Outcomes:
 Fold = dict[str, Outcomes]  # by direction
 
 
-def rank_folds(
-    scores: np.ndarray, caption_images: np.ndarray, relevance: Mapping[str, np.ndarray], folds: int, gain: str
-) -> list[Fold]:
-    """Rank both ways within consecutive, equal folds of images. The matrices are [captions, images]."""
-    size = scores.shape[1] // folds
-    return [
-        {
-            direction: _rank(scores, caption_images, relevance, gain, direction, slice(start, start + size))
-            for direction in DIRECTIONS
-        }
-        for start in range(0, scores.shape[1], size)
-    ]
-
-
-def _rank(
+def rank_queries(
     scores: np.ndarray,
     caption_images: np.ndarray,
     relevance: Mapping[str, np.ndarray],
@@ -49,6 +35,7 @@ def _rank(
     direction: str,
     fold: slice,
 ) -> Outcomes:
+    """Rank one direction's queries among the images in `fold`. The matrices are [captions, images]."""
     images = np.arange(fold.start, fold.stop)
     captions = np.flatnonzero((fold.start <= caption_images) & (caption_images < fold.stop))
     by_text = direction == "t2i"
@@ -56,13 +43,15 @@ def _rank(
     query_images, gallery_images = (caption_images[captions], images) if by_text else (images, caption_images[captions])
 
     def block(matrix: np.ndarray, part: slice) -> np.ndarray:
-        """[queries of this part, gallery]"""
+        """[queries of this part, gallery], cut from a [captions, images] matrix."""
         cells = matrix[captions[part], fold] if by_text else matrix[:, fold][captions, part].T
         release_pages(matrix)
         return np.ascontiguousarray(cells)
 
     ranks, curves = [], {name: list[np.ndarray]() for name in relevance}
-    for part in _parts(len(queries), len(gallery)):
+    step = max(1, _BLOCK_CELLS // len(gallery))
+    for start in range(0, len(queries), step):
+        part = slice(start, start + step)
         part_scores = block(scores, part)
         ranks.append(first_right_ranks(part_scores, query_images[part, None] == gallery_images))
         for name, matrix in relevance.items():
@@ -76,8 +65,3 @@ def _rank(
         ranks=np.concatenate(ranks),
         ndcg={name: np.concatenate(parts) for name, parts in curves.items()},
     )
-
-
-def _parts(queries: int, gallery: int) -> Iterator[slice]:
-    step = max(1, _BLOCK_CELLS // gallery)
-    return (slice(start, start + step) for start in range(0, queries, step))

@@ -69,7 +69,7 @@ def available_relevances(
 
 @dataclass(frozen=True)
 class Ranking:
-    """Another ranking of the same queries, to set beside the model's own."""
+    """Other scores for the same queries, such as reranked ones, to report beside the model's own."""
 
     scores: np.ndarray  # [queries, images]
     facts: dict[str, Any]  # how it was made
@@ -109,10 +109,9 @@ class Evaluation:
     def summary(self) -> dict[str, Any]:
         """The contents of `metrics.json`."""
         metrics = mean_metrics(self.folds)
-        summary = summary_header(self.protocol, self.collection, self.model, self.relevances, NDCG_DEPTH) | {
-            "metrics": metrics | (coco.extended_metrics(self.scores, self.collection) if self._is_coco_test else {}),
-            "intervals": intervals(self.folds),
-        }
+        extended = coco.extended_metrics(self.scores, self.collection) if coco.is_coco_test(self.collection) else {}
+        summary = summary_header(self.protocol, self.collection, self.model, self.relevances, NDCG_DEPTH)
+        summary |= {"metrics": metrics | extended, "intervals": intervals(self.folds)}
         if len(self.folds) > 1:
             each = [mean_metrics([fold]) for fold in self.folds]
             summary["folds"] = each
@@ -122,7 +121,7 @@ class Evaluation:
     @property
     def published_protocol(self) -> str | None:
         """`1k` or `5k` if the papers' figures are for these very images and folds."""
-        if not self._is_coco_test or self.protocol.name == "full":
+        if not coco.is_coco_test(self.collection) or self.protocol.name == "full":
             return None
         return self.protocol.name if self.protocol.name == "5k" or coco.is_in_published_order(self.collection) else None
 
@@ -135,7 +134,3 @@ class Evaluation:
         folds = self._folds(scores)
         both: dict[str, dict[str, Any]] = {"metrics": mean_metrics(folds), "intervals": intervals(folds)}
         return {name: {key: own[key] for key in own if key.startswith("t2i/")} for name, own in both.items()}
-
-    @cached_property
-    def _is_coco_test(self) -> bool:
-        return coco.is_coco_test(self.collection)

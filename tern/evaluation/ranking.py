@@ -16,7 +16,7 @@ def first_right_ranks(scores: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def top_items(scores: np.ndarray, worth: np.ndarray, k: int) -> np.ndarray:
-    """[queries, k]: the best-scored items in order. Among equal scores, the one of least `worth` comes first."""
+    """[queries, k]: the top items of `scores`, [queries, items], in order. Ties put the lowest `worth` first."""
     threshold = np.partition(scores, -k, axis=1)[:, -k, None]
     queries, items = np.divmod(np.flatnonzero(scores >= threshold), scores.shape[1])
     order = np.lexsort((worth[queries, items], -scores[queries, items], queries))
@@ -25,7 +25,7 @@ def top_items(scores: np.ndarray, worth: np.ndarray, k: int) -> np.ndarray:
 
 
 def ndcg(scores: np.ndarray, relevance: np.ndarray, depth: int, gain: str = "exponential") -> np.ndarray:
-    """[queries, depth]: nDCG at 1, 2, ... depth; NaN for a query whose relevances are all 0."""
+    """[queries, depth]: nDCG at 1 .. depth, from two [queries, items] matrices; NaN where all relevances are 0."""
     k = min(depth, scores.shape[1])
     found = np.take_along_axis(relevance, top_items(scores, relevance, k), axis=1)
     ideal = np.sort(np.partition(relevance, -k, axis=1)[:, -k:], axis=1)[:, ::-1]

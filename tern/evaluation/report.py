@@ -9,13 +9,13 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
+from tern.data.photos import read_photo
 from tern.errors import TernError
 from tern.evaluation import tables
 from tern.evaluation.image_evaluation import ImageEvaluation
 from tern.evaluation.outcomes import DIRECTIONS, NDCG_DEPTH, Outcomes
 from tern.evaluation.protocols import Evaluation
 from tern.evaluation.ranking import top_items
-from tern.io.photos import load_photo
 
 _EXAMPLES, _HITS = 4, 5
 _THUMBNAIL_PIXELS = 220
@@ -29,7 +29,7 @@ class Chart:
 
     @property
     def ticks(self) -> np.ndarray:
-        """Round values that enclose the curves."""
+        """The y-axis ticks: round values that enclose the curves."""
         values = np.concatenate(list(self.curves.values()))
         steps = self.ceiling * np.array([0.01, 0.02, 0.05, 0.1, 0.2])
         step = steps[np.searchsorted(5 * steps, np.ptp(values)).clip(max=len(steps) - 1)]
@@ -53,12 +53,9 @@ def render_report(evaluation: Evaluation | ImageEvaluation) -> str:
 
     @cache
     def thumbnail(image: int) -> str | None:
-        path = collection.photo(collection.images[image])
         try:
-            photo = load_photo(path) if path else None
+            photo = read_photo(collection, collection.images[image])
         except TernError:  # the page shows the image's id in its place
-            photo = None
-        if photo is None:
             return None
         photo.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
         photo.save(buffer := io.BytesIO(), "JPEG", quality=80)

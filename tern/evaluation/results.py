@@ -18,7 +18,7 @@ _FILES = ("metrics.json", "report.html", "scores.npy")
 
 
 def check_results_folder(out: Path) -> None:
-    """Results may join other files, such as a run's, but replace only earlier results."""
+    """Refuse an `out` where results would replace files that tern did not write. Other files may lie in it."""
     if out.is_file():
         raise TernError(f"{out} is a file. Give `out` a folder.")
     if not _RESULTS.holds(out) and (foreign := [name for name in _FILES if (out / name).exists()]):
@@ -26,7 +26,7 @@ def check_results_folder(out: Path) -> None:
 
 
 def write_results(evaluation: Evaluation | ImageEvaluation, out: Path, *, save_scores: bool) -> None:
-    """All files are complete before the first replaces its predecessor."""
+    """Write metrics.json, report.html and, if asked, scores.npy. All are complete before any replaces an old one."""
     metrics, report, scores = (out / name for name in _FILES)
     with ExitStack() as stack:
         if save_scores:

@@ -27,7 +27,7 @@ class Item(NamedTuple):
 
 @dataclass(frozen=True)
 class Entries:
-    """Some rows of a gallery. The encoding's single vectors are those of the shortlist."""
+    """Some rows of a gallery. The encoding's single vectors are the ones that FAISS shortlists by."""
 
     items: Sequence[Item]
     encoding: Encoding
@@ -39,9 +39,8 @@ class GalleryWriter:
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         folder.mkdir(parents=True)
-        self._folder, self._stack = folder, stack
         self._lines = stack.enter_context((folder / "items.jsonl").open("wb"))
-        self._arrays: dict[str, ArrayWriter] = {}
+        self._arrays = ArrayWriter(folder, stack)
         self._tokens = 0
 
     def add(self, entries: Entries) -> None:
@@ -51,34 +50,27 @@ class GalleryWriter:
         token_ends = self._tokens + np.cumsum(np.zeros_like(line_ends) if tokens is None else tokens.lengths)
         self._lines.writelines(lines)
         self._tokens = token_ends[-1]
-        self._write("vectors", entries.encoding.vectors.half().numpy())
+        self._arrays.append("vectors", entries.encoding.vectors.half().numpy())
         if tokens is not None:
             # Each vector fills the 8-bit range. Its length gives back the scale.
             scales = 127 / tokens.values.abs().amax(1, keepdim=True).clamp(min=1e-12)
-            self._write("codes", (tokens.values * scales).round_().to(torch.int8).numpy())
-            self._write("lengths", tokens.values.norm(dim=1).half().numpy())
+            self._arrays.append("codes", (tokens.values * scales).round_().to(torch.int8).numpy())
+            self._arrays.append("lengths", tokens.values.norm(dim=1).half().numpy())
         if entries.encoding.boxes is not None:
-            self._write("boxes", entries.encoding.boxes.values.half().numpy())
+            self._arrays.append("boxes", entries.encoding.boxes.values.half().numpy())
         for name, rows in entries.graphs.files().items() if entries.graphs else ():
-            self._write(name, rows)
-        self._write("hashes", np.array([_hash(item.id) for item in entries.items], dtype=np.uint64))
-        self._write("ends", np.stack([line_ends, token_ends], axis=1).astype(np.int64))  # last: it counts the rows
+            self._arrays.append(name, rows)
+        self._arrays.append("hashes", np.array([_hash(item.id) for item in entries.items], dtype=np.uint64))
+        self._arrays.append("ends", np.stack([line_ends, token_ends], axis=1).astype(np.int64))  # last: counts the rows
 
     def commit(self) -> None:
         self._lines.flush()
         os.fsync(self._lines.fileno())
-        for array in self._arrays.values():
-            array.commit()
-
-    def _write(self, name: str, rows: np.ndarray) -> None:
-        if name not in self._arrays:
-            writer = ArrayWriter(self._folder / f"{name}.npy", rows.dtype, rows.shape[1:])
-            self._arrays[name] = self._stack.enter_context(writer)
-        self._arrays[name].append(rows)
+        self._arrays.commit()
 
 
 class Gallery:
-    """Opening reads none of the rows, and an open gallery outlives the removal of its files."""
+    """Reads an index's images or captions by row. Files are memory-mapped, so it stays valid if they are removed."""
 
     def __init__(self, folder: Path, *, has_tokens: bool) -> None:
         self._ends, self._hashes, self.vectors = (map_array(folder / f"{n}.npy") for n in ("ends", "hashes", "vectors"))
@@ -129,7 +121,7 @@ class Gallery:
         release_pages(self.vectors, self._codes, self._lengths, self._boxes, self._lines)
 
     def _bounds(self, rows: np.ndarray) -> np.ndarray:
-        """[start or end, rows, byte or token]"""
+        """[2, rows, 2]: the rows' starts and ends, each as a byte of items.jsonl and as a token."""
         return np.stack([self._ends[rows - 1] * (rows > 0)[:, None], self._ends[rows]])
 
 

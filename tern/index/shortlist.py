@@ -24,7 +24,7 @@ _MOST_GPU_NEIGHBOURS = 2048  # FAISS's limit
 
 
 def default_factory(count: int, width: int) -> str:
-    """Exact search while it is quick. Beyond that, lists of 4-bit codes, whose best are ranked again at 8 bits."""
+    """The FAISS factory string for `count` vectors: exact while that is quick, else IVF-PQ with 8-bit refinement."""
     if count * width <= _MOST_EXACT_VALUES:
         return "Flat"
     lists = 2 ** round(math.log2(count) / 2)
@@ -79,7 +79,7 @@ def write_index(index: Any, file: Path) -> None:
 
 
 class Shortlist:
-    """A saved index, whose vectors stay on disk until a search reads them."""
+    """A saved FAISS index, whose vectors stay on disk until a search reads them."""
 
     def __init__(self, file: Path) -> None:
         self._bytes = np.memmap(file, np.uint8, "r")  # FAISS keeps pointers into it

@@ -1,4 +1,4 @@
-"""Sets how deep an approximate index probes: as little as reaches a recall target."""
+"""Chooses the cheapest search parameters, such as nprobe, at which an approximate index reaches a recall target."""
 
 import bisect
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Tuning:
 
 
 def exact_neighbours(vectors: np.ndarray, queries: np.ndarray, depth: int) -> np.ndarray:
-    """[queries, depth], in one pass over `vectors`."""
+    """[queries, depth]: the rows of each query's true nearest `vectors` by inner product, found in one pass."""
     best, start = faiss.ResultHeap(len(queries), depth, keep_max=True), 0
     for block in blocks(vectors):
         cosines, rows = faiss.knn(queries, block, min(depth, len(block)), faiss.METRIC_INNER_PRODUCT)
@@ -38,7 +38,7 @@ def recalls(found: np.ndarray, exact: np.ndarray) -> np.ndarray:
 
 
 def tune(index: Any, vectors: np.ndarray, queries: np.ndarray, depth: int, target: float) -> Tuning:
-    """Choose on every second query and measure on the others. The index keeps the choice, and saves it."""
+    """Set `index` to reach recall `target` at `depth`. Half the queries choose its parameters; half measure them."""
     depth = min(depth, len(vectors))
     exact = exact_neighbours(vectors, queries, depth)
     choosing, measuring = slice(0, None, 2), slice(min(1, len(queries) - 1), None, 2)
@@ -49,7 +49,7 @@ def tune(index: Any, vectors: np.ndarray, queries: np.ndarray, depth: int, targe
 
     @cache
     def suffices(parameters: str) -> bool:
-        """With two standard errors to spare, since the cheapest setting that passes has often been lucky."""
+        """Whether recall passes by two standard errors, since the cheapest setting to pass has often been lucky."""
         shares = run(parameters, choosing)
         return bool(shares.mean() - 2 * shares.std() / np.sqrt(len(shares)) >= target)
 
@@ -64,7 +64,7 @@ def tune(index: Any, vectors: np.ndarray, queries: np.ndarray, depth: int, targe
 
 
 def _ladders(index: Any, depth: int) -> list[list[tuple[float, str]]]:
-    """For each amount of refinement, the settings from shallow to deep, with their costs in codes scanned."""
+    """For each refinement factor, its (cost in codes scanned, FAISS parameters) pairs, cheapest first."""
     refines = isinstance(index, faiss.IndexRefine)
     base = faiss.downcast_index(index.base_index) if refines else index
     probes: list[tuple[float, list[str]]] = [(0, [])]

@@ -4,56 +4,58 @@ import ctypes
 import mmap
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import DTypeLike
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class ArrayWriter:
-    """Appends rows to a `.npy` file in constant memory.
+    """Appends rows to a folder's `.npy` files in constant memory. `stack` closes them; call `commit` before that.
 
     It uses plain writes rather than a memory map, so a full disk is an OSError and not a bus error.
-    `rows` continues a file from that row on.
+    `rows` counts each array's rows. Pass the counts of an earlier `commit` to continue its files.
     """
 
-    def __init__(self, path: Path, dtype: DTypeLike, row_shape: tuple[int, ...] = (), rows: int = 0) -> None:
-        self.dtype, self.row_shape, self.rows = np.dtype(dtype), row_shape, rows
-        self._stream = path.open("rb+" if rows else "wb")
-        self._write_header()
-        self._stream.truncate(self._stream.tell() + rows * self.dtype.itemsize * int(np.prod(row_shape)))
-        self._stream.seek(0, os.SEEK_END)
+    def __init__(self, folder: Path, stack: ExitStack, rows: dict[str, int] | None = None) -> None:
+        self._folder, self._stack, self.rows = folder, stack, dict(rows or {})
+        self._files: dict[str, tuple[BinaryIO, np.dtype, tuple[int, ...]]] = {}
 
-    def __enter__(self) -> "ArrayWriter":
-        return self
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        with self._stream:
-            if error_type is None:
-                self.commit()
-
-    def append(self, rows: np.ndarray) -> None:
-        """Add [n, *row_shape]."""
-        assert rows.shape[1:] == self.row_shape
-        self._stream.write(rows.astype(self.dtype, copy=False).tobytes())
-        self.rows += len(rows)
+    def append(self, name: str, rows: np.ndarray) -> None:
+        """Add `rows` to `<name>.npy`. The first call sets that array's type and the shape of its rows."""
+        if name not in self._files:
+            self._open(name, rows.dtype, rows.shape[1:])
+        stream, dtype, row_shape = self._files[name]
+        assert rows.shape[1:] == row_shape
+        stream.write(rows.astype(dtype, copy=False).tobytes())
+        self.rows[name] += len(rows)
 
     def commit(self) -> None:
-        """Make the file on disk a valid array of all rows so far."""
-        self._stream.seek(0)
-        self._write_header()
-        self._stream.seek(0, os.SEEK_END)
-        self._stream.flush()
-        os.fsync(self._stream.fileno())
+        """Make each file on disk a valid array of all rows so far, in the order of their first `append`."""
+        for name, (stream, _, _) in self._files.items():
+            self._write_header(name)
+            stream.seek(0, os.SEEK_END)
+            stream.flush()
+            os.fsync(stream.fileno())
 
-    def _write_header(self) -> None:
+    def _open(self, name: str, dtype: np.dtype, row_shape: tuple[int, ...]) -> None:
+        kept = self.rows.setdefault(name, 0)
+        stream = self._stack.enter_context((self._folder / f"{name}.npy").open("rb+" if kept else "wb"))
+        self._files[name] = stream, dtype, row_shape
+        self._write_header(name)
+        stream.truncate(stream.tell() + kept * dtype.itemsize * int(np.prod(row_shape)))
+        stream.seek(0, os.SEEK_END)
+
+    def _write_header(self, name: str) -> None:
         # NumPy pads the header so that its length stays the same as the first axis grows.
-        shape = (self.rows, *self.row_shape)
-        header = {"descr": npy.dtype_to_descr(self.dtype), "fortran_order": False, "shape": shape}
-        npy.write_array_header_1_0(self._stream, header)
+        stream, dtype, row_shape = self._files[name]
+        header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": (self.rows[name], *row_shape)}
+        stream.seek(0)
+        npy.write_array_header_1_0(stream, header)
 
 
 def map_array(path: Path) -> np.ndarray:
@@ -62,7 +64,7 @@ def map_array(path: Path) -> np.ndarray:
 
 
 def release_pages(*arrays: np.ndarray | None) -> None:
-    """Drop what has been read of mapped arrays from this process, so that a pass over a large file stays small."""
+    """Free the pages of memory-mapped arrays that have been read, so that a pass over a large file uses little RAM."""
     for array in arrays:
         owner: object = array
         while isinstance(owner, np.ndarray):

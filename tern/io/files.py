@@ -1,4 +1,4 @@
-"""Writes that a crash cannot tear: everything is made beside its target and renamed into place."""
+"""Crash-safe writes: every file or folder is made beside its target and renamed into place."""
 
 import glob
 import os
@@ -13,7 +13,7 @@ from tern.errors import TernError
 
 
 def check_suffix(target: Path, suffix: str) -> None:
-    """Refuse a file to write that is named like something else, which it might replace."""
+    """Refuse an output file with another suffix, since it might replace a file of another kind."""
     if target.suffix != suffix:
         raise TernError(f"--out takes the name of a {suffix} file; got {target}.")
 
@@ -44,7 +44,7 @@ def replacing_file(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def sole_writer(target: Path) -> Iterator[None]:
-    """Refuse to go on while another process writes `target`."""
+    """Lock `target` for the block. Raises TernError if another process is writing it."""
     with _locked(target.resolve(), wait=False):
         _restore(target.resolve())
         yield

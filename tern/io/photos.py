@@ -37,7 +37,7 @@ def find_photos(folder: Path) -> list[str]:
 
 
 def _visible_files(folder: Path) -> list[str]:
-    """Links to folders are followed, but no folder is entered twice."""
+    """The sorted relative paths of all but hidden and system files. Links are followed, each folder once."""
     files, entered = list[str](), {folder.resolve()}
     for parent, folders, names in os.walk(folder, followlinks=True):
         # A folder comes before a link to it.
@@ -71,12 +71,12 @@ def require_photos(folder: Path) -> list[str]:
 
 
 def open_photo(photo: Photo) -> Image.Image:
-    """A file or a Pillow image, as a viewer shows it."""
+    """A file or a Pillow image as an upright RGB image; see `as_shown`."""
     return as_shown(photo) if isinstance(photo, Image.Image) else load_photo(Path(photo))
 
 
 def load_photo(path: Path) -> Image.Image:
-    """Decode a photo as a viewer shows it. Its header must be within the limits, and a very large one is shrunk."""
+    """Decode a file into an upright RGB image. Raises TernError if it is damaged or beyond the size limits."""
     try:
         with Image.open(path, formats=PHOTO_FORMATS) as photo:
             if photo.width * photo.height > MAX_PIXELS:
@@ -93,7 +93,7 @@ def load_photo(path: Path) -> Image.Image:
 
 
 def as_shown(photo: Image.Image) -> Image.Image:
-    """Upright, in 8-bit RGB, and over white where it is transparent."""
+    """The photo as a viewer shows it: upright, in 8-bit RGB, over white where transparent, and shrunk if huge."""
     if max(photo.size) > MAX_ASPECT * min(photo.size):
         raise TernError(f"A photo of {photo.width} by {photo.height} pixels is beyond the limit of {MAX_ASPECT} to 1")
     photo = ImageOps.exif_transpose(photo)
@@ -110,6 +110,6 @@ def _shrinkage(photo: Image.Image) -> int:
 
 
 def _shrunk_size(photo: Image.Image) -> tuple[int, int]:
-    """The least that JPEG's powers of two may leave of it."""
+    """The size at which to decode a JPEG: the photo halved as often as needed to come within `_KEPT_PIXELS`."""
     factor = 2 ** math.ceil(math.log2(_shrinkage(photo)))
     return max(photo.width // factor, 1), max(photo.height // factor, 1)

@@ -3,6 +3,7 @@
 import codecs
 import logging
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import charset_normalizer
@@ -88,7 +89,7 @@ def _is_mostly_utf8(data: bytes) -> bool:
 
 
 def _guess_encoding(data: bytes) -> str | None:
-    """An older encoding that decodes all of `data`."""
+    """A legacy encoding, such as cp1252, that decodes all of `data`; None if none is found."""
     # The detector samples its input, so it is given only the lines that tell encodings apart.
     telling = b"\n".join(line for line in data.splitlines() if not line.isascii())
     matches = charset_normalizer.from_bytes(telling, preemptive_behaviour=False)
@@ -98,12 +99,8 @@ def _guess_encoding(data: bytes) -> str | None:
     # whole words of high bytes.
     if len(re.findall(rb"[\x80-\xff]{4}", telling)) * 40 < len(telling.translate(None, bytes(range(128)))):
         guesses.insert(0, _WESTERN)
-    return next((guess for guess in guesses if _decodes(data, guess)), None)
-
-
-def _decodes(data: bytes, encoding: str) -> bool:
-    try:
-        data.decode(encoding)
-    except UnicodeError:
-        return False
-    return True
+    for guess in guesses:
+        with suppress(UnicodeError):
+            data.decode(guess)
+            return guess
+    return None

@@ -86,7 +86,7 @@ def _modifiers(noun: Token) -> Iterator[Token]:
 
 
 def _owners(noun: Token) -> Iterator[Token]:
-    """The dog of "the dog's ball". A pronoun, as in "its ball", is taken for the caption's first object."""
+    """The noun's possessors: the dog of "the dog's ball". For "its ball", the caption's first object is taken."""
     for possessor in _children(noun, "poss"):
         if possessor.tag_ == "PRP$":
             yield from [token for token in noun.doc[: possessor.i] if _is_object(token)][:1]
@@ -107,7 +107,7 @@ def _subjects(verb: Token) -> list[Token]:
 
 
 def _described_noun(clause: Token) -> Token:
-    """In "a man in a hat riding a bike" the man rides, though spaCy may hang the clause on the hat."""
+    """The noun that a clause describes: the man of "a man in a hat riding a bike", though spaCy may say the hat."""
     noun = clause.head
     if clause.tag_ == "VBG":
         while noun.dep_ == "pobj" and noun.head.text == "in" and _is_object(noun.head.head):
@@ -149,7 +149,7 @@ def _referents(noun: Token) -> list[Token]:
 
 
 def _objects_of(noun: Token) -> list[Token]:
-    """The X of "noun of X"."""
+    """The objects X in "<noun> of X"."""
     return [x for of in _children(noun, "prep") if of.text == "of" for x in _objects_under(of, "pobj")]
 
 
@@ -172,12 +172,12 @@ def _is_quantity(noun: Token) -> bool:
 
 
 def _is_inside_preposition(noun: Token) -> bool:
-    """The noun of "in front of"."""
+    """Whether this is the "front" of "in front of"."""
     return noun.text == "front" and noun.i > 0 and (noun.nbor(-1).text, noun.nbor(1).text) == ("in", "of")
 
 
 def _opens_preposition(word: Token) -> bool:
-    """The adjective of "next to"."""
+    """Whether this is the "next" of "next to", which spaCy may tag as an adjective."""
     return word.text == "next"
 
 

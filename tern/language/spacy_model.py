@@ -83,7 +83,7 @@ def _download() -> Path:
 
 
 def _read_name(folder: Path) -> str:
-    """The model's name and version, once it is seen to give what the rules read."""
+    """The model's name and version. Refuses one that is not English or lacks a component that the parser needs."""
     try:
         meta = json.loads((folder / "meta.json").read_bytes())
         name = f"{meta['lang']}_{meta['name']} {meta['version']}"

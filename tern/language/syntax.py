@@ -43,7 +43,7 @@ def _sentence(caption: str, nlp: Language) -> Doc:
 
 
 def _hint_verb(sentence: Doc, position: int) -> Doc:
-    """Show the model a sure verb here. It reads a word's `norm`, so the text and the lemma can stay."""
+    """Make the word at `position` read as a verb by setting its `norm`. Its text and lemma stay as they are."""
     word = sentence[position]
     word.norm_ = next(verb for ending, verb in _SURE_VERBS.items() if word.text.endswith(ending))
     return sentence
@@ -71,14 +71,14 @@ def _acts_as_verb(noun: Token) -> bool:
 
 
 def _agrees_with_subject(noun: Token) -> bool:
-    """As in "two men cheer": it was given a subject, and has the form that its verb would have."""
+    """Whether the noun was given a subject and has the form that its verb would have, as in "two men cheer"."""
     subjects = [child for child in noun.lefts if child.dep_ == "nsubj"]
     are_plural = any(subject.tag_.endswith("S") or subject.conjuncts for subject in subjects)
     return bool(subjects) and (noun.text.endswith("ing") or are_plural != noun.text.endswith("s"))
 
 
 def _defies_determiner(noun: Token) -> bool:
-    """As in "a dog splashes", where a plural would go with "a"; unlike "a helmet and knee pads"."""
+    """Whether a plural follows a singular determiner, as in "a dog splashes" but not "a helmet and knee pads"."""
     if not (noun.tag_.endswith("S") and noun.text.endswith("s")):
         return False
     for token in reversed(noun.doc[noun.left_edge.i : noun.i]):
@@ -91,5 +91,5 @@ def _defies_determiner(noun: Token) -> bool:
 
 
 def _is_participle(noun: Token) -> bool:
-    """As in "a dog yawning", unlike "a brick building"."""
+    """Whether an -ing noun is really a participle, as in "a dog yawning" but not "a brick building"."""
     return noun.text.endswith("ing") and noun.dep_ not in ("compound", "amod") and not can_be_thing(noun.text)

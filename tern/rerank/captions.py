@@ -1,4 +1,4 @@
-"""A caption's own partial graph, and how much of it an image's graph bears out."""
+"""A caption's partial graph of objects, attributes and relations, and how well images' graphs satisfy it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class CaptionGraph:
 
 @dataclass(frozen=True, kw_only=True)
 class CaptionMatches:
-    """[candidates] each."""
+    """A caption's graph score and its two terms, [candidates] each."""
 
     scores: np.ndarray
     local: np.ndarray  # objects, their numbers and their attributes
@@ -36,7 +36,7 @@ class CaptionMatches:
 
 
 def caption_graphs(captions: Sequence[str], classes: Iterable[str], spacy_model: str | None) -> list[CaptionGraph]:
-    """Each caption's facts about these classes of object. All else that it says is left to the embedding."""
+    """Parse each caption into a graph of the objects in `classes` or `CLASS_WORDS`. Other nouns are ignored."""
     known = {*classes, *CLASS_WORDS.values()}
     return [graph_of(tuples, known) for tuples in parse_captions(captions, _parser(spacy_model))]
 
@@ -71,7 +71,7 @@ def graph_of(tuples: Sequence[SceneTuple], classes: set[str]) -> CaptionGraph:
 
 
 def match_caption(graph: CaptionGraph, candidates: Layout) -> CaptionMatches:
-    """The mean truth of the caption's facts. A caption without any scores 0 against all."""
+    """Score candidates by the weighted share of the caption's facts that hold in them; 0 if it states none."""
     members = {name: candidates.classes == name.encode() for name in graph.counts}  # [candidates, objects] each
     objects = [_count_agreement(members[name].sum(1), count) for name, count in graph.counts.items()]
     attributes = [
@@ -99,13 +99,13 @@ def _parser(spacy_model: str | None) -> Any:
 
 
 def _class(noun: str, modifiers: list[str], classes: set[str]) -> str | None:
-    """A compound comes first, since a hot dog is no dog."""
+    """The noun's object class, or None. Compounds are tried first, since a hot dog is no dog."""
     phrases = [*(f"{modifier} {noun}" for modifier in modifiers), noun]
     return next((name for phrase in phrases for name in (phrase, CLASS_WORDS.get(phrase)) if name in classes), None)
 
 
 def _by_sides(tuples: Sequence[SceneTuple]) -> list[SceneTuple]:
-    """The parser takes "left" for an object: (dog, to, left) and (left, of, cat) make (dog, left of, cat)."""
+    """Relations by side, which the parser splits: (dog, to, left) and (left, of, cat) give (dog, left of, cat)."""
     relations = [fact for fact in tuples if len(fact) == 3]
     return [
         (one, f"{side} of", other)
@@ -116,7 +116,7 @@ def _by_sides(tuples: Sequence[SceneTuple]) -> list[SceneTuple]:
 
 
 def _placement(relation: str) -> str | None:
-    """By the longest ending of the relation that is known: "sit next to" by "next to"."""
+    """The spatial relation that the longest known ending names: "near" for "sit next to". None if there is none."""
     words = relation.split()
     endings = (" ".join(words[start:]) for start in range(len(words)))
     return next((PLACEMENT_WORDS[ending] for ending in endings if ending in PLACEMENT_WORDS), None)

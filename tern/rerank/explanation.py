@@ -10,14 +10,14 @@ from tern.rerank.matching import Matches
 
 
 def explain_photo(query: Graphs, matches: Matches, found: Graphs, place: int) -> dict[str, Any]:
-    """Explain the candidate at `place` in `matches`, whose graph is `found`."""
+    """The score's terms and matched objects for candidate `place` of `matches`, whose graph is `found`."""
     terms = {"score": matches.scores, "local": matches.local, "global": matches.scene, "edge": matches.edge}
     pairs = [(own, int(other)) for own, other in enumerate(matches.objects[place]) if other >= 0]
     return _explanation(terms, place, _objects(query), found, pairs)
 
 
 def explain_text(query: CaptionGraph, matches: CaptionMatches, found: Graphs, place: int) -> dict[str, Any]:
-    """A caption has no global node, and each of its classes matches all objects of that class."""
+    """As `explain_photo`, for a caption. It has no global term, and each class matches all objects of that class."""
     terms = {"score": matches.scores, "local": matches.local, "edge": matches.edge}
     pairs = [
         (own, int(other))

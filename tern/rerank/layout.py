@@ -13,7 +13,7 @@ _SCENE_SHARPNESS = 100.0
 
 @dataclass(frozen=True)
 class Calibration:
-    """Each attribute's mean and spread over a gallery. A raw cosine says more about its prompt than its object."""
+    """Each attribute's mean and standard deviation over a gallery, to standardise cosines, which vary by prompt."""
 
     mean: np.ndarray
     spread: np.ndarray
@@ -27,7 +27,7 @@ class Calibration:
 
 
 class Layout:
-    """Some graphs, padded to a common number of objects. Padding has the class b"" and no weight."""
+    """A batch of graphs, padded to a common number of objects. Padding has the class b"" and no weight."""
 
     def __init__(self, graphs: Graphs, calibration: Calibration) -> None:
         self.real = np.arange(max(graphs.counts.max(), 1)) < graphs.counts[:, None]  # [graphs, objects]
@@ -43,7 +43,7 @@ class Layout:
         self.centres = (self.boxes[..., :2] + self.boxes[..., 2:]) / 2 * (sides / np.hypot(*sides.T)[:, None])[:, None]
 
     def overlaps(self) -> np.ndarray:
-        """[graphs, objects, objects]: each intersection over the smaller box."""
+        """[graphs, objects, objects]: the area that two boxes share, over the smaller one's area."""
         one, other = self.boxes[:, :, None], self.boxes[:, None]
         sides = np.minimum(one[..., 2:], other[..., 2:]) - np.maximum(one[..., :2], other[..., :2])
         return sides.clip(min=0).prod(-1) / np.maximum(np.minimum(self.areas[:, :, None], self.areas[:, None]), 1e-12)
@@ -70,6 +70,6 @@ class Layout:
 
 
 def scene_probabilities(cosines: np.ndarray) -> np.ndarray:
-    """[graphs, scenes]"""
+    """[graphs, scenes]: the softmax of the images' cosines with the scene prompts."""
     odds = np.exp(_SCENE_SHARPNESS * cosines.astype(np.float64))
     return odds / odds.sum(1, keepdims=True)

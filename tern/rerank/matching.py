@@ -15,7 +15,7 @@ _EDGE_SCALES = np.array([0.5, np.pi / 2, 1.0])
 
 @dataclass(frozen=True, kw_only=True)
 class Matches:
-    """[candidates] each."""
+    """A photo's graph score and its three terms, [candidates] each, and the matching behind them."""
 
     scores: np.ndarray
     local: np.ndarray
@@ -25,7 +25,7 @@ class Matches:
 
 
 class Problem:
-    """One query against some candidates."""
+    """The graph matching problem of one query against a batch of candidates."""
 
     def __init__(self, query: Layout, candidates: Layout, settings: GraphSettings) -> None:
         real = query.real[0]
@@ -46,7 +46,7 @@ class Problem:
         self.local_share, self.scene_share, self.edge_share = shares / max(shares.sum(), 1e-300)
 
     def soft_matches(self) -> np.ndarray:
-        """[candidates, query objects, objects]"""
+        """[candidates, query objects, objects]: soft assignments, by Reweighted Random Walks."""
         return soft_matches(*self._objective())
 
     def solve(self) -> Matches:
@@ -58,7 +58,7 @@ class Problem:
         return self.scored(objects)
 
     def scored(self, objects: np.ndarray) -> Matches:
-        """The terms of any choice of `objects`."""
+        """Score a given matching. `objects`, [candidates, query objects], holds each one's match, or -1."""
         local = (np.take_along_axis(self.nodes, objects[..., None], axis=2)[..., 0] * (objects >= 0)).sum(1)
         edge = edge_terms(objects, self.query_edges, self.edges, self.edge_weights)
         scores = self.local_share * local + self.scene_share * self.scene + self.edge_share * edge

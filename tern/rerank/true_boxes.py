@@ -1,4 +1,4 @@
-"""Objects that people marked, read from COCO's instance format, in place of the detector's."""
+"""Ground-truth boxes in COCO's instance format, used in place of the detector's."""
 
 import math
 from collections import Counter

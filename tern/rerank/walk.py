@@ -76,7 +76,7 @@ def _worth(
     edges: np.ndarray,
     edge_weights: np.ndarray,
 ) -> float:
-    """The part of the score that involves two query objects, which may be the same."""
+    """The part of the matching `own`'s score that involves query objects `one` and `other`, which may be the same."""
     worth = 0.0
     for i in range(len(own)):
         if own[i] >= 0 and i in (one, other):
@@ -110,7 +110,7 @@ def affinity_matrix(
     edges: np.ndarray,
     edge_weights: np.ndarray,
 ) -> np.ndarray:
-    """[pairs, pairs]: a one-to-one choice x of pairs scores x @ matrix @ x."""
+    """[pairs, pairs] for the pairs (`rows`, `columns`): a one-to-one choice x of them scores x @ matrix @ x."""
     matrix = np.zeros((len(rows), len(rows)))
     for a in range(len(rows)):
         i, j = rows[a], columns[a]
@@ -132,13 +132,11 @@ def _likeness(query_edges: np.ndarray, i: int, k: int, edges: np.ndarray, j: int
 
 @_compiled
 def _walk(affinity: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """[pairs], adding up to 1."""
+    """[pairs]: the distribution on which the reweighted walk over `affinity`, [pairs, pairs], converges."""
     # Within a class, balancing starts from the side that has fewer objects.
     starts_by_row = np.bincount(columns)[columns] <= np.bincount(rows)[rows]
-    first, second = (
-        np.where(starts_by_row, 2 * rows, 2 * columns + 1),
-        np.where(starts_by_row, 2 * columns + 1, 2 * rows),
-    )
+    first = np.where(starts_by_row, 2 * rows, 2 * columns + 1)
+    second = np.where(starts_by_row, 2 * columns + 1, 2 * rows)
     totals = np.empty(max(first.max(), second.max()) + 1)
     shares = np.full(len(rows), 1 / len(rows))
     for _ in range(_MOST_STEPS if affinity.any() else 0):

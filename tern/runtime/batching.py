@@ -1,4 +1,4 @@
-"""Cutting any sequence, array or batch into runs."""
+"""Cutting a sequence or array into consecutive batches."""
 
 from typing import Any, TypeVar
 

@@ -37,13 +37,13 @@ def sharded_map(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
 
 
 def from_leader(function: Callable[[], R]) -> R:
-    """Call `function` on the leader alone. Every rank waits for it and gets its result."""
+    """Call `function` on rank 0 alone. Every rank waits for it and gets its result."""
     return _exchange(function if is_leader() else None)[0]
 
 
 @contextmanager
 def failing_together() -> Iterator[None]:
-    """Hand an error that only this rank met to the others, which are waiting for its next result."""
+    """Send an error that only this rank raised to the other ranks, which would otherwise wait for it forever."""
     try:
         yield
     except (TernError, OSError) as error:
@@ -57,7 +57,7 @@ def _raise(error: Exception) -> None:
 
 
 def _exchange(work: Callable[[], R] | None) -> list[R]:
-    """Collect the results of the ranks that have work. Bad input on one rank stops all, so none hangs."""
+    """Run this rank's `work`, if any, and gather all ranks' results. An input error on one is raised on all."""
     if world_size() == 1:
         return [work()] if work else []
     own: list[R] | Exception

@@ -1,4 +1,4 @@
-"""Puts together the API, the page and the guards, and words every failure as one `detail`."""
+"""Assembles the API, the page and the middleware, and turns every failure into a JSON `detail`."""
 
 import mimetypes
 import threading
@@ -25,7 +25,7 @@ _REQUESTS_AT_ONCE = 8  # each may hold a decoded photo, so this bounds the memor
 
 
 def create_app(searcher: Searcher, hosts: Sequence[str]) -> FastAPI:
-    """`hosts` are the names that a request's Host header may give, or `*`."""
+    """The HTTP API and page for `searcher`. `hosts` are the names that a request's Host header may give, or `*`."""
     # The interactive documentation is off because it loads scripts from another site.
     app = FastAPI(title="tern", version=__version__, docs_url=None, redoc_url=None, lifespan=_few_threads)
     app.state.searcher, app.state.refreshing = searcher, threading.Lock()

@@ -1,4 +1,4 @@
-"""What holds for every request, whatever its route."""
+"""Middleware for every request: security headers, and a limit on the body's size."""
 
 from dataclasses import dataclass
 

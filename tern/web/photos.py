@@ -1,4 +1,4 @@
-"""Photos on their way in and out."""
+"""Decoding uploaded photos, and encoding indexed ones for the browser."""
 
 import io
 from pathlib import Path

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from tern.data.collection import CaptionedImage, Collection
-from tern.errors import TernError
 from tern.data.embeddings import score_image_embeddings
+from tern.errors import TernError
 
 IMAGES = Collection(images=(CaptionedImage(id="a"), CaptionedImage(id="é")))
 VECTORS = np.float32([[1, 0], [3, 4]])

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tern.io.photos import find_photos, load_photo, photo_collection
+from tern.data.photos import photo_collection
 from tern.errors import TernError
+from tern.io.photos import find_photos, load_photo
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 from scipy.stats import kendalltau, pearsonr
 
 from tern.evaluation.relevance.spice.graph import merge_tuples
-from tern.language.parser import parse_captions
 from tern.evaluation.relevance.spice.scorer import spice_rows
+from tern.language.parser import parse_captions
 
 CONSTRUCTIONS = {
     "A black and white cat.": "cat; cat,black; cat,white",

@@ -29,7 +29,7 @@ class _Entry:
 
 
 class CollectionBuilder:
-    """Takes values as readers find them. `where` names their file and line, for messages."""
+    """Collects and checks the images and captions that readers find. `where` is a file and line, for messages."""
 
     def __init__(self, source: Path) -> None:
         self._source = source
@@ -46,7 +46,7 @@ class CollectionBuilder:
         file: object = None,
         size: tuple[object, object] = (None, None),
     ) -> str:
-        """List an image, or mention it again, and return its id."""
+        """Add an image, or fill in the split, file or size of one that was added before. Returns its id."""
         name = _text(where, "image id", image_id)
         if not name:
             raise TernError(f"{where}: an image has no id. Give it one, or remove it.")

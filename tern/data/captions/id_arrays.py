@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from tern.data.captions.builder import CollectionBuilder
-from tern.data.captions.coco import add_coco_caption, add_coco_image
+from tern.data.captions.json_files import add_coco_caption, add_coco_image
 from tern.data.captions.json_text import objects_under, read_json_object
 from tern.errors import TernError, abridge
 

@@ -9,12 +9,12 @@ from typing import Any
 from tern.errors import TernError
 from tern.io.text import read_text
 
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 _UNUSED_KEYS = ("tokens", "sentids", "segmentation", "coco_url", "flickr_url", "date_captured")
 
 
 def _without_bulk(fields: dict[str, Any]) -> dict[str, Any]:
-    """Karpathy's word lists alone would take more memory than all the rest."""
+    """Drop a JSON object's unused keys: Karpathy's word lists alone would take more memory than all the rest."""
     for key in _UNUSED_KEYS:
         fields.pop(key, None)
     return fields
@@ -32,9 +32,10 @@ _DECODER = json.JSONDecoder(
 def json_values(file: Path) -> Iterator[tuple[int, Any]]:
     """Each top-level value with its line: one in JSON, many in JSON Lines. Numbers come as text."""
     text = read_text(file)
-    line, previous, start = 1, 0, _skip_space(text, 0)
-    while start < len(text):
-        line += text.count("\n", previous, start)
+    line, start, end = 1, 0, 0
+    while opening := _NOT_SPACE.search(text, end):
+        line += text.count("\n", start, opening.start())
+        start = opening.start()
         try:
             value, end = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -45,7 +46,6 @@ def json_values(file: Path) -> Iterator[tuple[int, Any]]:
         except RecursionError:
             raise TernError(f"{file}, line {line}: the JSON is nested too deeply. Flatten it.") from None
         yield line, value
-        previous, start = start, _skip_space(text, end)
 
 
 def read_json_object(file: Path) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def read_json_object(file: Path) -> dict[str, Any]:
 
 
 def objects_under(where: str, holder: dict[str, Any], key: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The objects in the list `holder[key]`, each with its place for messages."""
+    """The objects in the list `holder[key]`, each after its location for error messages."""
     items = holder.get(key)
     if not isinstance(items, list):
         raise TernError(f'{where}: "{key}" is missing or is not a list. Add it, as a list of objects.')
@@ -65,8 +65,3 @@ def objects_under(where: str, holder: dict[str, Any], key: str) -> Iterator[tupl
         if not isinstance(item, dict):
             raise TernError(f"{place} is not a JSON object. Mend or remove it.")
         yield place, item
-
-
-def _skip_space(text: str, position: int) -> int:
-    space = _SPACE.match(text, position)
-    return space.end() if space else position

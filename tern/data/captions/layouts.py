@@ -34,7 +34,7 @@ _IMAGE_KEY = re.compile(r'"(image|img|file|photo|path)\w{0,10}"\s*:', re.IGNOREC
 
 
 def read_source(source: Path, builder: CollectionBuilder) -> Path:
-    """Read `source` into `builder`, and return the folder that its photos' names start from."""
+    """Read `source` into `builder`, and return the folder that its photos' paths are relative to."""
     if not source.is_dir():
         _read_file(source, Part(), builder)
         return source.parent
@@ -104,7 +104,7 @@ def _holds_captions(file: Path) -> bool:
 
 
 def _parts(source: Path, files: list[Path]) -> dict[Path, Part]:
-    """Several files are one data set only if they are alike and each is another split. Train comes first."""
+    """Each file's split and photo folder, train first. Several files must share a suffix and differ in split."""
     if len(files) == 1:
         return {files[0]: Part()}
     if len({file.parent for file in files}) == 1:

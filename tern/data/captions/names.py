@@ -9,7 +9,7 @@ from tern.data.captions.records import is_photo_name
 
 
 def _composed(name: str) -> str:
-    """macOS writes an accent as a character of its own."""
+    """The name in Unicode's NFC form, since macOS writes an accent as a character of its own."""
     return unicodedata.normalize("NFC", name)
 
 
@@ -22,7 +22,7 @@ def _stem(name: str) -> str:
 
 
 def _number(name: str) -> str:
-    """COCO_val2014_000000000042.jpg and 000000000042.jpg are both image 42."""
+    """The stem, or the number in it: COCO_val2014_000000000042.jpg and 000000000042.jpg are both "42"."""
     stem = _stem(name)
     number = re.fullmatch(r"(?:COCO_[a-z]+\d{4}_)?(\d+)", stem)
     return (number[1].lstrip("0") or "0") if number else stem
@@ -55,6 +55,6 @@ def _unique(keys: Mapping[str, str]) -> dict[str, str]:
 
 
 def _strictest(attempts: list[dict[str, str]]) -> dict[str, str]:
-    """A looser spelling has to find more than twice as many to be believed."""
+    """The first, and so strictest, attempt that matches at least half as many images as the best one."""
     most = max(map(len, attempts))
     return next(attempt for attempt in attempts if 2 * len(attempt) >= most)

@@ -21,7 +21,7 @@ _CAPTION_FOLDER = re.compile(r"annotations?|captions?|\w*precomp|flickr8k_text",
 
 
 def attach_photos(images: tuple[CaptionedImage, ...], home: Path, given: Path | None) -> Collection:
-    """Look in `given`, or else around `home`, where the captions lie. Images without a photo stay in."""
+    """The images with their photos' folder: `given`, or one near the captions' `home`. Missing photos are allowed."""
     sample = images[:: max(1, len(images) // _SAMPLE)]
     places = [given] if given else _usual_places(home)
     counts = {place: _count_present(place, sample) for place in places}
@@ -43,7 +43,7 @@ def attach_photos(images: tuple[CaptionedImage, ...], home: Path, given: Path | 
 
 
 def _point_out_look_alikes(wanted: dict[str, str], offered: list[str], files: dict[str, str]) -> None:
-    """They are not taken, as one may be a mask or a thumbnail. Often, though, a name only lacks its folder."""
+    """Warn of unused files that are named like missing photos. They are not taken: one may be a mask or thumbnail."""
     missing = {image_id: name for image_id, name in wanted.items() if image_id not in files}
     if missing and (alike := match_names([missing], set(offered) - set(files.values()))):
         image_id, name = next(iter(alike.items()))
@@ -55,7 +55,7 @@ def _point_out_look_alikes(wanted: dict[str, str], offered: list[str], files: di
 
 
 def _usual_places(home: Path) -> list[Path]:
-    """Likeliest first."""
+    """The folders near `home` that may hold the photos, likeliest first."""
     roots = [home, home.resolve().parent] if _CAPTION_FOLDER.fullmatch(home.resolve().name) else [home]
     below = [folder for root in roots for folder in subfolders(root)]
     return roots + sorted(below, key=lambda folder: not _PHOTO_FOLDER.search(folder.name))
@@ -67,6 +67,6 @@ def _count_present(folder: Path, images: Sequence[CaptionedImage]) -> int:
 
 
 def _is_photo_folder(folder: Path, home: Path) -> bool:
-    """Whether it is worth walking: `home` may be a whole home directory."""
+    """Whether `folder` looks like a photo folder, and so is worth walking: `home` may be a whole home directory."""
     holds_photos = folder == home and any(is_photo_name(path.name) for path in folder.iterdir())
     return holds_photos or bool(_PHOTO_FOLDER.search(folder.name))

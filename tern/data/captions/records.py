@@ -37,14 +37,14 @@ class Columns:
 
 @dataclass(frozen=True)
 class Part:
-    """What a file's place in a data set says about its rows."""
+    """The split and photo folder that a caption file's name or location implies for its rows."""
 
     split: str | None = None
     folder: str = ""  # "train/" for train/metadata.jsonl, whose names start from there
 
 
 def find_columns(where: str, names: Sequence[str]) -> Columns | None:
-    """None unless the names include an image and a caption."""
+    """The positions of the known fields among `names`; None unless they include an image and a caption."""
     try:
         return _find_columns(tuple(names))
     except TernError as error:

@@ -39,7 +39,7 @@ def captioned_lines(file: Path) -> list[tuple[int, str, str]]:
 
 
 def _caption_lines(file: Path, ids_file: Path, ids: list[str] | None) -> list[tuple[int, str]]:
-    """Only position ties a line to its image, so the count decides whether blank lines are captions."""
+    """Each caption's line number and text. Blank lines count as captions only if the total then fits the images."""
 
     def fits(count: int) -> bool:
         if ids is None:
@@ -72,7 +72,7 @@ def _caption_lines(file: Path, ids_file: Path, ids: list[str] | None) -> list[tu
 
 
 def _photo_names(folder: Path) -> dict[str, object]:
-    """VSE∞ maps ids to photos in a file beside or above the captions."""
+    """Image id → photo name, from VSE∞'s id_mapping.json beside or above the captions; empty without one."""
     for mapping in (folder / "id_mapping.json", folder.absolute().parent / "id_mapping.json"):
         if mapping.exists():
             return read_json_object(mapping)

@@ -96,7 +96,7 @@ def _swallows_rows(cell: str, separator: str) -> bool:
 
 
 def _fit(where: str, cells: list[str], header: Header) -> list[str]:
-    """The row at the header's width, unless that takes a guess."""
+    """The row's cells, padded or repaired to fit the header. Refuses a row whose repair would be a guess."""
     width = len(header.names)
     named = max((position + 1 for position, name in enumerate(header.names) if name), default=width)
     if len(cells) >= named and not any(cells[named:]):
@@ -120,7 +120,7 @@ def _ends_early(cells: list[str], columns: Columns) -> bool:
 
 
 def _caption_or_list(cell: str) -> object:
-    """A cell may hold all of an image's captions: as JSON, or as Python or NumPy print a list."""
+    """The cell's captions if it holds a list, as JSON or as Python or NumPy print one; otherwise the cell itself."""
     if _LIST.fullmatch(cell):
         with suppress(ValueError):
             return json.loads(cell)

@@ -29,7 +29,7 @@ def open_features(path: Path, collection: Collection) -> RegionSource:
 
 
 def find_features(source: Path) -> Path | None:
-    """Ready features that lie with the captions at `source`, if there are any."""
+    """The path of the precomputed features that lie with the captions at `source`, if there are any."""
     if source.name.endswith(CAPS_SUFFIX):
         array = source.with_name(source.name.removesuffix(CAPS_SUFFIX) + IMS_SUFFIX)
         return array if array.exists() else None

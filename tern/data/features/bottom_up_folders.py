@@ -1,4 +1,4 @@
-"""A file an image: bu_att/NAME.npz with its features, and bu_box/NAME.npy with its boxes."""
+"""One file per image: bu_att/NAME.npz with its features, and bu_box/NAME.npy with its boxes."""
 
 import zipfile
 from pathlib import Path

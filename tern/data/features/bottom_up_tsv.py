@@ -1,4 +1,4 @@
-"""Bottom-up attention's TSV: a row an image, with float32 boxes and features in base64."""
+"""Bottom-up attention's TSV: one row per image, with float32 boxes and features in base64."""
 
 import base64
 import logging
@@ -30,12 +30,12 @@ class _Row(NamedTuple):
 
 
 def is_tsv(file: Path) -> bool:
-    """The published parts are named like train.tsv.0."""
+    """Whether this is a TSV file, or a numbered part of one such as train.tsv.0."""
     return bool(re.search(r"\.tsv(\.\d+)?$", file.name, re.IGNORECASE)) and file.is_file()
 
 
 class BottomUpTsv:
-    """Keeps only where each row lies, found in one pass over the files."""
+    """Reads an image's row on demand, by the byte offsets found in one pass over the files."""
 
     def __init__(self, files: Sequence[Path], collection: Collection) -> None:
         self._path = files[0] if len(files) == 1 else files[0].parent

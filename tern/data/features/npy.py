@@ -1,4 +1,4 @@
-"""Reads .npy data piece by piece: nothing is unpickled, mapped, or allocated on a header's word alone."""
+"""Reads .npy data piece by piece, without unpickling, memory-mapping, or trusting the size that a header states."""
 
 import lzma
 import math
@@ -33,7 +33,7 @@ class ArrayHeader:
 
 
 def read_header(stream: IO[bytes], *, or_text: bool = False) -> ArrayHeader:
-    """Raises ValueError unless the stream opens with an array of numbers."""
+    """Parse a .npy header. Raises ValueError unless the array holds numbers or, with `or_text`, strings."""
     npy = np.lib.format
     read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     try:
@@ -50,7 +50,7 @@ def read_header(stream: IO[bytes], *, or_text: bool = False) -> ArrayHeader:
 
 
 def read_values(stream: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-    """[shape]: the next values in the stream."""
+    """Read an array of `shape` from the stream's position. Raises ValueError if it is too large or cut short."""
     size = math.prod(shape) * dtype.itemsize
     if size > MAX_IMAGE_BYTES:
         raise ValueError(f"one image takes {size:,} bytes, and the limit is {MAX_IMAGE_BYTES:,}")

@@ -1,4 +1,4 @@
-"""What every layout of ready features shares: finding an image's name, and turning boxes into fractions."""
+"""What all layouts of precomputed features share: matching images to features, and scaling boxes to fractions."""
 
 import logging
 from collections.abc import Collection as Names
@@ -27,7 +27,7 @@ _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and heigh
 
 @dataclass(frozen=True)
 class RawRegions:
-    """One image's regions as a file has them."""
+    """One image's regions as read from a file, before they are checked and their boxes scaled."""
 
     features: np.ndarray  # [regions, width]
     boxes: np.ndarray | None = None  # [regions, 4]: x1, y1, x2, y2, in pixels or as fractions
@@ -35,16 +35,16 @@ class RawRegions:
 
 
 class FeatureFiles(Protocol):
-    """One layout on disk."""
+    """A reader for one layout of feature files."""
 
     def stamp(self, image: CaptionedImage) -> str:
-        """Cheap text that changes when the image's features do."""
+        """A cheap fingerprint, such as a file's size and time, that changes when the image's features do."""
 
     def read(self, image: CaptionedImage) -> RawRegions | Unreadable: ...
 
 
 class ReadyFeatures:
-    """A RegionSource over any layout."""
+    """A RegionSource for precomputed features: it checks their shapes and scales boxes to fractions of the image."""
 
     extractor = READY_FEATURES
 
@@ -87,7 +87,7 @@ class ReadyFeatures:
         return raw
 
     def _fractions(self, image: CaptionedImage, boxes: np.ndarray, size: tuple[int, int] | None) -> np.ndarray | None:
-        """[regions, 4], or None if the boxes are in pixels and the image's size is unknown."""
+        """The boxes as fractions of the image, [regions, 4]; None if they are in pixels and its size is unknown."""
         boxes = boxes.astype(np.float32)
         if boxes.max() <= _OVERHANG:
             return boxes
@@ -95,7 +95,7 @@ class ReadyFeatures:
         return boxes / np.array(size * 2, dtype=np.float32) if size else None
 
     def _can_scale_boxes(self) -> bool:
-        """Try a sample, since a store has boxes for all of its images or for none."""
+        """Whether boxes can be made fractions, judged on a sample: a store has boxes for all images or for none."""
         scaled = {}
         for image in self._collection.images[:: max(1, len(self._collection) // _SAMPLE)]:
             raw = self._read_checked(image)

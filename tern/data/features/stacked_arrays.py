@@ -48,7 +48,7 @@ class _ImageArray:
         return f"{self._stamp} {self._rows[name]}"
 
     def read(self, name: str) -> np.ndarray:
-        """[shape[1:]]. Raises ValueError where the file is cut short."""
+        """The image's row, [shape[1:]]. Raises ValueError where the file is cut short."""
         first, last = self._rows[name]
         values = self._row(first)
         if last != first and not np.array_equal(values, self._row(last), equal_nan=True):
@@ -76,7 +76,7 @@ class _ImageArray:
         return spans
 
     def _repeats_images(self) -> bool:
-        """1,000 images five times over have as many rows as 5,000 images."""
+        """Whether the first rows come in five equal copies: 1,000 such images have as many rows as 5,000."""
         if self.shape[0] % CAPTIONS_PER_IMAGE or self.shape[0] < 2 * CAPTIONS_PER_IMAGE:
             return False
         rows = [self._row(row).tobytes() for row in range(2 * CAPTIONS_PER_IMAGE)]

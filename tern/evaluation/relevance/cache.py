@@ -50,14 +50,13 @@ def digest(files: Iterable[Path]) -> str:
     sha256 = hashlib.sha256()
     for file in files:
         with file.open("rb") as stream:
-            while chunk := stream.read(_READ_BYTES):
-                sha256.update(chunk)
+            hashlib.file_digest(stream, lambda: sha256)
     return sha256.hexdigest()
 
 
 @cache
 def _code_digest() -> str:
-    """Stands in for a version number, which someone who edits a parser rule could forget to raise."""
+    """A hash of the relevance and parser code, so that editing a rule invalidates the cache without a version bump."""
     files = (*Path(__file__).parent.rglob("*"), *Path(language.__file__).parent.iterdir())
     return digest(sorted(file for file in files if file.suffix in (".py", ".xz")))
 

@@ -12,7 +12,7 @@ from tern.data.collection import Collection
 from tern.errors import TernError, check_choice
 from tern.evaluation.relevance.cache import cached_matrix, digest
 from tern.evaluation.relevance.precomputed import read_matrix
-from tern.evaluation.relevance.rouge import ROUGE_VARIANTS, rouge_l_rows
+from tern.evaluation.relevance.rouge import rouge_l_rows
 from tern.evaluation.relevance.spice.detailed import is_detailed_json, read_detailed_json
 from tern.evaluation.relevance.spice.graph import merge_tuples
 from tern.evaluation.relevance.spice.scorer import spice_rows
@@ -24,13 +24,12 @@ METRICS = ("rouge_l", "spice")
 
 @dataclass(frozen=True, kw_only=True)
 class RelevanceOptions:
-    rouge_variant: str = "paper"  # one of ROUGE_VARIANTS
+    rouge_variant: str = "paper"  # or "rouge-score"
     rouge_l_file: Path | None = None  # headerless float32, or .npy
     spice_file: Path | None = None  # the same, or the official program's -detailed JSON
     spacy_model: str | None = None  # a folder or an installed package
 
     def __post_init__(self) -> None:
-        check_choice("rouge_variant", self.rouge_variant, ROUGE_VARIANTS)
         for name, file in (("rouge_l_file", self.rouge_l_file), ("spice_file", self.spice_file)):
             if file is not None and not Path(file).is_file():
                 raise TernError(f"{name}: {file} is not a file. Correct the path, or leave it out.")

@@ -11,7 +11,7 @@ Graph = list[tuple[Concept, ...]]  # one tuple for each node, attribute and edge
 
 @cache
 def meanings(concept: Concept) -> frozenset[str | int]:
-    """The concept's words and their synsets. Two concepts are alike if they share one."""
+    """The concept's words and their WordNet synsets. Two concepts are synonyms if they share one."""
     return concept | _synsets(concept)
 
 

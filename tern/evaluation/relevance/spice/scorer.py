@@ -1,8 +1,9 @@
 """SPICE's F-score of every candidate graph against every reference graph."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -24,8 +25,7 @@ def spice_rows(candidates: Sequence[Graph], references: Sequence[Graph]) -> Iter
     """
     numbers = {concepts: n for n, concepts in enumerate(dict.fromkeys(chain.from_iterable(candidates)))}
     holds = _count_matrix([[numbers[concepts] for concepts in graph] for graph in candidates], len(numbers))
-    index = _TupleIndex(references)
-    matched_by = _count_matrix([index.graphs_matching(concepts) for concepts in numbers], len(references))
+    matched_by = _count_matrix(_matching_graphs(numbers, references), len(references))
 
     candidate_sizes = np.array([len(graph) for graph in candidates], np.float32)
     reference_sizes = np.array([len(graph) for graph in references], np.float32)
@@ -38,49 +38,38 @@ def spice_rows(candidates: Sequence[Graph], references: Sequence[Graph]) -> Iter
 
 @dataclass(slots=True)
 class _Branch:
-    """The tuples that begin with the concepts on the way here."""
+    """A node of a prefix tree of tuples, with one concept on each edge."""
 
     children: dict[Concept, "_Branch"] = field(default_factory=lambda: defaultdict(_Branch))
     graphs: list[int] = field(default_factory=list)  # those with a tuple that ends here
 
 
-class _TupleIndex:
-    """The tuples of many graphs, as a prefix tree that is searched by likeness."""
+def _matching_graphs(tuples: Iterable[tuple[Concept, ...]], graphs: Sequence[Graph]) -> list[list[int]]:
+    """For each tuple, the positions of the graphs that hold an equally long one with a synonym at every place."""
+    root = _Branch()
+    for number, graph in enumerate(graphs):
+        for concepts in graph:
+            branch = root
+            for concept in concepts:
+                branch = branch.children[concept]
+            branch.graphs.append(number)
+    by_meaning: dict[str | int, set[Concept]] = defaultdict(set)
+    for concept in {concept for graph in graphs for concepts in graph for concept in concepts}:
+        for meaning in meanings(concept):
+            by_meaning[meaning].add(concept)
 
-    def __init__(self, graphs: Sequence[Graph]) -> None:
-        root = _Branch()
-        self._concepts_meaning: dict[str | int, set[Concept]] = defaultdict(set)
-        for number, graph in enumerate(graphs):
-            for concepts in graph:
-                branch = root
-                for concept in concepts:
-                    branch = branch.children[concept]
-                branch.graphs.append(number)
-        for concept in {concept for graph in graphs for concepts in graph for concept in concepts}:
-            for meaning in meanings(concept):
-                self._concepts_meaning[meaning].add(concept)
-        self._known_branches: dict[tuple[Concept, ...], list[_Branch]] = {(): [root]}
-        self._known_alike: dict[Concept, set[Concept]] = {}
+    @cache
+    def synonyms(concept: Concept) -> set[Concept]:
+        return set().union(*(by_meaning[meaning] for meaning in meanings(concept)))
 
-    def graphs_matching(self, concepts: tuple[Concept, ...]) -> list[int]:
-        """The graphs that have an equally long tuple, alike at every place."""
-        return list({graph for branch in self._branches(concepts) for graph in branch.graphs})
+    @cache
+    def branches(prefix: tuple[Concept, ...]) -> list[_Branch]:
+        if not prefix:
+            return [root]
+        alike = synonyms(prefix[-1])
+        return [branch.children[key] for branch in branches(prefix[:-1]) for key in branch.children.keys() & alike]
 
-    def _branches(self, prefix: tuple[Concept, ...]) -> list[_Branch]:
-        if prefix not in self._known_branches:
-            alike = self._alike(prefix[-1])
-            self._known_branches[prefix] = [
-                branch.children[concept]
-                for branch in self._branches(prefix[:-1])
-                for concept in branch.children.keys() & alike
-            ]
-        return self._known_branches[prefix]
-
-    def _alike(self, concept: Concept) -> set[Concept]:
-        if concept not in self._known_alike:
-            sharing = (self._concepts_meaning[meaning] for meaning in meanings(concept))
-            self._known_alike[concept] = set().union(*sharing)
-        return self._known_alike[concept]
+    return [list({graph for branch in branches(concepts) for graph in branch.graphs}) for concepts in tuples]
 
 
 def _count_matrix(rows: Sequence[list[int]], width: int) -> "csr_array":
