@@ -72,7 +72,8 @@ class PhotoSource:
         graphs: "GraphSource | None" = None,
     ) -> None:
         self.collection, self.device, self.graphs = collection, device, graphs
-        self.ready, self.extractor = (None, regions) if isinstance(regions, str) else (regions, regions.extractor)
+        self.ready = None if isinstance(regions, str) else regions
+        self.extractor = regions if isinstance(regions, str) else regions.extractor
 
     def stamp(self, image: CaptionedImage) -> str:
         own = self.ready.stamp(image) if self.ready else photo_stamp(self.collection, image)

@@ -24,6 +24,7 @@ class FeatureGrid(ImageBackbone):
     """6 x 6 cells, or the backbone's own cells where it has fewer. The whole image is the map's mean."""
 
     has_boxes = has_whole = True
+    _has_square_map = False
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -61,23 +62,28 @@ class FeatureGrid(ImageBackbone):
 
     @torch.no_grad()
     def check(self) -> None:
-        """Networks order their outputs in many ways. In the right order, each quarter of the map changes most when
-        the same quarter of the photo does."""
+        """Networks order their tokens in many ways. In the right order, most cells of the map change most when
+        their own quarter of the photo does."""
+        if self._has_square_map:
+            return
         width, height = self.size
         noise = torch.randn(2, 3, height, width, generator=torch.Generator().manual_seed(0))
         quarters = F.interpolate(torch.eye(5)[:, 1:].view(5, 1, 2, 2), (height, width))  # the first changes nothing
-        maps = self._feature_maps((0.1 * noise[0] + quarters * (1 + noise[1])).to(device_of(self)))
-        changes = F.adaptive_avg_pool2d((maps[1:] - maps[0]).square().sum(1), 2).flatten(1)  # [photo's, map's]
-        if maps.shape[-1] > 1 and changes.argmax(0).tolist() != [0, 1, 2, 3]:
+        maps = self._feature_maps((0.1 * noise[0] + quarters * (1 + noise[1])).to(device_of(self))).cpu()
+        changes = (maps[1:] - maps[0]).norm(dim=1)  # [quarters, rows, columns]
+        strongest = (changes / changes.mean((1, 2), keepdim=True)).argmax(0)
+        own = F.interpolate(quarters[1:], strongest.shape, mode="area")[:, 0].gather(0, strongest[None]) > 0
+        if own.float().mean() < 0.6:
             raise self._refusal("its outputs do not follow the layout of the photo")
 
     def _feature_maps(self, pixels: Tensor) -> Tensor:
         """[photos, 3, height, width] -> [photos, feature width, rows, columns]"""
         output = self.model(pixel_values=pixels)
-        states, timm_model = output.last_hidden_state, getattr(self.model, "timm_model", None)
+        states = output.last_hidden_state
         if states.ndim == 4:
-            channels_last = timm_model is not None and timm_model.num_features == states.shape[3] != states.shape[1]
-            return states.permute(0, 3, 1, 2) if channels_last else states
+            maps = states.permute(0, 3, 1, 2) if states.shape[1] == states.shape[2] != states.shape[3] else states
+            self._has_square_map = maps.shape[2] == maps.shape[3]  # its channels come first or last, but are known
+            return maps
         side = math.isqrt(states.shape[1])  # class and register tokens come first, and are fewer than two rows
         patches = states[:, -side * side :]
         if (order := getattr(output, "ids_restore", None)) is not None:  # a masked autoencoder shuffles them

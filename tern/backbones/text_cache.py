@@ -3,6 +3,8 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -25,10 +27,12 @@ class CachedStates:
     """The states that a frozen backbone gives for `ids`, in fp16: read from the cache, or computed and added."""
 
     def __init__(self, backbone: TextBackbone, ids: Ragged) -> None:
-        self.backbone, self.ids, self.lengths = backbone, ids, ids.lengths
-        self.file = cache_folder("text") / f"{fingerprint(backbone, backbone.cache_label).hex()}.sqlite"
-        with self._database() as database:
-            database.execute("CREATE TABLE IF NOT EXISTS states (ids BLOB PRIMARY KEY, states BLOB NOT NULL)")
+        self.backbone, self.ids = backbone, ids
+
+    @cached_property
+    def file(self) -> Path:
+        """Named for the backbone's weights as they are at first use, which may be after a checkpoint was loaded."""
+        return cache_folder("text") / f"{fingerprint(self.backbone, self.backbone.cache_label).hex()}.sqlite"
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -71,6 +75,7 @@ class CachedStates:
         """One transaction, on a connection of its own, so that threads need no care."""
         try:
             with closing(sqlite3.connect(self.file, _PATIENCE_SECONDS)) as database, database:
+                database.execute("CREATE TABLE IF NOT EXISTS states (ids BLOB PRIMARY KEY, states BLOB NOT NULL)")
                 yield database
         except sqlite3.DatabaseError as error:
             raise TernError(

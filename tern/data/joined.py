@@ -34,7 +34,7 @@ class JoinedStores(Store):
 
         def moved(image: CaptionedImage, store: Store) -> CaptionedImage:
             photo = store.collection.photo(image)
-            return replace(image, id=f"{image.id} of {store.folder}", file=photo and str(photo.absolute()))
+            return replace(image, id=f"{image.id} of {store.folder}", file=str(photo.absolute()) if photo else None)
 
         images = (moved(image, store) for store, part in zip(self.stores, parts, strict=True) for image in part.images)
         return Collection(images=tuple(images), photo_folder=Path())

@@ -15,7 +15,7 @@ from tern.io.files import replacing_file, replacing_folder, restore_folder, sole
 
 _LITTER = (".DS_Store", "._*", "Thumbs.db", "desktop.ini", ".*.lock", ".*.partial-*")
 _SIGNS_OF_DAMAGE = (FileNotFoundError, IsADirectoryError, EOFError, ValueError, LookupError, TypeError, RecursionError)
-_SIGNS_OF_DAMAGE += (SyntaxError, TokenError)  # type: ignore[assignment]  # NumPy parses a header as Python
+_SIGNS_OF_A_BAD_HEADER = (SyntaxError, TokenError)  # NumPy parses an array's header as Python
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +89,7 @@ class FolderFormat:
             yield fields
         except TernError:
             raise
-        except (*_SIGNS_OF_DAMAGE, *signs) as error:
+        except _SIGNS_OF_DAMAGE + _SIGNS_OF_A_BAD_HEADER + signs as error:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             raise TernError(
                 f"The {self.kind} {folder} is damaged ({cause}). Restore it, or remake it with {self.made_by}."

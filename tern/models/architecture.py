@@ -54,7 +54,7 @@ def build_model(settings: dict[str, Any], features: FeatureSpec, text_files: str
     def part(kind: type, name: str, *inputs: Any) -> Any:
         if settings.get(name) is None:
             return getattr(architecture, name)(*inputs)
-        own = make(kind, settings[name], f"model.{name}", *inputs[:1])
+        own: Any = make(kind, settings[name], f"model.{name}", *inputs[:1])
         if missing := [attribute for attribute in kind.__annotations__ if not hasattr(own, attribute)]:
             raise TernError(f"{type(own).__name__} must set {' and '.join(missing)}. See docs/extending.md.")
         return own

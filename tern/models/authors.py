@@ -99,9 +99,9 @@ def _model_config(settings: dict[str, Any], text_model: str) -> ReasoningSetting
             raise TernError(f"The checkpoint has {section}.{key} = {value!r}; only {published!r} can be imported.")
     model, training = settings["model"], settings["training"]
     aligns = "alignment" in training.get("loss-type", "")
-    pooling = training["alignment-mode"] if aligns else "cls"
+    pooling: Any = training["alignment-mode"].replace("symm", "Symm") if aligns else "cls"
     return ReasoningSettings(
-        pooling="Symm" if pooling == "symm" else pooling,
+        pooling=pooling,
         share_final=model["shared-transformer"],
         width=model["embed-size"],
         reasoning_layers=settings["image-model"]["transformer-layers"],

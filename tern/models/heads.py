@@ -110,7 +110,7 @@ class ImageHeads(ImageTower):
         self.region_head = Residual(backbone.width, _TOKEN_LR_MULTIPLIER) if scorer.uses_tokens else None
 
     def forward(self, regions: ImageBatch) -> Encoding:
-        vectors, tokens = self.head(regions.whole), self.region_head and regions.features.map(self.region_head)
+        vectors, tokens = self.head(regions.whole), regions.features.map(self.region_head) if self.region_head else None
         return Encoding(with_penalty(vectors, self.hubness(vectors), of_images=True), tokens)
 
 
@@ -135,7 +135,7 @@ class TextHeads(TextTower):
 
     def _tokens(self, words: Ragged) -> Ragged | None:
         if self.word_head is None or self.importance is None:
-            return self.word_head and words.map(self.word_head)
+            return words.map(self.word_head) if self.word_head else None
         padding = words.padding
         logits = padding.pad(self.importance(F.normalize(words.values, dim=1)))
         weights = padding.unpad(logits.masked_fill(~padding.mask[..., None], -torch.inf).softmax(1))

@@ -59,11 +59,14 @@ class HeadSettings(Settings):
         return self
 
 
+_SCHEMAS: dict[str, type[Settings]] = {REASONING: ReasoningSettings, HEADS: HeadSettings}
+
+
 def architecture_settings(model: dict[str, Any]) -> dict[str, Any]:
     """What the architecture's class takes of the `model` group, checked if that class is one of those above."""
     own = {key: value for key, value in model.items() if key not in (*PARTS, "kind", TARGET)}
     if TARGET not in model:
         raise TernError("Give model=tern, model=teran or +model._target_=CLASS.")
-    if schema := {REASONING: ReasoningSettings, HEADS: HeadSettings}.get(model[TARGET]):
+    if schema := _SCHEMAS.get(model[TARGET]):
         schema.of(own, "model")
     return own | {TARGET: model[TARGET]}

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from tern.errors import TernError
 
@@ -21,8 +21,10 @@ def conf_folder() -> Path:
     return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
 
 
-class Settings(BaseModel, frozen=True, extra="forbid", protected_namespaces=(), coerce_numbers_to_str=True):
+class Settings(BaseModel):
     """A group of settings. The files in conf/ explain each one and hold the defaults."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
 
     @classmethod
     def of(cls, given: Any, group: str = "") -> Self:
@@ -37,7 +39,12 @@ class Settings(BaseModel, frozen=True, extra="forbid", protected_namespaces=(), 
             if fault["type"] == "missing":
                 raise TernError(f"Give {key}=... . See --help.") from None
             if fault["type"] == "extra_forbidden":
-                raise TernError(f"There is no setting {key}. See --help.") from None
+                section: Any = cls
+                for name in fault["loc"][:-1]:
+                    section = section.model_fields[name].annotation
+                raise TernError(
+                    f"There is no setting {key}. Beside it are {', '.join(section.model_fields)}."
+                ) from None
             wanted = fault["msg"].removeprefix("Input ").partition(" or instance of")[0]
             raise TernError(f"{key} {wanted}; got {fault['input']!r}.") from None
 

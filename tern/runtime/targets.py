@@ -93,17 +93,19 @@ def locate(name: str, key: str) -> Any:
     try:
         return pkgutil.resolve_name(f"__main__.{rest}" if module == _script_name() else name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise TernError(f"{key}: cannot import {name} ({error}). It must be in a module, not a notebook.") from error
+        advice = " Move it from the notebook into a module, and name that in run.json." * (module == "__main__")
+        raise TernError(f"{key}: cannot import {name} ({error}).{advice}") from error
 
 
 def check_findable(name: object, key: str) -> None:
     """Refuse a `_target_` whose package is neither installed nor in the working directory. Imports nothing."""
     package, _, rest = str(name).partition(".")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
     if not (package.isidentifier() and rest):
         raise TernError(f"{key}._target_ names a class as module.Class; got {name!r}.")
-    if package not in (*sys.modules, _script_name()) and importlib.util.find_spec(package) is None:
+    if package in (*sys.modules, _script_name()) or importlib.util.find_spec(package):
+        return
+    sys.path.append(str(Path.cwd()))  # an installed command does not look there by itself
+    if importlib.util.find_spec(package) is None:
         raise TernError(f"{key}: there is no module {package!r} for {name}. Install it, or run from its folder.")
 
 

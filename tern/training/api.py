@@ -61,7 +61,7 @@ def train(
     if config_dir is not None:
         arguments.append(f"hydra.searchpath=['file://{Path(config_dir).resolve().as_posix()}']")
     stores = [store] if isinstance(store, str | os.PathLike) else store
-    given = {"out": os.fspath(out), "data.path": list(map(os.fspath, stores))}
+    given = {"out": os.fspath(out), "data.path": [os.fspath(path) for path in stores]}
     settings = training_settings(_composed(arguments), overrides, given | {_KEYS[n]: own for n, own in objects.items()})
 
     from tern.training.fit import fit
@@ -72,28 +72,27 @@ def train(
 def training_settings(config: DictConfig, overrides: Sequence[str], given: Mapping[str, Any] = {}) -> TrainSettings:
     """Check the composed `config`. `given` holds values that Hydra could not, by their dotted keys."""
     start = starting_run(config.get("init_from"), given.get("out") or resolved(config)["out"])
-    keys = [re.split("[=./]", key.lstrip("+~")) for key in (*overrides, *given)]
+    keys = [re.split("[./]", key.partition("=")[0].lstrip("+")) for key in (*overrides, *given)]
 
     def overridden(group: str) -> set[str]:
         return {words[1] for words in keys if words[0] == group and len(words) > 1}
 
-    if start and "kind" in start.model and not any(re.match(r"model=", override) for override in overrides):
+    if start and "kind" in start.model and ["model"] not in keys:
         with open_dict(config):
             config.model.kind = start.model["kind"]  # so that `if_teran` goes by the run
     values = resolved(config)
     values.pop("loss_defaults", None)
-    for group in {"loss", "optim"} & {override[1:] for override in overrides if override[0] == "~"} & values.keys():
+    for group in ("loss", "optim"):
         # Hydra removes the group's file, but leaves what the recipe sets in it.
-        values[group] = {key: value for key, value in values[group].items() if key in overridden(group)}
+        if [f"~{group}"] in keys and [group] not in keys:
+            values[group] = {key: value for key, value in values.get(group, {}).items() if key in overridden(group)}
     for key, value in given.items():
         section, _, name = key.rpartition(".")
         (values.setdefault(section, {}) if section else values)[name] = value
     for name in values.get("optim", {}).keys() & getattr(given.get(_KEYS["optim"]), "keywords", {}).keys():
         values["optim"][name] = given[_KEYS["optim"]].keywords[name]  # a partial's own lr, and not the recipe's
     if start:
-        values["model"] = inherited_model(
-            start, values["model"], overridden("model"), trust_code=values["trust_code"] is True
-        )
+        values["model"] = inherited_model(start, values["model"], overridden("model"), values["trust_code"] is True)
     return TrainSettings.of(values)
 
 

@@ -59,7 +59,8 @@ class Checkpoints(pl.Callback):
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, lambda *_: setattr(self, "has_signal", True))
 
-    on_sanity_check_start = on_train_start
+    def on_sanity_check_start(self, *_: Any) -> None:
+        self.on_train_start()
 
     def on_train_batch_start(self, trainer: pl.Trainer, _: Any, __: Any, batch_idx: int) -> None:
         trainer.fit_loop.restarting = False  # or Lightning would skip this epoch's step of a plateau scheduler

@@ -61,14 +61,6 @@ def fit(settings: TrainSettings) -> Run:
         trainer = _make_trainer(module, fabric, logger, best, validates_start)
         from_leader(module.load_relevances)
         from_leader(lambda: open_run(settings, model, progress))
-        if data.batches.texts.states:
-            data.batches.texts.states.filled()
-        if progress.steps:
-            log.info(
-                "Continuing after step %d of %d.",
-                progress.steps,
-                data.batches.steps_an_epoch * settings.trainer.max_epochs,
-            )
         if not isinstance(logger, CSVLogger):  # the run's config.yaml lies beside those files
             logger.log_hyperparams(recorded(settings))
         if isinstance(logger, WandbLogger) and fabric.is_global_zero:
@@ -152,10 +144,6 @@ def _make_trainer(
 
 def _listed(value: Any) -> list[Any]:
     """One object, a list, or a config's mapping of names to objects."""
-    return list(
-        value.values()
-        if isinstance(value, dict)
-        else value
-        if isinstance(value, list | tuple)
-        else filter(None, [value])
-    )
+    if isinstance(value, dict):
+        return list(value.values())
+    return list(value) if isinstance(value, list | tuple) else [value] * (value is not None)

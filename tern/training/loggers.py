@@ -46,7 +46,7 @@ def make_logger(config: Any, run: Path, run_id: str) -> Logger:
     )
 
 
-def log_retrievals(logger: Logger, scores: np.ndarray, collection: Collection, step: int) -> None:
+def log_retrievals(logger: object, scores: np.ndarray, collection: Collection, step: int) -> None:
     """Give W&B a table of what the same few validation captions find. `scores` is [captions, images]."""
     if not isinstance(logger, WandbLogger):
         return

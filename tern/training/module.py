@@ -57,6 +57,7 @@ class RetrievalModule(pl.LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         self.metrics = from_leader(self._measure)
+        del self.data.val_scores.images  # or they would take up the device while it trains
         figures = {f"val/{name}": value for name, value in self.metrics.items()}
         self.log_dict(figures, logger=False, sync_dist=True)
         self.write_to_loggers(figures)

@@ -32,6 +32,8 @@ class Monitor(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, *_: Any) -> None:
         total = min(trainer.estimated_stepping_batches, self.module.settings.trainer.max_steps or torch.inf)
+        if trainer.global_step:
+            log.info("Continuing after step %d of %d.", trainer.global_step, total)
         self.advance = self.stack.enter_context(progress("Training", int(total), trainer.global_step))
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:

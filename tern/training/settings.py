@@ -50,7 +50,7 @@ class InfoNCESettings(Settings):
 class OptimSettings(Settings, extra="allow"):
     """With a `_target_`, any further keys go to that optimiser."""
 
-    target: Any = Field(None, alias=TARGET)
+    target: Any = Field(None, alias="_target_")
     lr: Amount | None = None
     weight_decay: Amount | None = None
     pretrained_lr_scale: Amount = 1.0
@@ -127,6 +127,8 @@ class TrainSettings(Settings):
     @field_validator("loss")
     @classmethod
     def _check_loss(cls, loss: Any) -> Any:
+        if not loss and isinstance(loss, dict | None):
+            raise TernError("Give loss=hinge, loss=infonce or +loss._target_=CLASS.")
         if not isinstance(loss, dict) or loss.get(TARGET, HINGE) not in (HINGE, INFONCE):
             return loss
         own = {key: value for key, value in loss.items() if key != TARGET and value is not None}

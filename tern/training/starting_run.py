@@ -30,9 +30,7 @@ def starting_run(init_from: object, out: object) -> SavedRun | None:
     return run
 
 
-def inherited_model(
-    start: SavedRun, recipe: dict[str, Any], overridden: set[str], *, trust_code: bool
-) -> dict[str, Any]:
+def inherited_model(start: SavedRun, recipe: dict[str, Any], overridden: set[str], trust_code: bool) -> dict[str, Any]:
     """The `model` settings of `start`, with those of `recipe` that the user has `overridden` or that name a part."""
     if recipe.get(TARGET) != start.model[TARGET] or recipe.get("kind") != start.model.get("kind"):
         raise TernError(

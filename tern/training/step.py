@@ -37,7 +37,10 @@ def batch_loss(
     images = gather_encoding(own_images, pairs.images_per_rank, pairs.region_counts)
     steps = [Step(captions, images, pairs, term, batch.step / source.steps_an_epoch) for term in model.scorer.terms()]
     losses, logged = zip(*map(loss, steps), strict=True)
-    total, figures = torch.stack(losses).sum(), {name: sum(own[name] for own in logged) for name in logged[0]}
+    total, figures = (
+        torch.stack(losses).sum(),
+        {name: torch.stack([own[name] for own in logged]).sum() for name in logged[0]},
+    )
     figures = {name: value if name == "loss" else value / len(steps) for name, value in figures.items()}
     if model.architecture.distills:
         with torch.no_grad():

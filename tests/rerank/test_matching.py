@@ -153,11 +153,11 @@ def test_the_inverted_index_gives_the_scores_of_matching_all(chosen, random_grap
     [
         ({"alpha": 0.7}, "add up to 1"),
         ({"beta": -1}, "graph.beta"),
-        ({"without": "nodes"}, "global_node, object_nodes"),
+        ({"without": "nodes"}, "'global_node', 'object_nodes'"),
         ({"without": "edges,object_nodes,global_node"}, "nothing to score"),
         ({"gamma": 1}, "alpha, beta"),
     ],
 )
 def test_bad_settings_are_refused(given_settings, message):
     with pytest.raises(TernError, match=message):
-        GraphSettings.of(given_settings)
+        GraphSettings.of(given_settings, "graph")
