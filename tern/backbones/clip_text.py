@@ -47,9 +47,8 @@ class ClipText(TextBackbone):
         longest = real.shape[1]
         # SigLIP attends to its padding and pools the last position, so it needs the length it was trained at.
         # CLIP looks only backwards, so padding changes nothing.
-        padded = ids.values.new_full(
-            (len(ids), longest if self.is_clip else self.tokenizer.max_tokens), self.tokenizer.pad_id
-        )
+        length = longest if self.is_clip else self.tokenizer.max_tokens
+        padded = ids.values.new_full((len(ids), length), self.tokenizer.pad_id)
         padded[:, :longest] = ids.padded().masked_fill(~real, self.tokenizer.pad_id)
         outputs = self.model(input_ids=padded).last_hidden_state
         states = ids.padding.unpad(outputs[:, :longest])

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoImageProcessor, AutoModel
 
 from tern.backbones.image import ImageBackbone
-from tern.backbones.pretrained import load_pretrained
+from tern.backbones.pretrained import load_pretrained, pretrained_config
 from tern.data.batches import ImageBatch
 from tern.data.ragged import Ragged
 from tern.errors import TernError
@@ -28,7 +28,11 @@ class FeatureGrid(ImageBackbone):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.name, model = name, load_pretrained(AutoModel, name, dtype=torch.float32)
+        config = pretrained_config(name)
+        (getattr(config, "model_args", None) or {}).pop(
+            "num_classes", None
+        )  # timm saves it; transformers gives its own
+        self.name, model = name, load_pretrained(AutoModel, name, config=config, dtype=torch.float32)
         self.model = getattr(model, "vision_model", model)
         if self.model.main_input_name != "pixel_values":
             raise TernError(f"{name} is not a vision model. Use siglip2, detr or a vision backbone's name.")

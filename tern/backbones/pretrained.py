@@ -40,7 +40,7 @@ def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     _show_download(name)
     try:
         return auto_class.from_pretrained(name, **options)
-    except (OSError, ValueError, TypeError, RuntimeError, SafetensorError) as error:
+    except (OSError, ImportError, ValueError, TypeError, RuntimeError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0].removesuffix(".") + "."
         raise TernError(
             f"Cannot load the model {name!r}: {cause} Give a Hugging Face model's name, or a folder that holds one."

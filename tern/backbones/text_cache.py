@@ -46,7 +46,7 @@ class CachedStates:
         states = torch.frombuffer(bytearray().join(found), dtype=torch.float16)
         return ids.with_values(states.view(-1, self.backbone.width))
 
-    def filled(self) -> "CachedStates":
+    def fill(self) -> None:
         """Compute all that is missing now. Ranks start at different places, and so share the work if they share
         the cache."""
         batches = batches_of(self.ids, _BATCH)
@@ -55,7 +55,6 @@ class CachedStates:
             for batch in batches[first:] + batches[:first]:
                 self._add(batch)
                 advance(len(batch))
-        return self
 
     @torch.no_grad()
     def _add(self, ids: Ragged) -> list[bytes]:

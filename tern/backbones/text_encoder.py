@@ -20,15 +20,7 @@ _UNPADDED = "tern_unpadded"
 
 
 def _unpadded_attention(
-    _: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    __: None,
-    *,
-    padding: Padding,
-    dropout: float,
-    **___: Any,
+    _: nn.Module, query: Tensor, key: Tensor, value: Tensor, __: None, *, padding: Padding, dropout: float, **___: Any
 ) -> tuple[Tensor, None]:
     """Attention for transformers when a batch is one row of captions: inputs are [1, heads, tokens, head width]."""
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))

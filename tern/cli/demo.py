@@ -40,14 +40,8 @@ def run_demo(folder: Path, tern: Callable[[list[str]], object]) -> None:
 
     step("prepare", scenes, "--extractor", _EXTRACTOR, "--out", store)
     step("train", f"data.path={store}", "experiment=demo", f"out={run}", *_margin_of(run))
-    step(
-        "evaluate",
-        f"checkpoint={run}",
-        f"data.path={store}",
-        f"out={results}",
-        "relevance=[rouge_l]",
-        "trainer.devices=1",
-    )
+    briefly = "relevance=[rouge_l]", "trainer.devices=1"
+    step("evaluate", f"checkpoint={run}", f"data.path={store}", f"out={results}", *briefly)
     step("index", store, "--model", run, "--out", index)
     step("search", index, last_scene["caption"][0], "-k", 3)
     print(f"That caption belongs to {last_scene['file_name']}, which the model has not trained on.")

@@ -1,5 +1,6 @@
 """Runs `train` and `evaluate` under Hydra."""
 
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -55,12 +56,8 @@ def _sweep_job(config: DictConfig, arguments: list[str]) -> list[str]:
     swept = {override.get_key_element() for override in parsed if override.is_sweep_override()}
     values = [override for override in overrides if override.partition("=")[0] in swept - {"out"}]
     if not OmegaConf.is_missing(config, "out") and not OmegaConf.is_interpolation(config, "out"):
-        name = (
-            ",".join(value.replace("++loss.", "loss.").replace("++optim.", "+optim.") for value in values)
-            .replace("'", "")
-            .replace("/", "_")
-            .replace("\\", "_")
-        )
+        typed = ",".join(values).replace("++loss.", "loss.").replace("++optim.", "+optim.")
+        name = re.sub(r"[/\\]", "_", typed.replace("'", ""))
         config.out = str(Path(config.out, name))
         overrides.append(hydra_override(f"out={config.out}", False))
     return overrides + [argument for argument in arguments if not _is_override(argument)]

@@ -16,11 +16,8 @@ if TYPE_CHECKING:
 def print_index(out: Path, manifest: dict[str, Any]) -> None:
     for side in () if is_follower() else ("images", "captions"):
         if facts := manifest.get(side):
-            how = "searched exactly"
-            if "recall" in facts:
-                how = "in {factory} {parameters}: recall@{depth} is {recall:.3f}, with {queries} as queries".format(
-                    **facts
-                )
+            tuned = "in {factory} {parameters}: recall@{depth} is {recall:.3f}, with {queries} as queries"
+            how = tuned.format(**facts) if "recall" in facts else "searched exactly"
             print(f"{printable(str(out))} holds {facts['count']:,} {side}, {how}.")
 
 

@@ -1,7 +1,9 @@
-"""Metrics of image-to-image retrieval: nDCG, and Spearman's correlation with people's ratings."""
+"""Image-to-image evaluation: nDCG, and Spearman's correlation with people's ratings."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.stats import spearmanr
@@ -9,6 +11,7 @@ from scipy.stats import spearmanr
 from tern.data.collection import Collection
 from tern.errors import TernError
 from tern.evaluation.judgements import JudgedPairs
+from tern.evaluation.protocols import Ranking, Scored
 from tern.evaluation.ranking import ndcg
 from tern.runtime.batching import batches_of
 
@@ -86,6 +89,27 @@ class ImageTask:
             ours, theirs = listed[rated.queries, rated.images], rated.values
             measures["i2i/spearman"] = Measure(len(ours), lambda sample: _spearman(ours[sample], theirs[sample]))
         return measures
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageEvaluation(Scored):
+    task: ImageTask
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """The contents of `metrics.json`."""
+        summary = self.header(self.task.depth)
+        listed = {"judged_pairs": self.task.judgements, "rated_pairs": self.task.ratings}
+        summary["counts"] |= {name: len(pairs.values) for name, pairs in listed.items() if pairs}
+        others = {name: ranking.facts | self._figures(ranking) for name, ranking in self.others.items()}
+        return summary | self._figures(Ranking(self.scores, {})) | others
+
+    def _figures(self, ranking: Ranking) -> dict[str, Any]:
+        measures = self.task.measures(ranking.scores, ranking.pair_scores)
+        return {
+            "metrics": {key: measure.value for key, measure in measures.items()},
+            "intervals": {key: measure.interval() for key, measure in measures.items()},
+        }
 
 
 def _spearman(one: np.ndarray, other: np.ndarray) -> float:

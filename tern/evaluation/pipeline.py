@@ -10,8 +10,7 @@ from tern.data.collection import Collection
 from tern.data.embeddings import score_embeddings, score_image_embeddings
 from tern.data.sources import open_collection
 from tern.data.store import Store
-from tern.evaluation.image_evaluation import ImageEvaluation
-from tern.evaluation.image_ranking import ImageTask, image_relevance
+from tern.evaluation.image_ranking import ImageEvaluation, ImageTask, image_relevance
 from tern.evaluation.judgements import read_pairs
 from tern.evaluation.protocols import Evaluation, Protocol, available_relevances
 from tern.evaluation.relevance import Relevance, RelevanceOptions
@@ -29,7 +28,7 @@ _GRADES = (0, 3)
 _VALIDATION_IMAGES = 1000
 
 
-class _Scored(NamedTuple):
+class _Outputs(NamedTuple):
     scores: np.ndarray  # [captions or images, images]
     model: dict[str, str]
     relevances: dict[str, Relevance]
@@ -67,7 +66,7 @@ def run_evaluation(settings: EvaluateSettings) -> dict[str, Any] | None:
     return evaluation.summary
 
 
-def _of_embeddings(settings: EvaluateSettings, whole: Collection, collection: Collection) -> _Scored:
+def _of_embeddings(settings: EvaluateSettings, whole: Collection, collection: Collection) -> _Outputs:
     file = settings.embeddings
     assert file is not None
     if settings.protocol == "i2i":
@@ -76,10 +75,10 @@ def _of_embeddings(settings: EvaluateSettings, whole: Collection, collection: Co
         scores = score_embeddings(file, whole.split(settings.split), collection)
     with file.open("rb") as stream:
         identity = {"path": str(file), "sha256": hashlib.file_digest(stream, "sha256").hexdigest()}
-    return _Scored(scores, identity, _relevances(settings, collection))
+    return _Outputs(scores, identity, _relevances(settings, collection))
 
 
-def _of_run(settings: EvaluateSettings, whole: Collection, collection: Collection) -> _Scored | None:
+def _of_run(settings: EvaluateSettings, whole: Collection, collection: Collection) -> _Outputs | None:
     # Imported here, so that embeddings are evaluated without loading torch.
     from tern.models.inference import score_collection, score_images
     from tern.models.saving import load_model, model_identity
@@ -104,7 +103,7 @@ def _of_run(settings: EvaluateSettings, whole: Collection, collection: Collectio
         if settings.rerank and settings.graph.weight is None and has_other_val:
             val = whole.split("val").head(_VALIDATION_IMAGES)
             validation = val, score(model, store, val)
-        return _Scored(scores, identity, relevances, validation) if is_leader() else None
+        return _Outputs(scores, identity, relevances, validation) if is_leader() else None
 
 
 def _reranker(settings: EvaluateSettings) -> "GraphRankings | None":

@@ -76,30 +76,35 @@ class Ranking:
     pair_scores: np.ndarray | None = None  # for listed pairs, where only each query's best were ranked again
 
 
-def summary_header(
-    protocol: Protocol, collection: Collection, model: dict[str, str], relevances: dict[str, Relevance], depth: int
-) -> dict[str, Any]:
-    return {
-        "format": "tern-metrics",
-        "version": 1,
-        "tern": __version__,
-        "protocol": protocol.name,
-        "split": protocol.split,
-        "counts": {"images": len(collection), "captions": len(collection.captions), "folds": protocol.fold_count},
-        "model": model,
-        "relevance": {name: found.variant for name, found in relevances.items()},
-        "ndcg": {"depth": depth, "gain": protocol.gain},
-    }
-
-
 @dataclass(frozen=True, kw_only=True)
-class Evaluation:
+class Scored:
+    """A model's scores for the queries of a protocol."""
+
     protocol: Protocol
     collection: Collection
-    scores: np.ndarray  # [captions, images]
+    scores: np.ndarray  # [captions or query images, images]
     relevances: dict[str, Relevance]
     model: dict[str, str]  # the identity of what made the scores
-    others: dict[str, Ranking] = field(default_factory=dict)  # of images by text
+    others: dict[str, Ranking] = field(default_factory=dict)
+
+    def header(self, depth: int) -> dict[str, Any]:
+        """How `metrics.json` begins."""
+        protocol, collection = self.protocol, self.collection
+        return {
+            "format": "tern-metrics",
+            "version": 1,
+            "tern": __version__,
+            "protocol": protocol.name,
+            "split": protocol.split,
+            "counts": {"images": len(collection), "captions": len(collection.captions), "folds": protocol.fold_count},
+            "model": self.model,
+            "relevance": {name: found.variant for name, found in self.relevances.items()},
+            "ndcg": {"depth": depth, "gain": protocol.gain},
+        }
+
+
+class Evaluation(Scored):
+    """Text to image, and image to text. Any `others` rank images by text."""
 
     @cached_property
     def folds(self) -> list[Fold]:
@@ -110,8 +115,7 @@ class Evaluation:
         """The contents of `metrics.json`."""
         metrics = mean_metrics(self.folds)
         extended = coco.extended_metrics(self.scores, self.collection) if coco.is_coco_test(self.collection) else {}
-        summary = summary_header(self.protocol, self.collection, self.model, self.relevances, NDCG_DEPTH)
-        summary |= {"metrics": metrics | extended, "intervals": intervals(self.folds)}
+        summary = self.header(NDCG_DEPTH) | {"metrics": metrics | extended, "intervals": intervals(self.folds)}
         if len(self.folds) > 1:
             each = [mean_metrics([fold]) for fold in self.folds]
             summary["folds"] = each

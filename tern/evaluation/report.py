@@ -12,7 +12,7 @@ import numpy as np
 from tern.data.photos import read_photo
 from tern.errors import TernError
 from tern.evaluation import tables
-from tern.evaluation.image_evaluation import ImageEvaluation
+from tern.evaluation.image_ranking import ImageEvaluation
 from tern.evaluation.outcomes import DIRECTIONS, NDCG_DEPTH, Outcomes
 from tern.evaluation.protocols import Evaluation
 from tern.evaluation.ranking import top_items

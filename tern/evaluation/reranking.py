@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 IMAGE_WEIGHTS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6, 0.8, 1.2, 1.6)  # those tried on the val split
 TEXT_WEIGHTS = (0.0, 0.125, 0.25, 0.5, 1.0, 2.0)
 
-Scored = tuple[Collection, np.ndarray]
+SplitScores = tuple[Collection, np.ndarray]
 ScoresByWeight = Callable[[float], np.ndarray]
 
 
@@ -80,7 +80,7 @@ class GraphRankings:
         if self.store.graphs is None:
             raise TernError(f"{self.store.folder} holds no graphs. Run `tern prepare` again with --graphs.")
 
-    def for_texts(self, scored: Scored, validation: Scored | None, folds: int) -> dict[str, Ranking]:
+    def for_texts(self, scored: SplitScores, validation: SplitScores | None, folds: int) -> dict[str, Ranking]:
         def recalls(collection: Collection, scores: np.ndarray) -> float:
             metrics = evaluate(scores, collection.caption_images)
             return sum(metrics[f"t2i/r{k}"] for k in RECALL_DEPTHS)
@@ -88,7 +88,7 @@ class GraphRankings:
         facts = self._weight(validation, self.rerank_texts, recalls, TEXT_WEIGHTS, TEXT_WEIGHT)
         return {"reranked": Ranking(self.rerank_texts(*scored, folds)(facts["weight"]), facts)}
 
-    def for_images(self, scored: Scored, validation: Scored | None, task: ImageTask) -> dict[str, Ranking]:
+    def for_images(self, scored: SplitScores, validation: SplitScores | None, task: ImageTask) -> dict[str, Ranking]:
         def rouge_ndcg(collection: Collection, scores: np.ndarray) -> float:
             worth = image_relevance(relevance("rouge_l", collection).matrix, collection)
             return float(np.nanmean(query_ndcgs(scores, worth, task.depth, task.gain)))
@@ -121,7 +121,7 @@ class GraphRankings:
 
     def _weight(
         self,
-        validation: Scored | None,
+        validation: SplitScores | None,
         rerank: Callable[[Collection, np.ndarray], ScoresByWeight],
         merit: Callable[[Collection, np.ndarray], float],
         choices: Sequence[float],

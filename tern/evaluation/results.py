@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tern.errors import TernError
-from tern.evaluation.image_evaluation import ImageEvaluation
+from tern.evaluation.image_ranking import ImageEvaluation
 from tern.evaluation.protocols import Evaluation
 from tern.evaluation.report import render_report
 from tern.io.files import replacing_file

@@ -7,7 +7,6 @@ one generation or the other, and the rows of a build that died can still be reus
 import logging
 import shutil
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -130,9 +129,7 @@ class _Draft:
         galleries = {side: self._gallery(self.folder, side) for side in self.writers}
         manifest = {"generation": self.number, "model": self.identity, "graphs": source.graph_origin}
         manifest["photo_folder"] = record_folder(source.photo_folder, self.out)
-        for side, gallery in galleries.items():
-            queries = partial(self._queries, side, galleries)
-            manifest[side] = self._write_shortlist(self.folder / side, gallery.vectors, queries, options)
+        manifest |= {side: self._write_shortlist(self.folder, side, galleries, options) for side in galleries}
         INDEX.write(self.out, manifest)
         self.folder = None
         for number in set(self._generations()) - {self.number}:
@@ -183,21 +180,17 @@ class _Draft:
         return "stock sentences", torch.cat([self.model.for_search(part).vectors for part in parts]).numpy()
 
     def _write_shortlist(
-        self, folder: Path, vectors: np.ndarray, queries: Callable[[], tuple[str, np.ndarray]], options: IndexOptions
+        self, generation: Path, side: str, galleries: dict[str, Gallery], options: IndexOptions
     ) -> dict[str, Any]:
+        vectors, target, file = galleries[side].vectors, options.recall, generation / side / "shortlist.faiss"
         factory = options.factory or default_factory(*vectors.shape)
         index, facts = filled_index(factory, vectors), {"count": len(vectors), "factory": factory}
         if factory != "Flat":
-            (kind, sample), depth = queries(), shortlist_length(self.model)
-            tuning = tune(index, vectors, sample, depth, options.recall)
+            (kind, sample), depth = self._queries(side, galleries), shortlist_length(self.model)
+            tuning = tune(index, vectors, sample, depth, target)
             facts |= asdict(tuning) | {"depth": depth, "queries": kind}
-            if tuning.recall < options.recall:
-                log.warning(
-                    "The %s' shortlist reaches a recall of %.3f, short of %g.",
-                    folder.name,
-                    tuning.recall,
-                    options.recall,
-                )
-        write_index(index, folder / "shortlist.faiss")
-        flush_to_disk(folder / "shortlist.faiss")
+            if tuning.recall < target:
+                log.warning("The %s' shortlist reaches a recall of %.3f, short of %g.", side, tuning.recall, target)
+        write_index(index, file)
+        flush_to_disk(file)
         return facts

@@ -103,11 +103,9 @@ class Searcher:
             request.graph_settings.check_for_texts()
             encoding, parsed = self.encode_texts(texts), self._reranker.parse(texts) if request.rerank else ()
             return self.answer(encoding, parsed, request, by_text=True)
-        results = []
+        model, results = self.model, []
         for photos in (Photos(list(map(open_photo, batch))) for batch in batches_of(list(queries), 8)):
-            encoded = (
-                None if request.rerank == "graph-only" else self.model.for_search(self.model.encode_photos(photos))
-            )
+            encoded = None if request.rerank == "graph-only" else model.for_search(model.encode_photos(photos))
             rows = np.arange(len(photos.images))[:, None]
             graphs = list(map(self._graph_builder(photos).__getitem__, rows)) if request.rerank else []
             results += self.answer(encoded, graphs, request, by_text=False)
@@ -208,9 +206,8 @@ class Searcher:
 
     @cached_property
     def _graph_builder(self) -> GraphBuilder:
-        return GraphBuilder(
-            self.model.device, self.manifest["graphs"]["detector"], self.manifest["graphs"]["describer"]
-        )
+        origin = self.manifest["graphs"]
+        return GraphBuilder(self.model.device, origin["detector"], origin["describer"])
 
     def _open(self, earlier: "Searcher | None") -> bool:
         """Open the current generation. Returns False if an update replaced it meanwhile."""

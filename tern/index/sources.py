@@ -142,11 +142,9 @@ class _PhotosSource:
         if len(places) < len(items):
             log.info("Kept %d unchanged photos; %d are new or changed.", len(items) - len(places), len(places))
         skipped: list[str] = []
-        batches = batches_of(places, 8)
+        batches, encode = batches_of(places, 8), partial(self._encode, items)
         with progress("Encoding photos", len(places)) as advance:
-            for batch, (entries, reasons) in zip(
-                batches, sharded_map(partial(self._encode, items), batches), strict=True
-            ):
+            for batch, (entries, reasons) in zip(batches, sharded_map(encode, batches), strict=True):
                 skipped += reasons
                 yield from entries
                 advance(len(batch))

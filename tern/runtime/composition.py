@@ -31,9 +31,8 @@ def hydra_override(argument: str, is_sweep: bool = False) -> str:
     if key.lstrip("+") not in _PATH_KEYS or is_quoted or value == "null":
         return argument
     if key == "data.path" and value.startswith("[") and value.endswith("]") and not Path(value).exists():
-        lists = [
-            [path.strip(" '\"") for path in own.split(",")] for own in value[1:-1].split("],[")
-        ]  # several in a sweep
+        swept = value[1:-1].split("],[")
+        lists = [[path.strip(" '\"") for path in own.split(",")] for own in swept]
         return f"{key}=" + ",".join(f"[{_quoted(paths)}]" for paths in lists)
     return f"{key}={_quoted(value.split(',') if is_sweep and key != 'out' and not Path(value).exists() else [value])}"
 

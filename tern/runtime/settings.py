@@ -42,9 +42,8 @@ class Settings(BaseModel):
                 section: Any = cls
                 for name in fault["loc"][:-1]:
                     section = section.model_fields[name].annotation
-                raise TernError(
-                    f"There is no setting {key}. Beside it are {', '.join(section.model_fields)}."
-                ) from None
+                others = ", ".join(section.model_fields)
+                raise TernError(f"There is no setting {key}. Beside it are {others}.") from None
             wanted = fault["msg"].removeprefix("Input ").partition(" or instance of")[0]
             raise TernError(f"{key} {wanted}; got {fault['input']!r}.") from None
 

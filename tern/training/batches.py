@@ -66,11 +66,8 @@ class TrainingBatches:
     def __getitem__(self, step: int) -> Batch:
         rows, sizes, captions = self._members(step)
         random = np.random.default_rng([self.seed, _AUGMENTATION, step])
-        counts, lengths, dropout = (
-            self.store.counts[rows],
-            self.texts.ids.lengths[captions],
-            self.settings.region_dropout,
-        )
+        counts, lengths = self.store.counts[rows], self.texts.ids.lengths[captions]
+        dropout = self.settings.region_dropout
         kept = kept_regions(counts, dropout, random)
         hidden = random.random(lengths.sum()) < self.settings.word_masking
 
@@ -79,9 +76,8 @@ class TrainingBatches:
         pairs = Pairs(image_ids=rows, caption_counts=sizes, region_counts=kept_counts, rank=self.rank, ranks=self.ranks)
         images = self.images.read(rows[pairs.own_images], kept[_tokens_of(pairs.own_images, counts)])
         if isinstance(images, PixelBatch):  # its regions do not exist yet
-            images = PixelBatch(
-                images.photos, dropout, random.integers(2**62, size=len(rows))[pairs.own_images].tolist()
-            )
+            seeds = random.integers(2**62, size=len(rows))
+            images = PixelBatch(images.photos, dropout, seeds[pairs.own_images].tolist())
         texts = self.texts.read(captions[pairs.own_captions])
         return Batch(step, images, self._hide(texts, hidden[_tokens_of(pairs.own_captions, lengths)]), pairs)
 

@@ -38,16 +38,14 @@ class BestWeights(pl.Callback):
             self.best, self.best_step = metrics, trainer.global_step
             self._save()
         shown = "  ".join(f"{key} {metrics[key]:.1f}" for key in ("t2i/r1", "i2t/r1", "rsum"))
-        log.info(
-            "Epoch %.4g, validation: %s%s", data.next_step / data.batches.steps_an_epoch, shown, "  (best)" * improved
-        )
+        epoch = data.next_step / data.batches.steps_an_epoch
+        log.info("Epoch %.4g, validation: %s%s", epoch, shown, "  (best)" * improved)
 
     def on_train_end(self, *_: Any) -> None:
         if not self.best:
             log.info("Nothing was validated, so the run keeps its last weights.")
-            self.module.model.architecture.calibrate(
-                self.module.model.eval(), self.module.data.store, self.module.data.train
-            )
+            model, data = self.module.model.eval(), self.module.data
+            model.architecture.calibrate(model, data.store, data.train)
             self._save()
 
     def _save(self) -> None:

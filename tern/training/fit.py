@@ -66,9 +66,8 @@ def fit(settings: TrainSettings) -> Run:
         if isinstance(logger, WandbLogger) and fabric.is_global_zero:
             stack.push(lambda failure, *_: logger.experiment.finish(exit_code=int(failure is not None)))
         try:
-            trainer.fit(
-                module, datamodule=data, ckpt_path=out / LAST_CHECKPOINT if progress.steps else None, weights_only=True
-            )
+            checkpoint = out / LAST_CHECKPOINT if progress.steps else None
+            trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
         except MisconfigurationException as error:
             raise TernError(f"Lightning refuses these settings: {error}") from error
         if best.best_step == 0:

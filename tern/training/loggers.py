@@ -36,13 +36,9 @@ def make_logger(config: Any, run: Path, run_id: str) -> Logger:
         offline = not _has_wandb_key()  # online, the client would stop to ask for one
         if offline:
             log.info("No W&B key was found, so W&B logs offline. Upload later with `wandb sync`.")
+    name = config.name or run.resolve().name
     return WandbLogger(
-        project=config.project,
-        entity=config.entity,
-        name=config.name or run.resolve().name,
-        id=run_id,
-        save_dir=run,
-        offline=offline,
+        project=config.project, entity=config.entity, name=name, id=run_id, save_dir=run, offline=offline
     )
 
 
@@ -53,12 +49,11 @@ def log_retrievals(logger: object, scores: np.ndarray, collection: Collection, s
     queries = np.unique(np.linspace(0, len(scores) - 1, _SAMPLE_QUERIES).astype(int))
     owners = collection.caption_images[queries]
     right = owners[:, None] == np.arange(len(collection))
-    ranks, firsts = first_right_ranks(scores[queries], right), top_items(scores[queries], right, 1)[:, 0]
+    ranks = first_right_ranks(scores[queries], right)
+    best = [collection.images[column] for column in top_items(scores[queries], right, 1)[:, 0]]
     rows = [
         [collection.captions[query], collection.image_ids[owner], int(rank) + 1, found.id, found.captions[0]]
-        for query, owner, rank, found in zip(
-            queries, owners, ranks, (collection.images[i] for i in firsts), strict=True
-        )
+        for query, owner, rank, found in zip(queries, owners, ranks, best, strict=True)
     ]
     logger.log_table("val/retrievals", ["query", "its image", "rank", "found", "a caption of that"], rows, step=step)
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pytorch_lightning as pl
 import torch
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 from tern.evaluation.metrics import evaluate
 from tern.evaluation.relevance import relevance
@@ -85,11 +86,7 @@ class RetrievalModule(pl.LightningModule):
     ) -> None:
         """Lightning's own clipping refuses fused optimisers under mixed precision."""
         if limit := self.settings.optim.clip if gradient_clip_val is None else gradient_clip_val:
-            clip = (
-                torch.nn.utils.clip_grad_value_
-                if gradient_clip_algorithm == "value"
-                else torch.nn.utils.clip_grad_norm_
-            )
+            clip = clip_grad_value_ if gradient_clip_algorithm == "value" else clip_grad_norm_
             clip(self.parameters(), limit, foreach=True)
 
     def _measure(self) -> dict[str, float]:

@@ -62,11 +62,8 @@ class Monitor(pl.Callback):
         module, (steps, pair_counts, figures), self.pending = self.module, zip(*self.pending, strict=True), []
         shares = torch.stack([torch.stack(list(own.values())) for own in figures])
         columns = dict(zip(figures[0], module.trainer.strategy.reduce(shares, reduce_op="sum").cpu().T, strict=True))
-        seconds, pairs, an_epoch = (
-            time.perf_counter() - self.started,
-            torch.tensor(pair_counts),
-            module.data.batches.steps_an_epoch,
-        )
+        seconds = time.perf_counter() - self.started
+        pairs, an_epoch = torch.tensor(pair_counts), module.data.batches.steps_an_epoch
         for step, loss in zip(steps, columns["loss"], strict=True):
             if not loss.isfinite():
                 from_leader(partial(self._refuse, step, float(loss)))

@@ -20,9 +20,7 @@ from tern.training.settings import HINGE, INFONCE, TrainSettings
 
 # Where and how long a run goes on may change, but not what it learns from each step.
 _MAY_CHANGE = ("out", "trust_code", "data.path", "data.workers", "model.kind", "trainer.", "logger")
-_MAY_NOT = tuple(
-    f"trainer.{key}" for key in ("limit_train_batches", "overfit_batches", "fast_dev_run", "accumulate_grad")
-)
+_MAY_NOT = ("trainer.limit_train_batches", "trainer.overfit_batches", "trainer.fast_dev_run", "trainer.accumulate_grad")
 
 
 @dataclass(frozen=True)

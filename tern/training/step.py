@@ -37,11 +37,9 @@ def batch_loss(
     images = gather_encoding(own_images, pairs.images_per_rank, pairs.region_counts)
     steps = [Step(captions, images, pairs, term, batch.step / source.steps_an_epoch) for term in model.scorer.terms()]
     losses, logged = zip(*map(loss, steps), strict=True)
-    total, figures = (
-        torch.stack(losses).sum(),
-        {name: torch.stack([own[name] for own in logged]).sum() for name in logged[0]},
-    )
-    figures = {name: value if name == "loss" else value / len(steps) for name, value in figures.items()}
+    total = torch.stack(losses).sum()
+    sums = {name: torch.stack([own[name] for own in logged]).sum() for name in logged[0]}
+    figures = {name: value if name == "loss" else value / len(steps) for name, value in sums.items()}
     if model.architecture.distills:
         with torch.no_grad():
             scores = model.scorer.score(captions, images)

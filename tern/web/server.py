@@ -40,9 +40,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 def create_server(index: Path, listener: socket.socket, trust_code: bool = False) -> uvicorn.Server:
     searcher = Searcher(index, trust_code=trust_code)
-    searcher.search(
-        ["a photo"], Request()
-    )  # the first query sets the tokenizer up, which two threads must not do at once
+    # The first query sets the tokenizer up, which two threads must not do at once.
+    searcher.search(["a photo"], Request())
     address, port = listener.getsockname()[:2]
     host = f"[{address}]" if listener.family == socket.AF_INET6 else address
     if ipaddress.ip_address(address).is_loopback:
