@@ -15,6 +15,7 @@ import tern as library
 from examples.log_sum_exp import LogSumExp
 from tern.data.scenes import draw_scenes
 from tern.models import scorer
+from tern.runtime.targets import locate
 from tests import own_parts
 from tests.support import (
     ROOT,
@@ -145,7 +146,7 @@ def test_a_run_imports_nothing_foreign_unasked(part, train, tmp_path, monkeypatc
 
 def test_a_fault_in_own_code_is_not_called_damage(train, tmp_path, monkeypatch):
     train("trainer.max_steps=1", "+model.scorer._target_=tests.own_parts.Bilinear")
-    monkeypatch.setattr(own_parts.Bilinear, "__init__", lambda self: {}["mine"])
+    monkeypatch.setattr(own_parts.Bilinear, "__init__", lambda self, width: {}["mine"])
     with pytest.raises(KeyError, match="mine"):
         library.load(tmp_path / "run", trust_code=True)
 
@@ -197,3 +198,46 @@ def test_a_new_model_is_one_source_file_and_one_config_file(text_model, store, t
     finish(start("-m", "tern", "train", *arguments, PYTHONPATH=f"{ROOT}:{tmp_path}"))
     monkeypatch.syspath_prepend(tmp_path)
     assert library.load(tmp_path / "run", trust_code=True).encode_texts(["red dog"]).vectors.shape == (1, 5)
+
+
+def test_the_installed_command_finds_terns_own_classes(monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", "/venv/bin/tern", raising=False)
+    assert locate("tern.models.scorer.Cosine", "model") is scorer.Cosine
+
+
+def test_a_run_keeps_its_parts_defaults_and_one_can_be_changed_later(text_model, store, tmp_path, monkeypatch):
+    overrides = [*tiny_overrides(text_model, "", "")[2:], "trainer.max_steps=1"]
+    run = library.train(store.folder, tmp_path / "run", *overrides, scorer=LogSumExp())
+    monkeypatch.setattr(LogSumExp.__init__, "__defaults__", (1.0,))
+    assert library.load(run, trust_code=True)._model.scorer.sharpness == 20
+
+    later = partial(library.train, store.folder, tmp_path / "later", *overrides, f"init_from={run}")
+    with pytest.raises(library.TernError, match="trust_code=true"):
+        later("+model.scorer.sharpness=5")
+    with pytest.raises(library.TernError, match="pooling has no effect beside an own scorer"):
+        later("trust_code=true", "model.pooling=MwSr")
+    changed = later("trust_code=true", "+model.scorer.sharpness=5")
+    assert library.load(changed, trust_code=True)._model.scorer.sharpness == 5
+
+
+def scaled_loss(scores, positives, scale=1.0):
+    return -(scale * scores).log_softmax(1)[positives].mean()
+
+
+@pytest.mark.parametrize(
+    "loss_at", [lambda scale: partial(scaled_loss, scale=scale), lambda scale: lambda *both: scaled_loss(*both, scale)]
+)
+def test_another_function_does_not_pass_for_the_runs_loss(loss_at, text_model, store, tmp_path):
+    overrides = [*tiny_overrides(text_model, "", "")[2:], "trainer.max_steps=1"]
+    library.train(store.folder, tmp_path / "run", *overrides, loss=loss_at(2.0))
+    with pytest.raises(library.TernError, match=r"loss\.scale=2\.0 \(now 5\.0\)"):
+        library.train(store.folder, tmp_path / "run", *overrides, loss=loss_at(5.0))
+
+
+def test_a_pooling_of_the_wrong_shape_is_named():
+    class OverRegionsOnly(scorer.Pooling):
+        def pool(self, cosines, is_word, is_region):
+            return cosines.amax(-1)
+
+    with pytest.raises(library.TernError, match=r"OverRegionsOnly\.pool must reduce"):
+        OverRegionsOnly().score(random_encoding([3, 2]), random_encoding([4, 4]))

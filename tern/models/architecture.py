@@ -11,7 +11,7 @@ from tern.models.dual_encoder import DualEncoder
 from tern.models.scorer import Scorer
 from tern.models.settings import architecture_settings
 from tern.models.towers import ImageTower, TextTower
-from tern.runtime.targets import Part, describe, make
+from tern.runtime.targets import Part, describe, make, plain_defaults
 
 
 class Architecture(Part):
@@ -57,6 +57,7 @@ def build_model(settings: dict[str, Any], features: FeatureSpec, text_files: str
         own: Any = make(kind, settings[name], f"model.{name}", *inputs[:1])
         if missing := [attribute for attribute in kind.__annotations__ if not hasattr(own, attribute)]:
             raise TernError(f"{type(own).__name__} must set {' and '.join(missing)}. See docs/extending.md.")
+        description[name] = describe(plain_defaults(type(own))) | description[name]
         return own
 
     def tower_inputs(kind: type, side: str) -> tuple[Any, ...]:

@@ -109,10 +109,16 @@ class Pooling(Scorer):
     def _pool_block(self, cosines: Tensor, words: Ragged, regions: Ragged) -> Tensor:
         """[regions, words] -> [captions, images]"""
         padded = words.padding.pad(regions.padding.pad(cosines).permute(2, 0, 1)).transpose(1, 2)
-        return self.pool(padded, words.padding.mask[:, None, :, None], regions.padding.mask[None, :, None])
+        return self._checked_pool(padded, words.padding.mask[:, None, :, None], regions.padding.mask[None, :, None])
 
     def _pool_pairs(self, words: "PairSide", regions: "PairSide") -> Tensor:
-        return self.pool(words.padded() @ regions.padded().mT, words.mask[:, :, None], regions.mask[:, None])
+        return self._checked_pool(words.padded() @ regions.padded().mT, words.mask[:, :, None], regions.mask[:, None])
+
+    def _checked_pool(self, cosines: Tensor, is_word: Tensor, is_region: Tensor) -> Tensor:
+        if (scores := self.pool(cosines, is_word, is_region)).shape != cosines.shape[:-2]:
+            shapes = f"{list(cosines.shape)} to {list(cosines.shape[:-2])}, not to {list(scores.shape)}"
+            raise TernError(f"{type(self).__name__}.pool must reduce cosines of shape {shapes}.")
+        return scores
 
 
 class PairSide(NamedTuple):

@@ -67,6 +67,10 @@ def architecture_settings(model: dict[str, Any]) -> dict[str, Any]:
     own = {key: value for key, value in model.items() if key not in (*PARTS, "kind", TARGET)}
     if TARGET not in model:
         raise TernError("Give model=tern, model=teran or +model._target_=CLASS.")
+    if "." in str(own.get("pooling")):
+        raise TernError(
+            f"model.pooling names a built-in one. For a class, give +model.scorer._target_={own['pooling']}."
+        )
     if schema := _SCHEMAS.get(model[TARGET]):
         schema.of(own, "model")
     return own | {TARGET: model[TARGET]}

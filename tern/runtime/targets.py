@@ -47,7 +47,7 @@ def describe(value: Any, *, strict: bool = False) -> Any:
     if inspect.isclass(value) or inspect.isroutine(value):
         if strict and "<" in value.__qualname__:
             raise TernError(f"A run could not find {value.__qualname__} again. Define it at the top of a module.")
-        return {TARGET: _name(value), "_partial_": True}
+        return {TARGET: _name(value), "_partial_": True} | _closed_over(value)
     signature, target = inspect.signature(type(value).__init__), {TARGET: again(type(value))[TARGET]}
     if isinstance(value, Part):
         names = list(signature.parameters)[1:]
@@ -55,6 +55,12 @@ def describe(value: Any, *, strict: bool = False) -> Any:
     if strict:
         raise TernError(f"A run cannot record a {type(value).__name__}. Give a model's parts only plain values.")
     return target | {name: own for name in signature.parameters if isinstance(own := getattr(value, name, ...), _PLAIN)}
+
+
+def plain_defaults(kind: type) -> dict[str, Any]:
+    """The defaults of a class's settings. A run records them, so that editing one does not change a trained model."""
+    parameters = inspect.signature(kind.__init__).parameters.values()  # type: ignore[misc]
+    return {own.name: own.default for own in parameters if isinstance(own.default, _PLAIN)}
 
 
 def make(kind: type[T], value: Any, key: str, *arguments: Any) -> T:
@@ -148,8 +154,21 @@ def _call(target: Any, key: str, arguments: tuple[Any, ...], keywords: dict[str,
         signature.bind(*arguments, **keywords)
     except TypeError as error:
         known = ", ".join(list(signature.parameters)[len(arguments) :]) or "none"
-        raise TernError(f"{key}: cannot make a {target.__name__}: {error}. Its settings: {known}.") from None
+        advice = " To drop the settings of the recipe's loss, give ~loss +loss._target_=CLASS." * (key == "loss")
+        raise TernError(f"{key}: cannot make a {target.__name__}: {error}. Its settings: {known}.{advice}") from None
     return target(*arguments, **keywords)
+
+
+def _closed_over(function: Any) -> dict[str, Any]:
+    """What tells one closure or lambda from another of the same name."""
+    if not inspect.isfunction(function) or "<" not in function.__qualname__:
+        return {}
+    captured = {
+        name: own for name, own in inspect.getclosurevars(function).nonlocals.items() if isinstance(own, _PLAIN)
+    }
+    return describe(captured) | {
+        "numbers": [own for own in function.__code__.co_consts if isinstance(own, int | float)]
+    }
 
 
 def _is_directive(name: object) -> bool:
@@ -163,5 +182,5 @@ def _name(target: Any) -> str:
 
 def _script_name() -> str | None:
     """The name under which another process would import the running script."""
-    main = sys.modules["__main__"]
-    return Path(main.__file__).stem if getattr(main, "__file__", None) and main.__file__ else None
+    script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
+    return script.stem if script.suffix == ".py" and script.stem != "tern" else None  # nor is the command a module

@@ -90,9 +90,13 @@ def training_settings(config: DictConfig, overrides: Sequence[str], given: Mappi
         section, _, name = key.rpartition(".")
         (values.setdefault(section, {}) if section else values)[name] = value
     for name in values.get("optim", {}).keys() & getattr(given.get(_KEYS["optim"]), "keywords", {}).keys():
+        if name in overridden("optim"):
+            raise TernError(f"optim.{name} is given twice, as an override and in the partial. Leave out one.")
         values["optim"][name] = given[_KEYS["optim"]].keywords[name]  # a partial's own lr, and not the recipe's
     if start:
         values["model"] = inherited_model(start, values["model"], overridden("model"), values["trust_code"] is True)
+    if values["model"].get("scorer") and "pooling" in overridden("model"):
+        raise TernError("model.pooling has no effect beside an own scorer. Leave it out, or give +model.scorer=null.")
     return TrainSettings.of(values)
 
 

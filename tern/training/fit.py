@@ -77,7 +77,9 @@ def fit(settings: TrainSettings) -> Run:
 
 
 def _make_loss(setting: Any) -> Loss:
-    loss = setting if inspect.isfunction(setting) else make(nn.Module, setting, "loss")
+    loss = instantiate(setting, "loss")
+    if not inspect.isfunction(getattr(loss, "func", loss)):  # a function, or a partial of one, is the loss itself
+        loss = make(nn.Module, loss, "loss")
     return loss if isinstance(loss, Loss) else WholeMatrixLoss(loss)
 
 

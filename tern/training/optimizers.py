@@ -28,6 +28,8 @@ def make_optimizer(model: DualEncoder, loss: nn.Module, settings: OptimSettings)
         groups.append({"params": tuned})
     kind = settings.target or partial(torch.optim.AdamW, fused=True)
     kind = locate(kind, "optim") if isinstance(kind, str) else kind
+    if not callable(kind):
+        raise TernError("optim takes a class, or a partial of one such as partial(SGD, lr=0.1), and not an optimiser.")
     keywords = {"lr": settings.lr, "weight_decay": settings.weight_decay} | (settings.model_extra or {})
     if not settings.weight_decay and "weight_decay" not in inspect.signature(kind).parameters:
         del keywords["weight_decay"]

@@ -38,9 +38,16 @@ def inherited_model(start: SavedRun, recipe: dict[str, Any], overridden: set[str
             "it was trained with, such as experiment=siglip2 or model=tern."
         )
     own = {key: value for key, value in recipe.items() if key in overridden or key in PARTS}
+    # A part without a class of its own changes some arguments of the run's.
+    changed = {
+        key: start.model[key] | part
+        for key, part in own.items()
+        if isinstance(part, dict) and TARGET not in part and start.model.get(key)
+    }
     if not trust_code:
-        check_trusted({key: value for key, value in start.model.items() if key not in (*own, TARGET)}, start.folder)
-    return start.model | own
+        replaced = {TARGET, *own.keys() - changed.keys()}
+        check_trusted({key: value for key, value in start.model.items() if key not in replaced}, start.folder)
+    return start.model | own | changed
 
 
 def started_model(start: SavedRun, settings: dict[str, Any], offered: "FeatureSpec") -> "DualEncoder":
