@@ -8,6 +8,9 @@ embeddings: null  # or any model's embeddings.npz
 data:
   path: ???  # a store; with embeddings, any caption file or data set will do
   images: null  # the photos for the report's thumbnails, where data.path does not lead to them
+  image_field: null  # for a caption file: a field's name, or a path into a record
+  caption_field: null
+  split_field: null
 out: ???  # the folder for metrics.json and report.html
 
 split: test  # train, val, test or all

@@ -5,19 +5,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from tern.backbones.pretrained import DEFAULT_MODEL, canonical_name
-from tern.data.captions import read_captions
+from tern.data.captions import FieldNames, survey
+from tern.data.captions.fields import is_url
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.features import find_features, open_features
 from tern.data.graphs import had_graphs
-from tern.data.photos import photo_collection, photo_stamp, read_photos
+from tern.data.photos import photo_stamp, read_photos, survey_photos
+from tern.data.reading import Reading
 from tern.data.regions import Regions, RegionSource, Unreadable
 from tern.data.store import STORE
-from tern.errors import TernError, check_exists
+from tern.errors import TernError, abridge
+from tern.io.packed import is_present
 
 if TYPE_CHECKING:  # torch is imported only once the input has been read, so that a mistake is refused at once
     import torch
@@ -28,28 +31,49 @@ if TYPE_CHECKING:  # torch is imported only once the input has been read, so tha
 log = logging.getLogger(__name__)
 
 
-def prepare(
+class Plan(NamedTuple):
+    reading: Reading
+    regions: str | RegionSource  # a backbone's name, or ready features
+
+
+def plan(
     source: Path,
-    out: Path,
-    *,
     images: Path | None,
+    chosen: FieldNames,
     extractor: str | None,
     features: Path | None,
-    graphs: bool,
-    boxes: Path | None,
+    *,
     no_captions: bool,
-    devices: int | None,
-) -> None:
-    """The arguments are the command's options."""
-    if extractor and features:
-        raise TernError("Give --extractor for photos or --features for ready features, not both.")
-    check_exists("--boxes", boxes)
-    collection = photo_collection(source) if no_captions else read_captions(source, images)
+) -> Plan:
+    """Read the source, and find its photos or features. Loads no model. The arguments are the command's options."""
+    if no_captions and chosen:
+        raise TernError("--no-captions reads no fields. Leave out one of the two.")
+    reading = survey_photos(source) if no_captions else survey(source, images, chosen)
+    collection, name = reading.collection, canonical_name(extractor or DEFAULT_MODEL)
+    if features := features or (None if extractor or no_captions else find_features(source)):
+        origin = f"the features in {features}; give --extractor to start from the photos instead"
+        return Plan(replace(reading, facts={**reading.facts, "regions": [origin]}), open_features(features, collection))
+    missing = [image for image in collection.images if not (own := collection.photo(image)) or not is_present(own)]
+    if len(missing) == len(collection):
+        names = [image.file or image.id for image in missing]
+        if is_url(names[0]):
+            raise TernError(
+                f"{source} gives URLs, such as {names[0]:.200}, and tern downloads no photos. Fetch them with "
+                "img2dataset and give its output folder; or point --images at them."
+            )
+        raise TernError(
+            f"None of the {len(collection):,} images could be read: found no photo of {abridge(names, 3)}. "
+            "Point --images or --features at them, or choose the field that names them with --image-field."
+        )
+    lost = {"images whose photo is missing": [image.file or image.id for image in missing]} if missing else {}
+    facts = {**reading.facts, "regions": [f"{name}, from the photos in {collection.photo_folder}"]}
+    return Plan(Reading(collection, facts, {**reading.skipped, **lost}), name)
+
+
+def prepare(plan: Plan, out: Path, *, graphs: bool, boxes: Path | None, devices: int | None) -> None:
+    collection, regions = plan.reading.collection, plan.regions
     graphs = graphs or boxes is not None or had_graphs(STORE, out)
-    if not (extractor or features or no_captions) and (features := find_features(source)):
-        log.info("Using the features in %s. Give --extractor to start from the photos instead.", features)
-    ready = open_features(features, collection) if features else None
-    name = canonical_name(extractor or DEFAULT_MODEL)
+    log.info("%s", plan.reading)
 
     from tern.data.store_writer import write_store
     from tern.rerank.builder import GraphSource
@@ -57,7 +81,8 @@ def prepare(
 
     with on_devices(devices) as device:
         graph_source = GraphSource(collection, boxes, device) if graphs else None
-        regions = ready if ready and not graphs else PhotoSource(collection, ready or name, device, graph_source)
+        if graphs or isinstance(regions, str):
+            regions = PhotoSource(collection, regions, device, graph_source)
         write_store(collection, regions, out, graph_source.origin if graph_source else None)
 
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from tern import __version__
 from tern.cli import programs
-from tern.cli.terminal import log, reporting
+from tern.cli.terminal import log, printable, reporting
 from tern.errors import TernError, check_choice, check_exists
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -20,6 +20,9 @@ Split = Annotated[str, Option(help="train, val, test or all.")]
 Devices = Annotated[int | None, Option(min=1, help="Share the work between so many GPUs, or CPU processes.")]
 WithGraphs = Annotated[bool, Option("--graphs", help="Also keep each photo's Attribute-Graph, for reranking.")]
 Boxes = Annotated[Path | None, Option(metavar="FILE", help="Make the graphs from true boxes in COCO's format.")]
+ImageField = Annotated[str | None, Option(metavar="NAME", help="The field, or JMESPath, with the photo or its id.")]
+CaptionField = Annotated[str | None, Option(metavar="NAME", help="The field, or JMESPath, with the captions.")]
+SplitField = Annotated[str | None, Option(metavar="NAME", help="The field, or JMESPath, with the split.")]
 TrustCode = Annotated[bool, Option("--trust-code", help="Let a run import the classes outside tern that it names.")]
 
 
@@ -64,7 +67,7 @@ def demo(folder: Annotated[Path, Argument(metavar="[DIR]")] = Path("tern-demo"))
 @app.command()
 def prepare(
     source: Source,
-    out: Annotated[Path, Option(metavar="STORE")],
+    out: Annotated[Path | None, Option(metavar="STORE")] = None,
     images: Annotated[Path | None, Option(metavar="DIR", help="The photos, if not beside the captions.")] = None,
     extractor: Annotated[
         str | None, Option(help="siglip2 (the default), detr, or a Hugging Face vision backbone.")
@@ -75,13 +78,27 @@ def prepare(
     graphs: WithGraphs = False,
     boxes: Boxes = None,
     no_captions: Annotated[bool, Option("--no-captions", help="The source is a folder of photos alone.")] = False,
+    image_field: ImageField = None,
+    caption_field: CaptionField = None,
+    split_field: SplitField = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print what would be read and skipped, and stop.")] = False,
     devices: Devices = None,
 ) -> None:
     """Turn captions with photos or features into a store."""
-    arguments = dict(locals())
+    if out is None and not dry_run:
+        raise TernError("Give --out STORE, or --dry-run to see what would be read.")
+    if extractor and features:
+        raise TernError("Give --extractor for photos or --features for ready features, not both.")
+    check_exists("--boxes", boxes)
     from tern import preparation
+    from tern.data.captions import FieldNames
 
-    preparation.prepare(**arguments)
+    chosen = FieldNames(image_field, caption_field, split_field)
+    plan = preparation.plan(source, images, chosen, extractor, features, no_captions=no_captions)
+    if dry_run or out is None:
+        print(printable(str(plan.reading)))
+    else:
+        preparation.prepare(plan, out, graphs=graphs, boxes=boxes, devices=devices)
 
 
 _HYDRA = {
@@ -108,16 +125,21 @@ def relevance(
     metric: Annotated[str, Option(help="rouge_l or spice.")],
     out: Annotated[Path, Option(metavar="FILE.npy")],
     split: Split = "test",
+    image_field: ImageField = None,
+    caption_field: CaptionField = None,
+    split_field: SplitField = None,
 ) -> None:
     """Write the [captions, images] relevances behind nDCG."""
     import numpy as np
 
+    from tern.data.captions import FieldNames
     from tern.data.sources import open_collection
     from tern.evaluation.relevance import relevance
     from tern.io.files import check_suffix, replacing_file
 
     check_suffix(out, ".npy")
-    found = relevance(metric, open_collection(source).split(split))
+    collection = open_collection(source, None, FieldNames(image_field, caption_field, split_field))
+    found = relevance(metric, collection.split(split))
     with replacing_file(out) as draft, draft.open("wb") as stream:
         np.save(stream, found.matrix)
     log.info("Wrote %s: %d captions by %d images; %s.", out, *found.matrix.shape, found.variant)
@@ -220,10 +242,11 @@ def search(
         raise TernError("Give either a sentence or --image FILE or --queries FILE.")
     from tern.cli.search import graph_settings, print_hits, read_queries
     from tern.index.format import INDEX
+    from tern.io.packed import holder
 
     INDEX.check(index)
     for photo in image or ():
-        check_exists("--image", photo)
+        check_exists("--image", holder(photo))
     asked = read_queries(queries) if queries else texts or image or []
 
     from tern.index.api import Index

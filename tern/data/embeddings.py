@@ -11,9 +11,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from tern.data.collection import Collection
-from tern.data.features.npy import ARCHIVE_DAMAGE, ArrayHeader, read_header
 from tern.errors import TernError, abridge
 from tern.io.files import replacing_file
+from tern.io.npy import ARCHIVE_DAMAGE, ArrayHeader, read_header
 
 _ROWS_AT_ONCE = 2048
 

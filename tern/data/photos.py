@@ -6,15 +6,19 @@ from pathlib import Path
 from PIL import Image
 
 from tern.data.collection import CaptionedImage, Collection
+from tern.data.reading import Reading
 from tern.data.regions import Unreadable
 from tern.errors import TernError
-from tern.io.photos import load_photo, require_photos
+from tern.io.packed import holder, is_present
+from tern.io.photo_files import require_photos
+from tern.io.photos import load_photo
 
 
-def photo_collection(folder: Path) -> Collection:
+def survey_photos(folder: Path) -> Reading:
     """A folder's photos, without captions, each known by its relative path."""
-    images = tuple(CaptionedImage(id=file, file=file) for file in require_photos(folder))
-    return Collection(images=images, photo_folder=folder)
+    files, others = require_photos(folder)
+    collection = Collection(images=tuple(CaptionedImage(id=file, file=file) for file in files), photo_folder=folder)
+    return Reading(collection, {"source": [str(folder)], "layout": ["photos without captions"]}, others)
 
 
 def read_photo(collection: Collection, image: CaptionedImage) -> Image.Image:
@@ -39,7 +43,7 @@ def read_photos(
 def photo_stamp(collection: Collection, image: CaptionedImage) -> str:
     """Text that changes when the photo's file does."""
     path = collection.photo(image)
-    if path is None or not path.is_file():
+    if path is None or not is_present(path):
         return "missing"
-    status = path.stat()
+    status = holder(path).stat()
     return f"{status.st_size} {status.st_mtime_ns}"

@@ -9,18 +9,18 @@ from collections import Counter
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from statistics import mode
 
 import numpy as np
 
-from tern.data.captions.records import is_photo_name
 from tern.data.collection import Collection
 from tern.errors import TernError, abridge
-from tern.io.text import read_text
+from tern.io.photo_files import is_photo_name
+from tern.io.text import read_text, separator_of
 
 log = logging.getLogger(__name__)
 
-_SEPARATORS = "\t;,| "
-_SAMPLE_LINES = 100
+_SEPARATORS = "\t;|, "
 _QUERY_HEADING = re.compile(r"query|.*(1|[\W_]a)$", re.IGNORECASE)
 _IMAGE_HEADING = re.compile(r"query|image|img|photo|file", re.IGNORECASE)
 _VALUE_HEADING = re.compile(r"score|grade|rating|relevan|judg|similar|label", re.IGNORECASE)
@@ -71,7 +71,9 @@ def _places(collection: Collection) -> dict[str, int]:
 def _rows(file: Path, names: Container[str]) -> Iterator[tuple[str, str, str, float]]:
     """Each row's location for error messages, its two images and its number."""
     lines = [(number, line) for number, line in enumerate(read_text(file).split("\n"), 1) if line.strip(_SEPARATORS)]
-    separator = _separator([line for _, line in lines[:_SAMPLE_LINES]])
+    # Titles may lie above the table, so its last rows are asked, less any decimal comma.
+    last = [re.sub(r"([\t;| ]\d+),\d+\s*$", r"\1", line) for _, line in lines[:-4:-1]] or [""]
+    separator = mode(separator_of(line, _SEPARATORS) for line in last)
     header, order, has_begun = list[str](), None, False
     for number, line in lines:
         where, cells = f"{file}, line {number}", _cells(line, separator)
@@ -90,16 +92,6 @@ def _rows(file: Path, names: Container[str]) -> Iterator[tuple[str, str, str, fl
                 "Mend the row, or name the columns query, image and score in a header."
             )
         yield where, chosen[0], chosen[1], value
-
-
-def _separator(lines: list[str]) -> str:
-    """The separator that gives the most full rows. If none gives any, the most used, so an error can name a row."""
-
-    def merit(separator: str) -> tuple[int, int]:
-        full = sum(_is_full(_cells(line, separator)) for line in lines)
-        return full, 0 if full else sum(separator in line for line in lines)
-
-    return max(_SEPARATORS, key=merit)
 
 
 def _is_full(cells: list[str]) -> bool:

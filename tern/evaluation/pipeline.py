@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from tern.data.captions import FieldNames
 from tern.data.collection import Collection
 from tern.data.embeddings import score_embeddings, score_image_embeddings
 from tern.data.sources import open_collection
@@ -40,7 +41,8 @@ def run_evaluation(settings: EvaluateSettings) -> dict[str, Any] | None:
     protocol = Protocol(name=settings.protocol, split=settings.split, folds=settings.folds, gain=settings.gain)
     check_results_folder(settings.out)
     # All input is read before the scores, which can take long: a wrong file should not waste them.
-    whole = open_collection(settings.data.path, settings.data.images)
+    data = settings.data
+    whole = open_collection(data.path, data.images, FieldNames(data.image_field, data.caption_field, data.split_field))
     collection = protocol.select(whole)
     judgements = read_pairs(settings.judgements, collection, _GRADES) if settings.judgements else None
     ratings = read_pairs(settings.ratings, collection) if settings.ratings else None

@@ -16,6 +16,9 @@ NDCG_DEPTH = 25
 class DataSettings(Settings):
     path: Path
     images: Path | None
+    image_field: str | None = None
+    caption_field: str | None = None
+    split_field: str | None = None
 
 
 class EvaluateSettings(Settings):

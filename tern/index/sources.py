@@ -14,7 +14,7 @@ from tern.backbones.image import Photos
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.embeddings import EmbeddingsFile
 from tern.data.graphs import Graphs
-from tern.data.photos import photo_collection, photo_stamp, read_photos
+from tern.data.photos import photo_stamp, read_photos, survey_photos
 from tern.data.store import STORE, Store
 from tern.errors import TernError, abridge
 from tern.index.gallery import Entries, Gallery, Item
@@ -51,7 +51,7 @@ def open_source(path: Path, model: DualEncoder, model_hash: str, *, graphs: bool
             raise TernError(f"Graphs are made from photos, and {path} holds only vectors. Index the store or photos.")
         return _EmbeddingsSource(EmbeddingsFile(path), model, model_hash)
     if path.is_dir():
-        photos = photo_collection(path)
+        photos = survey_photos(path).after_warnings()
         return _PhotosSource(photos, model, GraphSource(photos, boxes, model.device) if graphs else None)
     raise TernError(f"{path} does not exist. Give a folder of photos, a store or an exported .npz file.")
 

@@ -10,8 +10,8 @@ from typing import IO
 
 import numpy as np
 
-from tern.data.captions.id_arrays import MAX_HEADER_BYTES
-from tern.data.features.ready import MAX_IMAGE_BYTES
+MAX_IMAGE_BYTES = 2**28  # of one image's features
+_MAX_HEADER_BYTES = 1024  # a plain array's takes 128; NumPy spends seconds on a damaged one of thousands
 
 # What a damaged .npz raises. RuntimeError is zipfile's word for encryption or an unknown compression.
 ARCHIVE_DAMAGE = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
@@ -37,7 +37,7 @@ def read_header(stream: IO[bytes], *, or_text: bool = False) -> ArrayHeader:
     npy = np.lib.format
     read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     try:
-        shape, fortran_order, dtype = read(stream, max_header_size=MAX_HEADER_BYTES)
+        shape, fortran_order, dtype = read(stream, max_header_size=_MAX_HEADER_BYTES)
     except _HEADER_DAMAGE as error:
         raise ValueError("its header is damaged") from error
     if any(isinstance(length, bool) or not 0 <= length < 2**63 for length in shape):
@@ -61,7 +61,7 @@ def read_values(stream: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> n
 
 
 def read_array(stream: IO[bytes]) -> np.ndarray:
-    """The whole of one image's array."""
+    """The whole of a small array, such as one image's."""
     header = read_header(stream)
     if header.fortran_order:
         return read_values(stream, header.dtype, header.shape[::-1]).T

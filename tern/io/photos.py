@@ -1,73 +1,51 @@
-"""The one way to find and load a photo."""
+"""The one way to load a photo."""
 
-import logging
+import io
 import math
 import os
+import struct
+from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, PngImagePlugin
+from pillow_heif import register_heif_opener
 
-from tern.errors import TernError, abridge
+from tern.errors import TernError
+from tern.io.packed import open_bytes
 
-log = logging.getLogger(__name__)
+register_heif_opener()
 
 Photo = str | os.PathLike[str] | Image.Image
 
-PHOTO_SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff"})
-_UNREADABLE_SUFFIXES = frozenset({".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf"})
-_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
-
+PHOTO_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".hif", ".bmp", ".gif", ".tif", ".tiff"}
+)
 # Left to itself, Pillow would try every decoder that it has, and hand PostScript to another program.
 PHOTO_FORMATS = sorted({name for suffix, name in Image.registered_extensions().items() if suffix in PHOTO_SUFFIXES})
-DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError)  # Pillow's decoders report damage with all of these
+# Pillow's decoders report damage with all of these.
+DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, TypeError, struct.error)
 MAX_PIXELS = 250_000_000
 MAX_ASPECT = 200  # models that scale the short side up would blow a sliver up to gigabytes
 _KEPT_PIXELS = 25_000_000  # no model looks at a tenth of this, and a batch of larger photos would fill the memory
 _PILLOW_DEFAULT = 2**30 // 12
+_END_OF_JPEG = b"\xff\xd9"
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 # Pillow refuses what a 200-megapixel phone takes. Its limit is global, so one that the program has set is left alone.
 if Image.MAX_IMAGE_PIXELS == _PILLOW_DEFAULT:
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-
-
-def find_photos(folder: Path) -> list[str]:
-    """The photos in and below `folder`, as sorted relative paths, without hidden and system files."""
-    return [file for file in _visible_files(folder) if _suffix(file) in PHOTO_SUFFIXES]
-
-
-def _visible_files(folder: Path) -> list[str]:
-    """The sorted relative paths of all but hidden and system files. Links are followed, each folder once."""
-    files, entered = list[str](), {folder.resolve()}
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        # A folder comes before a link to it.
-        visible = sorted(filter(_is_visible, folders), key=lambda name: (Path(parent, name).is_symlink(), name))
-        folders.clear()
-        for name in visible:
-            if (real := Path(parent, name).resolve()) not in entered:
-                entered.add(real)
-                folders.append(name)
-        prefix = Path(parent).relative_to(folder).as_posix()
-        files += (name if prefix == "." else f"{prefix}/{name}" for name in filter(_is_visible, names))
-    return sorted(files)
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in _SYSTEM_FOLDERS
-
-
-def _suffix(file: str) -> str:
-    return file[file.rfind(".") :].lower()
-
-
-def require_photos(folder: Path) -> list[str]:
-    """`find_photos`, with a warning for those in other formats and an error if there are none."""
-    files = _visible_files(folder)
-    if others := [file for file in files if _suffix(file) in _UNREADABLE_SUFFIXES]:
-        log.warning("Skipped %d photos in formats that need converting to JPEG: %s.", len(others), abridge(others))
-    if not (photos := [file for file in files if _suffix(file) in PHOTO_SUFFIXES]):
-        raise TernError(f"{folder} holds no photos ({', '.join(sorted(PHOTO_SUFFIXES))}).")
-    return photos
+# Image generators keep megabytes of settings in one text chunk. The limit on all chunks together stays.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 
 def open_photo(photo: Photo) -> Image.Image:
@@ -78,31 +56,100 @@ def open_photo(photo: Photo) -> Image.Image:
 def load_photo(path: Path) -> Image.Image:
     """Decode a file into an upright RGB image. Raises TernError if it is damaged or beyond the size limits."""
     try:
-        with Image.open(path, formats=PHOTO_FORMATS) as photo:
-            if photo.width * photo.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            photo.draft(None, _shrunk_size(photo))  # a JPEG can be decoded at a fraction of its size
-            return as_shown(photo)
-    except FileNotFoundError:
+        with open_bytes(path) as stream:
+            return decode_photo(stream)
+    except (FileNotFoundError, NotADirectoryError):
         raise TernError(f"{path} does not exist.") from None
     except Image.DecompressionBombError:
         limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
         raise TernError(f"{path} has over {limit:,} pixels. Scale it down.") from None
+    except Image.UnidentifiedImageError:
+        raise TernError(f"{path} is not a readable photo (cannot identify its format).") from None
     except DECODING_ERRORS as error:
-        raise TernError(f"{path} is not a readable photo ({error}).") from error
+        raise TernError(f"{path} is not a readable photo ({str(error).strip()}).") from error
+
+
+def decode_photo(stream: IO[bytes], most_pixels: int = MAX_PIXELS) -> Image.Image:
+    """Raises DecompressionBombError before it decodes too many pixels, and one of DECODING_ERRORS for damage."""
+    try:
+        return _decode(stream, most_pixels)
+    except OSError as error:
+        stream.seek(0)
+        if "truncated" not in str(error) or stream.read(2) != b"\xff\xd8":
+            raise
+        # A JPEG that lacks only its end marker has all its pixels, so what comes before the marker changes none.
+        stream.seek(0)
+        data = stream.read().removesuffix(b"\xff")
+        one, other = (_decode(io.BytesIO(data + fill + _END_OF_JPEG), most_pixels) for fill in (b"", b"\xa5" * 4096))
+        if one.tobytes() != other.tobytes():
+            raise
+        return one
+
+
+def format_of(path: Path) -> str | None:
+    """Pillow's name for the format that a file's first bytes show, if tern reads it."""
+    with suppress(*DECODING_ERRORS, Image.DecompressionBombError):
+        if path.is_file():  # a pipe would never answer
+            with Image.open(path, formats=PHOTO_FORMATS) as photo:
+                return photo.format
+    return None
+
+
+def shown_size(path: Path) -> tuple[int, int] | None:
+    """Width and height as a viewer shows the photo, from its header."""
+    with suppress(*DECODING_ERRORS, Image.DecompressionBombError), open_bytes(path) as stream:
+        photo = Image.open(stream, formats=PHOTO_FORMATS)
+        return (photo.height, photo.width) if _orientation(photo) in (5, 6, 7, 8) else photo.size
+    return None
 
 
 def as_shown(photo: Image.Image) -> Image.Image:
     """The photo as a viewer shows it: upright, in 8-bit RGB, over white where transparent, and shrunk if huge."""
     if max(photo.size) > MAX_ASPECT * min(photo.size):
         raise TernError(f"A photo of {photo.width} by {photo.height} pixels is beyond the limit of {MAX_ASPECT} to 1")
-    photo = ImageOps.exif_transpose(photo)
-    if photo.mode.startswith("I"):  # 16-bit grey, which `convert` would clip rather than scale
-        photo = Image.fromarray((np.asarray(photo).clip(0, 65535) >> 8).astype(np.uint8))
+    photo.load()  # which already turns a TIFF
+    turn, photo = _TURNS.get(_orientation(photo)), _in_eight_bits(photo)
     if photo.has_transparency_data:
         photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
     photo = photo.convert("RGB")
+    photo = photo if turn is None else photo.transpose(turn)
+    photo.info = {}  # or it would be turned a second time
     return photo.reduce(factor) if (factor := _shrinkage(photo)) > 1 else photo
+
+
+def _decode(stream: IO[bytes], most_pixels: int) -> Image.Image:
+    photo = Image.open(stream, formats=PHOTO_FORMATS)
+    if photo.width * photo.height > most_pixels:
+        raise Image.DecompressionBombError
+    photo.draft(None, _shrunk_size(photo))  # a JPEG can be decoded at a fraction of its size
+    return as_shown(photo)
+
+
+def _orientation(photo: Image.Image) -> int:
+    """Only read: Pillow's own `exif_transpose` writes all tags back, and fails on any of the wrong type."""
+    with suppress(*DECODING_ERRORS):  # a viewer shows a photo with damaged tags as it lies
+        return int(photo.getexif().get(ExifTags.Base.Orientation, 1))
+    return 1
+
+
+def _in_eight_bits(photo: Image.Image) -> Image.Image:
+    """Scale deeper values, which `convert` would clip. A TIFF seldom says how much of its range it uses."""
+    is_tiff = photo.format == "TIFF"
+    if not photo.mode.startswith(("I", "F")):
+        # Of deep colour, Pillow keeps the high byte: for 12 bits stored as 16, that is their top four.
+        is_deep = is_tiff and photo.mode == "RGB" and 16 in photo.tag_v2.get(ExifTags.Base.BitsPerSample, ())  # type: ignore[attr-defined]
+        return photo.point(lambda value: 17 * value) if is_deep and np.asarray(photo).max() < 16 else photo
+    values = np.asarray(photo)
+    if photo.mode != "F" and not is_tiff:
+        return Image.fromarray((values.clip(0, 65535) >> 8).astype(np.uint8))
+    known = values[np.isfinite(values)]
+    low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 0.0)
+    if photo.mode != "F" and low >= 0 and high < 2**16:
+        return Image.fromarray((values >> (0 if high < 2**8 else 4 if high < 2**12 else 8)).astype(np.uint8))
+    # Floats run to 1 or to 255, and filters overshoot a little. Any other range is stretched.
+    white = next((white for white in (1, 255) if low >= -0.1 * white and high <= 1.1 * white), None)
+    shares = values / white if white else (values.astype(np.float64) - low) / (high - low or 1)
+    return Image.fromarray((np.nan_to_num(shares).clip(0, 1) * 255).round().astype(np.uint8))
 
 
 def _shrinkage(photo: Image.Image) -> int:

@@ -11,6 +11,7 @@ from tern.errors import TernError
 
 _PATH_KEYS = {"out", "checkpoint", "embeddings", "data.path", "data.images", "model.text_model", "hydra.sweep.dir"}
 _PATH_KEYS |= {"init_from", "rouge_l_file", "spice_file", "spacy_model", "judgements", "ratings"}
+_PATH_KEYS |= {"data.image_field", "data.caption_field", "data.split_field"}
 _HINGE_KEYS = {"loss.margin", "loss.warmup_epochs"}  # released commands give them with any loss
 
 

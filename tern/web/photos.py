@@ -8,17 +8,14 @@ from fastapi import HTTPException
 from PIL import Image
 
 from tern.errors import TernError
-from tern.io.photos import DECODING_ERRORS, PHOTO_FORMATS, as_shown, load_photo
+from tern.io.photos import DECODING_ERRORS, PHOTO_FORMATS, decode_photo, load_photo
 from tern.web.schema import MAX_UPLOAD_PIXELS
 
 
 def read_upload(file: BinaryIO) -> Image.Image:
     """Decode an uploaded photo, unless its header shows that it is too large."""
     try:
-        with Image.open(file, formats=PHOTO_FORMATS) as photo:
-            if photo.width * photo.height > MAX_UPLOAD_PIXELS:
-                raise Image.DecompressionBombError
-            return as_shown(photo)
+        return decode_photo(file, MAX_UPLOAD_PIXELS)
     except Image.DecompressionBombError:
         raise HTTPException(413, f"The photo has over {MAX_UPLOAD_PIXELS:,} pixels. Scale it down.") from None
     except TernError as error:
@@ -31,6 +28,5 @@ def as_jpeg(path: Path, side: int) -> bytes:
     """The photo as the model saw it, at most `side` pixels wide and high, and without its metadata."""
     photo, encoded = load_photo(path), io.BytesIO()
     photo.thumbnail((side, side))
-    photo.info.clear()  # Pillow would copy a comment
     photo.save(encoded, "JPEG", quality=85)
     return encoded.getvalue()

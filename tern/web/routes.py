@@ -10,6 +10,7 @@ from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response,
 from tern.errors import TernError
 from tern.evaluation.relevance import ParserUnavailable
 from tern.index import search
+from tern.io.packed import holder
 from tern.web.photos import as_jpeg, read_upload
 from tern.web.schema import Hit, Info, PhotoRequest, PhotoSearch, Problem, Results, SimilarSearch, TextSearch, WordMatch
 
@@ -87,7 +88,7 @@ def photo(searcher: Searcher, asked: Annotated[PhotoRequest, Query()], request: 
     if (path := searcher.photo(asked.id)) is None:
         raise search.NotIndexed(f"There is no photo of {asked.id!r} in the index.")
     with _logged_as(404, f"The photo of {asked.id!r} was removed or damaged after it was indexed."):
-        status = path.stat()
+        status = holder(path).stat()
         version = f'"{status.st_size:x}-{status.st_mtime_ns:x}"'
         if request.headers.get("if-none-match") == version:
             return Response(status_code=304, headers={"ETag": version})

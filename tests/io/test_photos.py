@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
-from tern.data.photos import photo_collection
+from tern.data.photos import survey_photos
 from tern.errors import TernError
-from tern.io.photos import find_photos, load_photo
+from tern.io.photo_files import find_photos
+from tern.io.photos import as_shown, load_photo
 
 
 @pytest.mark.parametrize(
@@ -24,32 +25,66 @@ def test_photos_are_read_as_a_viewer_shows_them(name, photo, shown, tmp_path):
     assert load_photo(tmp_path / name).getpixel((1, 1)) == pytest.approx(shown, abs=2)
 
 
-def test_exif_rotation_is_applied(tmp_path):
+@pytest.mark.parametrize(
+    ("values", "shown"),
+    [
+        (np.array([0, 0.5, 1, np.nan], np.float32), [0, 128, 255, 0]),
+        (np.array([0, 100, 200], np.float32), [0, 100, 200]),
+        (np.array([-1000, 0, 3000], np.float32), [0, 64, 255]),
+        (np.array([0, 2048, 4095], np.uint16), [0, 128, 255]),
+        (np.array([0, 2048, 65535], np.uint16), [0, 8, 255]),
+        (np.array([0, 2**20, 2**22], np.int32), [0, 64, 255]),
+    ],
+)
+def test_a_deep_tiff_is_neither_black_nor_white(values, shown, tmp_path):
+    Image.fromarray(values[None]).save(tmp_path / "scan.tif")
+    assert np.asarray(load_photo(tmp_path / "scan.tif"))[0, :, 0].tolist() == shown
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "tif", "png"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photo_is_turned_once_as_pillow_turns_it(orientation, suffix, tmp_path):
     exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.new("RGB", (30, 10)).save(tmp_path / "turned.jpg", exif=exif)
-    assert load_photo(tmp_path / "turned.jpg").size == (10, 30)
+    exif[0x0112] = orientation
+    Image.effect_noise((30, 10), 50).convert("RGB").save(file := tmp_path / f"turned.{suffix}", exif=exif)
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(file)))
+    np.testing.assert_array_equal(as_shown(load_photo(file)), expected)
 
 
-def test_a_truncated_photo_is_named(tmp_path):
-    Image.effect_noise((64, 64), 50).save(file := tmp_path / "cut.jpg")
-    file.write_bytes(file.read_bytes()[:900])
-    with pytest.raises(TernError, match=r"cut\.jpg is not a readable photo"):
-        load_photo(file)
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_may_lack_its_end_marker_but_no_pixels(progressive, tmp_path):
+    Image.effect_noise((64, 64), 50).save(file := tmp_path / "cut.jpg", progressive=progressive)
+    data, whole = file.read_bytes(), load_photo(file)
+    for lost in (1, 2):
+        file.write_bytes(data[:-lost])
+        np.testing.assert_array_equal(load_photo(file), whole)
+    for kept in (900, -40):
+        file.write_bytes(data[:kept])
+        with pytest.raises(TernError, match=r"cut\.jpg is not a readable photo"):
+            load_photo(file)
+
+
+def test_a_photo_is_known_by_its_content_but_a_raw_file_is_no_tiff(tmp_path):
+    for name, kind in (("IMG_1", "JPEG"), ("a.jpg_large", "PNG"), ("b.dat", "HEIF"), ("c.nef", "TIFF")):
+        Image.new("RGB", (16, 16), "red").save(tmp_path / name, kind)
+    (tmp_path / "d.dat").write_text("BM is no photo")
+    assert find_photos(tmp_path) == ["IMG_1", "a.jpg_large", "b.dat"]
+    assert load_photo(tmp_path / "b.dat").getpixel((1, 1)) == pytest.approx((255, 0, 0), abs=4)
 
 
 def test_system_files_are_not_photos(tmp_path):
-    for name in ("b.JPG", "sub/a.webp", "._b.jpg", "Thumbs.db", "__MACOSX/c.jpg", ".cache/d.png"):
+    bins = [f"{name}/e.jpg" for name in ("#snapshot", "@Recycle", "$Recycle.Bin", "@Recently-Snapshot", "~snapshot")]
+    for name in ("b.JPG", "sub/a.webp", "._b.jpg", "Thumbs.db", "__MACOSX/c.jpg", ".cache/d.png", *bins):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert find_photos(tmp_path) == ["b.JPG", "sub/a.webp"]
 
 
 def test_linked_folders_are_followed_once_and_other_formats_named(tmp_path, caplog):
-    for name in ("photos/a.jpg", "photos/b.HEIC", "elsewhere/c.png"):
+    for name in ("photos/a.jpg", "photos/b.JXL", "elsewhere/c.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     (tmp_path / "photos/album").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "elsewhere/back").symlink_to(tmp_path / "photos")
-    assert photo_collection(tmp_path / "photos").image_ids == ["a.jpg", "album/c.png"]
-    assert "b.HEIC" in caplog.text
+    assert survey_photos(tmp_path / "photos").after_warnings().image_ids == ["a.jpg", "album/c.png"]
+    assert ".jxl files, which are in no format that tern reads (1): b.JXL" in caplog.text

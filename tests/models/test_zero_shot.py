@@ -10,7 +10,8 @@ import tern as library
 from tern.backbones.image import Photos, load_backbone
 from tern.data.scenes import draw_scenes
 from tern.errors import TernError
-from tern.io.photos import find_photos, load_photo
+from tern.io.photo_files import find_photos
+from tern.io.photos import load_photo
 from tests.support import save_dual_encoder
 
 TEXTS = ["A RED dog", "a white cat and a black bird on a boat", "tree"]

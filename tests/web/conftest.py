@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tern.data.photos import photo_collection
+from tern.data.photos import survey_photos
 from tern.data.scenes import draw_scenes
 from tern.data.store import Store
 from tern.data.store_writer import write_store
@@ -67,7 +67,7 @@ def photos(tmp_path_factory):
 @pytest.fixture(scope="session")
 def index(photos, siglip, text_model):
     """A TERAN index of the photos, with a caption for each."""
-    collection = photo_collection(photos)
+    collection = survey_photos(photos).collection
     images = (
         replace(image, captions=(f"<b>boat</b> {'x' * (number % 9)}",), caption_ids=(f"{image.id}#0",))
         for number, image in enumerate(collection.images)

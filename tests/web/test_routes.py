@@ -126,6 +126,11 @@ def test_a_bad_request_gets_one_message(route, parameters, status, message, clie
     assert message in refusal(get(client, route, **parameters), status)
 
 
+def test_a_phones_heic_can_be_uploaded(client, photos):
+    heic = encoded(Image.open(photos / "0003.jpg"), "HEIF")
+    assert upload(client, heic).json()["hits"][0]["id"] == "0003.jpg"
+
+
 def test_an_upload_must_be_a_photo_of_bounded_size(client, photos):
     postscript, truncated = encoded(Image.new("L", (8, 8)), "EPS"), (photos / "0003.jpg").read_bytes()[:1500]
     for content in (b"", b"text", postscript, truncated):

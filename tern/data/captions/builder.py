@@ -1,16 +1,17 @@
 """Gathers what a reader finds, and applies the rules that hold for every layout."""
 
-import logging
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from tern.data.captions.splits import parse_split
+from tern.data.captions.fields import FieldNames
+from tern.data.captions.photo_search import PhotoSearch
+from tern.data.captions.splits import parse_split, split_by_folders
 from tern.data.collection import CaptionedImage
+from tern.data.reading import Reading
 from tern.errors import TernError, abridge
-
-log = logging.getLogger(__name__)
 
 MAX_CAPTION_CHARACTERS = 100_000
 MAX_NAME_CHARACTERS = 1_000
@@ -31,11 +32,26 @@ class _Entry:
 class CollectionBuilder:
     """Collects and checks the images and captions that readers find. `where` is a file and line, for messages."""
 
-    def __init__(self, source: Path) -> None:
-        self._source = source
+    def __init__(self, source: Path, chosen: FieldNames, photos: PhotoSearch) -> None:
+        self._source, self.chosen, self.photos = source, chosen, photos
         self._entries: dict[str, _Entry] = {}
         self._caption_ids: set[str] = set()
+        self._facts: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self._skipped: defaultdict[str, list[str]] = defaultdict(list)
+
+    def begin(self, layout: str, path: Path, *, has_fields: bool = True) -> None:
+        """Say what is read next."""
+        if self.chosen and not has_fields:
+            raise TernError(f"{path} holds {layout}, which has no fields to choose from. Leave out the fields' names.")
+        self.note("source", str(path))
+        self.note("layout", layout)
+
+    def note(self, heading: str, fact: str) -> None:
+        self._facts[heading][fact] = None
+
+    def skip(self, reason: str, *names: str) -> None:
+        for name in names:
+            self._skipped[reason].append(name)
 
     def add_image(
         self,
@@ -53,7 +69,7 @@ class CollectionBuilder:
         new = _Entry(
             split=parse_split(where, _text(where, "split", split)),
             file=_text(where, "file name", file).replace("\\", "/") or None,
-            size=_size(where, *size),
+            size=_size(*size),
         )
         entry = self._entries.setdefault(name, new)
         if entry.split and new.split and entry.split != new.split:
@@ -81,8 +97,8 @@ class CollectionBuilder:
             entry.captions.append(text)
             entry.caption_ids.append(own_id)
 
-    def build(self) -> tuple[CaptionedImage, ...]:
-        """The usable images, in the order they were first listed. What is left out is reported."""
+    def build(self) -> Reading:
+        """The usable images, in the order they were first listed, with their photos."""
         has_splits = any(entry.split for entry in self._entries.values())
         images = []
         for name, entry in self._entries.items():
@@ -91,21 +107,14 @@ class CollectionBuilder:
             elif has_splits and not entry.split:
                 self._skipped["images that are in no split"].append(name)
             else:
-                images.append(
-                    CaptionedImage(
-                        id=name,
-                        captions=tuple(entry.captions),
-                        caption_ids=tuple(entry.caption_ids),
-                        split=entry.split,
-                        file=entry.file,
-                        size=entry.size,
-                    )
-                )
-        for kind, names in self._skipped.items():
-            log.warning("Skipped %s (%s): %s.", kind, f"{len(names):,}", abridge(names))
+                captions, ids = tuple(entry.captions), tuple(entry.caption_ids)
+                known: dict[str, Any] = {"split": entry.split, "file": entry.file, "size": entry.size}
+                images.append(CaptionedImage(id=name, captions=captions, caption_ids=ids, **known))
         if not images:
-            raise TernError(f"{self._source} holds no image with a caption. Check that it is the right file.")
-        return tuple(images)
+            causes = "".join(f" Skipped {reason}: {abridge(names, 3)}." for reason, names in self._skipped.items())
+            raise TernError(f"{self._source} holds no image with a caption.{causes} Check that it is the right file.")
+        collection = split_by_folders(self.photos.attach(tuple(images)))
+        return Reading(collection, {heading: list(facts) for heading, facts in self._facts.items()}, self._skipped)
 
 
 def _text(where: str, role: str, value: object, limit: int = MAX_NAME_CHARACTERS) -> str:
@@ -120,11 +129,7 @@ def _text(where: str, role: str, value: object, limit: int = MAX_NAME_CHARACTERS
     return value.strip()
 
 
-def _size(where: str, width: object, height: object) -> tuple[int, int] | None:
-    if not (width and height):
-        return None
-    sides = re.fullmatch(r"(\d{1,9})(?:\.0*)? +(\d{1,9})(?:\.0*)?", f"{width} {height}".strip())
-    if not sides:
-        raise TernError(f"{where}: the size {width!s:.20} by {height!s:.20} is not in whole pixels. Mend it.")
-    size = int(sides[1]), int(sides[2])
-    return size if all(size) else None  # exporters write 0 for "unknown"
+def _size(width: object, height: object) -> tuple[int, int] | None:
+    """None for anything but whole pixels: exporters write 0 or N/A for "unknown", and shops give centimetres."""
+    sides = re.fullmatch(r"0*([1-9]\d{0,8})(?:\.0*)? +0*([1-9]\d{0,8})(?:\.0*)?", f"{width} {height}".strip())
+    return (int(sides[1]), int(sides[2])) if sides else None

@@ -7,7 +7,8 @@ from tern.data.captions.builder import CollectionBuilder
 from tern.errors import TernError
 from tern.io.text import read_lines
 
-_LINE = re.compile(r"([^\t,;|]{1,1000}?\.[\w.]{1,12})#(\d+)(?:\s++([^\t]*))?")
+# A key is name.jpg#0, perhaps with a language as in name.jpg#zhc#0, and perhaps without the suffix.
+_LINE = re.compile(r"([^\t,;|]{1,1000}?\.[\w.]{1,12}|[\w-]{1,1000})#((?:[A-Za-z_-]{1,12}#)?\d+)(?:\s++([^\t]*))?")
 # Spreadsheets quote a field and double the marks in it. Flickr's own marks stand alone between spaces.
 _QUOTED = re.compile(r'"(?=\S|.*"")((?:[^"]|"")*)"')
 _SPLIT_LIST = re.compile(r".*\.(train|dev|test)Images\.txt", re.IGNORECASE)
@@ -16,7 +17,10 @@ _OPENING_LINES = 20
 
 def is_token_text(text: str) -> bool:
     """Whether the text opens with lines such as "name.jpg#0<tab>A dog runs ."."""
-    return any(_LINE.fullmatch(line.strip()) for line in text.split("\n", _OPENING_LINES)[:_OPENING_LINES])
+    lines = [
+        _LINE.fullmatch(line.strip()) for line in text.split("\n", _OPENING_LINES)[:_OPENING_LINES] if line.strip()
+    ]
+    return any(line and "." in line[1] for line in lines) or (bool(lines) and all(lines))
 
 
 def read_tokens(file: Path, builder: CollectionBuilder) -> None:

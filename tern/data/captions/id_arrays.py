@@ -2,14 +2,11 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from tern.data.captions.builder import CollectionBuilder
 from tern.data.captions.json_files import add_coco_caption, add_coco_image
 from tern.data.captions.json_text import objects_under, read_json_object
 from tern.errors import TernError, abridge
-
-MAX_HEADER_BYTES = 1024  # a plain array's takes 128; NumPy spends seconds on a damaged one of thousands
+from tern.io.npy import read_array
 
 _SPLITS_BY_FILE = {"captions_train2014.json": ("train",), "captions_val2014.json": ("restval", "dev", "test")}
 ID_ARRAYS = {split: f"coco_{split}_ids.npy" for splits in _SPLITS_BY_FILE.values() for split in splits}
@@ -46,11 +43,10 @@ def _read_listed(file: Path, arrays: dict[str, Path], builder: CollectionBuilder
 
 def _load_ids(array: Path) -> list[str]:
     try:
-        # This refuses pickles, and headers that promise too much.
-        ids = np.lib.format.open_memmap(array, mode="r", max_header_size=MAX_HEADER_BYTES)
-    except Exception as error:  # NumPy evaluates the header as Python, which fails in many ways
-        cause = str(error).partition("\n")[0]
-        raise TernError(f"{array} is not a plain NumPy array ({cause:.200}). Fetch it again.") from None
+        with array.open("rb") as stream:
+            ids = read_array(stream)
+    except ValueError as error:
+        raise TernError(f"{array} is not a plain NumPy array ({error}). Fetch it again.") from None
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         raise TernError(f"{array} holds {ids.dtype} of shape {ids.shape}. It should be a list of integers.")
     return [str(number) for number in ids.tolist()]

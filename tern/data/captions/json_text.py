@@ -10,7 +10,7 @@ from tern.errors import TernError
 from tern.io.text import read_text
 
 _NOT_SPACE = re.compile(r"\S")
-_UNUSED_KEYS = ("tokens", "sentids", "segmentation", "coco_url", "flickr_url", "date_captured")
+_UNUSED_KEYS = ("tokens", "sentids", "segmentation", "date_captured")
 
 
 def _without_bulk(fields: dict[str, Any]) -> dict[str, Any]:
@@ -30,8 +30,11 @@ _DECODER = json.JSONDecoder(
 
 
 def json_values(file: Path) -> Iterator[tuple[int, Any]]:
+    return parse_json(read_text(file), str(file))
+
+
+def parse_json(text: str, file: str) -> Iterator[tuple[int, Any]]:
     """Each top-level value with its line: one in JSON, many in JSON Lines. Numbers come as text."""
-    text = read_text(file)
     line, start, end = 1, 0, 0
     while opening := _NOT_SPACE.search(text, end):
         line += text.count("\n", start, opening.start())

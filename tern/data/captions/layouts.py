@@ -1,31 +1,36 @@
 """Finds which layout a file or folder is in, and hands it to that reader."""
 
-import logging
 import re
-from pathlib import Path
+from collections.abc import Callable
+from itertools import chain
+from pathlib import Path, PurePosixPath
 
 from tern.data.captions.builder import CollectionBuilder
+from tern.data.captions.fields import FieldNames
 from tern.data.captions.flickr import is_token_text, read_tokens
 from tern.data.captions.id_arrays import ID_ARRAYS, read_id_arrays
 from tern.data.captions.json_files import read_json
-from tern.data.captions.records import FIELD_ADVICE, Part, is_photo_name
+from tern.data.captions.parquet import parquet_records
+from tern.data.captions.photo_search import subfolders
+from tern.data.captions.records import Part, add_records
 from tern.data.captions.scan import CAPS_SUFFIX, read_scan, without_test_subset
-from tern.data.captions.sidecars import find_sidecars, read_sidecars
-from tern.data.captions.splits import split_in_name
-from tern.data.captions.tables import find_header, read_table
+from tern.data.captions.sidecars import find_sidecars, has_texts, sidecar_records, tar_records
+from tern.data.captions.splits import split_in_name, without_splits
+from tern.data.captions.tables import WORKBOOK_SUFFIXES, is_caption_table, table_records, workbook_records
 from tern.data.collection import SPLITS
 from tern.errors import TernError, abridge
-from tern.io.text import peek, read_text, refuse_workbook
-
-log = logging.getLogger(__name__)
+from tern.io.packed import PARQUET_SUFFIXES, TAR_SUFFIXES
+from tern.io.photo_files import find_photos, is_photo_name, passed_over, visible_files
+from tern.io.text import peek, read_text
 
 LAYOUTS = """These layouts are understood:
   - Karpathy's dataset_*.json
   - COCO's captions JSON, alone or with the TERAN authors' coco_*_ids.npy
   - Flickr8k's folder, or a token file
   - SCAN's and VSE∞'s *_caps.txt, with or without *_ids.txt
-  - CSV, TSV or JSON Lines with an image and a caption field, such as Hugging Face's metadata.jsonl
-  - photos with a .txt beside each"""
+  - CSV, TSV, Excel, JSON or JSON Lines with an image and a caption field
+  - Parquet files and WebDataset's tar shards
+  - photos with a .txt, .caption or .json beside each"""
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".token")
@@ -33,61 +38,103 @@ _CAPTION_KEY = re.compile(r'"(caption|text|sentence|comment|raw)s?_?\d*"\s*:', r
 _IMAGE_KEY = re.compile(r'"(image|img|file|photo|path)\w{0,10}"\s*:', re.IGNORECASE)
 
 
-def read_source(source: Path, builder: CollectionBuilder) -> Path:
-    """Read `source` into `builder`, and return the folder that its photos' paths are relative to."""
+def read_source(source: Path, builder: CollectionBuilder) -> None:
     if not source.is_dir():
         _read_file(source, Part(), builder)
-        return source.parent
-    files = _caption_files(source) or [file for below in subfolders(source) for file in _caption_files(below)]
-    if not files:
-        sidecars = find_sidecars(source)
-        if not any(sidecars.values()):
-            for file in sorted(source.glob("[!.~]*")):
-                refuse_workbook(file)
+    elif files := _near_the_top(source, lambda file: _holds_captions(file, builder.chosen)):
+        _read_files(source, files, builder)
+    elif not _read_loose_or_packed(source, builder):
+        suffixes = _JSON_SUFFIXES + _TABLE_SUFFIXES + WORKBOOK_SUFFIXES  # in which the user may have to choose fields
+        if not (files := _near_the_top(source, lambda file: file.suffix.lower() in suffixes and file.is_file())):
             raise TernError(f"Found no captions in {source}. {LAYOUTS}")
-        read_sidecars(sidecars, builder)
-        return source
+        _read_files(source, files, builder)
+
+
+def _read_files(source: Path, files: list[Path], builder: CollectionBuilder) -> None:
     if arrays := [file for file in files if file.name in ID_ARRAYS.values()]:
-        log.info("Reading COCO's captions as the id arrays in %s split them.", arrays[0].parent)
+        builder.photos.home = arrays[0].parent
+        builder.begin("COCO's captions, as id arrays split them", arrays[0].parent, has_fields=False)
         read_id_arrays(arrays[0].parent, builder)
-        return arrays[0].parent
+        return
     parts = _parts(source, without_test_subset(files))
-    log.info("Reading captions from %s.", abridge(list(parts)))
+    builder.photos.home = source if any(part.folder for part in parts.values()) else files[0].parent
     for file, part in parts.items():
         _read_file(file, part, builder)
-    return source if any(part.folder for part in parts.values()) else files[0].parent
-
-
-def subfolders(folder: Path) -> list[Path]:
-    """The visible folders directly in `folder`."""
-    return sorted(path for path in folder.glob("[!._]*/") if path.is_dir())
 
 
 def _read_file(file: Path, part: Part, builder: CollectionBuilder) -> None:
-    opening = peek(file)
-    if file.name.endswith(CAPS_SUFFIX):
+    name, opening, chosen = file.name.lower(), peek(file), builder.chosen
+    if name.endswith(TAR_SUFFIXES + PARQUET_SUFFIXES):
+        _read_shards(file.parent, {file.name: part}, builder)
+    elif name.endswith(WORKBOOK_SUFFIXES):
+        builder.begin("a workbook", file)
+        add_records(str(file), workbook_records(file, chosen, part), builder)
+    elif file.name.endswith(CAPS_SUFFIX):
+        builder.begin("SCAN's caption a line", file, has_fields=False)
         read_scan(file, builder)
-    elif file.suffix.lower() in _JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', opening):
+    elif name.endswith(_JSON_SUFFIXES) or re.match(r'\s*(\[\s*)?\{\s*"', opening):
         read_json(file, part, builder)
     elif is_token_text(opening):
+        builder.begin("a token file", file, has_fields=False)
         read_tokens(file, builder)
-    elif header := find_header(file, text := read_text(file)):
-        read_table(file, text, header, part, builder)
+    elif records := table_records(file, text := read_text(file), chosen, part):
+        builder.begin("a table", file)
+        add_records(str(file), records, builder)
     else:
-        first_line = text.lstrip()[:80].split("\n")[0]
-        raise TernError(
-            f"{file} is in no known layout: it begins {first_line!r}. Is it a table? {FIELD_ADVICE} {LAYOUTS}"
-        )
+        raise TernError(f"{file} is in no known layout: it begins {text.lstrip()[:80].split(chr(10))[0]!r}. {LAYOUTS}")
 
 
-def _caption_files(folder: Path) -> list[Path]:
-    """The files directly in `folder` that hold captions for many images."""
-    paths = sorted(folder.glob("[!.~]*"))
-    photo_names = {name for path in paths if is_photo_name(path.name) for name in (path.stem, path.name)}
-    return [path for path in paths if path.stem not in photo_names and _holds_captions(path)]
+def _read_loose_or_packed(source: Path, builder: CollectionBuilder) -> bool:
+    """Read the files beside a folder's photos, or its shards. False if it has neither."""
+    files = visible_files(source)
+    photos = find_photos(source, files)
+    sidecars = find_sidecars(photos, files)
+    # A downloader leaves a Parquet file of URLs beside each tar shard.
+    kinds = ([file for file in files if file.lower().endswith(own)] for own in (TAR_SUFFIXES, PARQUET_SUFFIXES))
+    if (shards := next(filter(None, kinds), [])) and not has_texts(sidecars):
+        _read_shards(source, _shard_parts(source, shards), builder)
+    elif any(sidecars.values()):
+        builder.begin("a file beside each photo", source)
+        for kind, names in passed_over(set(files) - set(shards), photos).items():
+            builder.skip(kind, *names)
+        add_records(str(source), sidecar_records(source, sidecars, builder), builder)
+    return bool(shards or any(sidecars.values()))
 
 
-def _holds_captions(file: Path) -> bool:
+def _read_shards(home: Path, parts: dict[str, Part], builder: CollectionBuilder) -> None:
+    is_tar = next(iter(parts)).lower().endswith(TAR_SUFFIXES)
+    for shard in parts:
+        builder.begin("WebDataset" if is_tar else "Parquet", home / shard)
+    each = (
+        tar_records(home, shard, part, builder) if is_tar else parquet_records(home, shard, part)
+        for shard, part in parts.items()
+    )
+    add_records(abridge([home / shard for shard in parts], 1), chain.from_iterable(each), builder)
+
+
+def _shard_parts(source: Path, shards: list[str]) -> dict[str, Part]:
+    """Each shard's split, train first. The shards of one data set differ only in their numbers and splits."""
+    sets = {re.sub(r"\d[^/]*$|[\W_]+$", "", without_splits(shard.partition(".")[0])): shard for shard in shards}
+    if len({re.sub(r"[\W\d_]+", "", name) for name in sets}) > 1:
+        raise TernError(f"{source} holds several data sets: {abridge([*sets.values()])}. Give the one you mean.")
+    splits = {shard: next(filter(None, map(split_in_name, PurePosixPath(shard).parts[::-1])), None) for shard in shards}
+    return {shard: Part(splits[shard]) for shard in sorted(shards, key=lambda own: (*SPLITS, None).index(splits[own]))}
+
+
+def _near_the_top(source: Path, wanted: Callable[[Path], bool]) -> list[Path]:
+    """The `wanted` files directly in `source`, or else one level down; but none that belongs to one photo."""
+
+    def within(folder: Path) -> list[Path]:
+        paths = sorted(folder.glob("[!.~]*"))
+        names = [path.name for path in paths]
+        beside = {name for own in find_sidecars(filter(is_photo_name, names), names).values() for name in own.values()}
+        stems = {name for path in paths if is_photo_name(path.name) for name in (path.stem, path.name)}
+        return [path for path in paths if path.name not in beside and path.stem not in stems and wanted(path)]
+
+    return within(source) or [file for below in subfolders(source) for file in within(below)]
+
+
+def _holds_captions(file: Path, chosen: FieldNames) -> bool:
     name = file.name.lower()
     if name.endswith(CAPS_SUFFIX) or name in ID_ARRAYS.values():
         return True
@@ -99,7 +146,7 @@ def _holds_captions(file: Path) -> bool:
     telling_name = name.endswith(".txt") and re.search("caption|token", name) and "lemma" not in name
     if (name.endswith(_TABLE_SUFFIXES) or telling_name) and file.is_file():
         ends = peek(file)
-        return name in ("captions.csv", "metadata.csv") or is_token_text(ends) or bool(find_header(file, ends))
+        return name in ("captions.csv", "metadata.csv") or is_token_text(ends) or is_caption_table(ends, chosen)
     return False
 
 

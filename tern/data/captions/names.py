@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
-from tern.data.captions.records import is_photo_name
+from tern.io.photo_files import without_photo_suffix
 
 
 def _composed(name: str) -> str:
@@ -14,7 +14,7 @@ def _composed(name: str) -> str:
 
 
 def _without_suffix(name: str) -> str:
-    return _composed(name.rpartition(".")[0] if is_photo_name(name) else name)
+    return _composed(without_photo_suffix(name))
 
 
 def _stem(name: str) -> str:

@@ -1,45 +1,89 @@
 """Finds the folder that holds a collection's photos, and each photo in it."""
 
 import logging
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
-from tern.data.captions.layouts import subfolders
 from tern.data.captions.names import match_names
-from tern.data.captions.records import is_photo_name
+from tern.data.captions.splits import split_in_name
 from tern.data.collection import CaptionedImage, Collection
-from tern.io.photos import find_photos
+from tern.io.packed import holder, is_present
+from tern.io.photo_files import find_photos, is_photo_name, is_visible, visible_files
 
 log = logging.getLogger(__name__)
 
 _SAMPLE = 50
+_DEPTH = 3  # of a search below the captions' own folder, which may be a whole home directory
 _PHOTO_FOLDER = re.compile(r"image|img|photo|picture|flicke?r8k_dataset|(train|val)20\d\d", re.IGNORECASE)
 _CAPTION_FOLDER = re.compile(r"annotations?|captions?|\w*precomp|flickr8k_text", re.IGNORECASE)
 
 
-def attach_photos(images: tuple[CaptionedImage, ...], home: Path, given: Path | None) -> Collection:
-    """The images with their photos' folder: `given`, or one near the captions' `home`. Missing photos are allowed."""
-    sample = images[:: max(1, len(images) // _SAMPLE)]
-    places = [given] if given else _usual_places(home)
-    counts = {place: _count_present(place, sample) for place in places}
-    # A few missing photos must not hand the choice to masks/ or thumbnails/.
-    best, present = next(item for item in counts.items() if 2 * item[1] >= max(counts.values()))
-    if present == len(sample) and all(image.file and image.file.isascii() for image in images):
-        return Collection(images=images, photo_folder=best)
-    # Names may lack a suffix or a folder, have a folder too many, or spell their accents another way.
-    wanted = {image.id: image.file or image.id for image in images}
-    searched = [best] if given or present else [place for place in places if _is_photo_folder(place, home)]
-    offered = {place: find_photos(place) for place in searched}
-    matches = {place: match_names([wanted], offered[place]) for place in searched}
-    folder = max(matches, key=lambda place: len(matches[place]), default=best)
-    if not (files := matches.get(folder)):
-        return Collection(images=images, photo_folder=best if given or present else None)
-    _point_out_look_alikes(wanted, offered[folder], files)
-    located = tuple(replace(image, file=files.get(image.id, image.file)) for image in images)
-    return Collection(images=located, photo_folder=folder)
+def subfolders(folder: Path) -> list[Path]:
+    """The visible folders directly in `folder`."""
+    return sorted(path for path in folder.glob("[!_]*/") if path.is_dir() and is_visible(path.name))
+
+
+class PhotoSearch:
+    """Looks in the folder that the user has `given`, or else near `home`, from where the captions' paths start."""
+
+    def __init__(self, home: Path, given: Path | None) -> None:
+        self.home, self.given, self._offered = home, given, cache(self._list)
+
+    def are_on_disk(self, names: Sequence[object]) -> bool:
+        """Whether most of these names lead to photos."""
+        wanted = {name: name.replace("\\", "/") for name in names if isinstance(name, str)}
+        places = [self.given] if self.given else self._likely_places()
+        return any(2 * len(match_names([wanted], self._offered(place))) > len(wanted) for place in places)
+
+    def attach(self, images: tuple[CaptionedImage, ...]) -> Collection:
+        """The images with their photos' folder. Missing photos are allowed."""
+        sample = [image.file for image in images[:: max(1, len(images) // _SAMPLE)]]
+        if any(file and holder(self.home / file) != self.home / file for file in sample):
+            return Collection(images=images, photo_folder=self.home)
+        places = [self.given] if self.given else self._usual_places()
+        counts = {place: sum(is_present(place / file) for file in sample if file) for place in places}
+        # A few missing photos must not hand the choice to masks/ or thumbnails/.
+        best, present = next(item for item in counts.items() if 2 * item[1] >= max(counts.values()))
+        if present == len(sample) and all(image.file and image.file.isascii() for image in images):
+            return Collection(images=images, photo_folder=best)
+        # Names may lack a suffix or a folder, have a folder too many, or spell their accents another way.
+        wanted = {image.id: image.file or image.id for image in images}
+        searched = [best] if self.given or present else self._likely_places()
+        if present and not self.given and (split_in_name(best.name) or not self._is_photo_folder(best)):
+            searched.append(self.home)  # `best` may be one of several folders, as train/ or shoes/ are
+        matches = {place: match_names([wanted], self._offered(place)) for place in searched}
+        if searched[-1] == self.home != searched[0] and 2 * len(matches[self.home]) <= len(wanted):
+            del matches[self.home]  # a few namesakes somewhere below are chance
+        folder = max(matches, key=lambda place: len(matches[place]))
+        if not (files := matches[folder]):
+            return Collection(images=images, photo_folder=best if self.given or present else None)
+        _point_out_look_alikes(wanted, self._offered(folder), files)
+        located = tuple(replace(image, file=files.get(image.id, image.file)) for image in images)
+        return Collection(images=located, photo_folder=folder)
+
+    def _usual_places(self) -> list[Path]:
+        """The folders near `home` that may hold the photos, likeliest first."""
+        home = self.home
+        roots = [home, home.resolve().parent] if _CAPTION_FOLDER.fullmatch(home.resolve().name) else [home]
+        below = [folder for root in roots for folder in subfolders(root)]
+        return roots + sorted(below, key=lambda folder: not _PHOTO_FOLDER.search(folder.name))
+
+    def _likely_places(self) -> list[Path]:
+        """Those that look like photo folders, and so are worth walking; and last `home`, if it is not one of them."""
+        named = [place for place in self._usual_places() if self._is_photo_folder(place)]
+        return named if self.home in named else [*named, self.home]
+
+    def _is_photo_folder(self, folder: Path) -> bool:
+        holds_photos = folder == self.home and any(is_photo_name(path.name) for path in folder.iterdir())
+        return holds_photos or bool(_PHOTO_FOLDER.search(folder.name))
+
+    def _list(self, place: Path) -> list[str]:
+        if place == self.home != self.given and not self._is_photo_folder(place):
+            return list(filter(is_photo_name, visible_files(place, _DEPTH)))
+        return find_photos(place)
 
 
 def _point_out_look_alikes(wanted: dict[str, str], offered: list[str], files: dict[str, str]) -> None:
@@ -52,21 +96,3 @@ def _point_out_look_alikes(wanted: dict[str, str], offered: list[str], files: di
             "If so, write those paths in the captions.",
             *(len(alike), wanted[image_id], name),
         )
-
-
-def _usual_places(home: Path) -> list[Path]:
-    """The folders near `home` that may hold the photos, likeliest first."""
-    roots = [home, home.resolve().parent] if _CAPTION_FOLDER.fullmatch(home.resolve().name) else [home]
-    below = [folder for root in roots for folder in subfolders(root)]
-    return roots + sorted(below, key=lambda folder: not _PHOTO_FOLDER.search(folder.name))
-
-
-def _count_present(folder: Path, images: Sequence[CaptionedImage]) -> int:
-    # Unlike Path.is_file, this answers False for a name that is too long or a folder that is closed to us.
-    return sum(os.path.isfile(folder / image.file) for image in images if image.file)  # noqa: PTH113
-
-
-def _is_photo_folder(folder: Path, home: Path) -> bool:
-    """Whether `folder` looks like a photo folder, and so is worth walking: `home` may be a whole home directory."""
-    holds_photos = folder == home and any(is_photo_name(path.name) for path in folder.iterdir())
-    return holds_photos or bool(_PHOTO_FOLDER.search(folder.name))

@@ -1,106 +1,133 @@
-"""Rows of named fields, from tables and JSON Lines alike: which field is which, and what a row adds."""
+"""The one step from records, whichever container gave them, to images and captions."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from tern.data.captions.builder import CollectionBuilder
+from tern.data.captions.fields import Field, FieldNames, Fields, PackedPhoto, Values, choose_fields, text_inside
 from tern.errors import TernError, abridge
-from tern.io.photos import PHOTO_SUFFIXES
-
-# Names are compared in lower case without spaces or punctuation. The first that is present is taken.
-_FILE = (
-    *("filename", "imagefilename", "imagefile", "imagepath", "imgpath", "filepath", "path", "file"),
-    *("imagename", "imgname", "image", "img", "photo", "picture"),
-)
-_IMAGE_ID = ("imageid", "cocoid", "imgid", "photoid")
-_CAPTION = ("caption", "text", "sentence", "comment", "description", "raw")
-_CAPTION_ID = ("captionid", "sentid")
-_SUFFIXES = tuple(PHOTO_SUFFIXES)
-
-FIELD_ADVICE = "Name one field image (or file_name, image_id) and one caption (or text, sentence)."
+from tern.io.packed import open_bytes
+from tern.io.photo_files import is_photo_name
 
 
-@dataclass(frozen=True, kw_only=True)
-class Columns:
-    """The position of each field that matters."""
-
-    image_id: int
-    captions: tuple[int, ...]
-    file: int | None = None
-    caption_id: int | None = None
-    split: int | None = None
-    width: int | None = None
-    height: int | None = None
-
-
-@dataclass(frozen=True)
-class Part:
-    """The split and photo folder that a caption file's name or location implies for its rows."""
+class Part(NamedTuple):
+    """The split and photo folder that a caption file's name or location implies for its records."""
 
     split: str | None = None
     folder: str = ""  # "train/" for train/metadata.jsonl, whose names start from there
 
 
-def find_columns(where: str, names: Sequence[str]) -> Columns | None:
-    """The positions of the known fields among `names`; None unless they include an image and a caption."""
-    try:
-        return _find_columns(tuple(names))
-    except TernError as error:
-        raise TernError(f"{where}: {error}") from None
+class Record(NamedTuple):
+    where: str  # its file and line, for messages
+    values: Values
+    part: Part = Part()
 
 
-@lru_cache(maxsize=16)  # JSON Lines repeats its names on every line
-def _find_columns(names: tuple[str, ...]) -> Columns | None:
-    keys = [re.sub(r"[\W_]+", "", name.lower()) for name in names]
-
-    def first(*wanted: str) -> int | None:
-        key = next((key for key in wanted if key in keys), None)
-        if key and keys.count(key) > 1:
-            raise TernError(f"two fields are named {names[keys.index(key)]!r}. Rename or remove one.")
-        return keys.index(key) if key else None
-
-    # "captions" and "caption_2" count as "caption".
-    kinds = [re.sub(r"s?\d*$", "", key[:40]) for key in keys]
-    present = [kind for kind in _CAPTION if kind in kinds]
-    image_id = first(*_IMAGE_ID, *_FILE, "id") if present else None
-    if image_id is None:
-        return None
-    if len(present) > 1 and present[0] != "caption":
-        raise TernError(f"any of {abridge(present)} could be the caption. Rename the right one to caption.")
-    return Columns(
-        image_id=image_id,
-        captions=tuple(position for position, kind in enumerate(kinds) if kind == present[0]),
-        file=first(*_FILE),
-        caption_id=first(*_CAPTION_ID),
-        split=first("split"),
-        width=first("width"),
-        height=first("height"),
-    )
+class _Pair(NamedTuple):
+    record: Record
+    image_id: Any
+    file: Any
+    captions: Any
+    split: Any
 
 
-def add_record(where: str, values: Sequence[object], columns: Columns, part: Part, builder: CollectionBuilder) -> None:
-    def value(position: int | None) -> object:
-        return None if position is None else values[position]
+def add_records(
+    origin: str, records: Iterable[Record], builder: CollectionBuilder, chosen: FieldNames | None = None
+) -> None:
+    """`origin` names the file or files that hold the records. `chosen` takes the place of the builder's."""
+    if not (records := list(records)):
+        return
+    rows = [record.values for record in records]
+    fields = choose_fields(origin, rows, chosen or builder.chosen, builder.photos.are_on_disk)
+    builder.note("fields", str(fields))
+    pairs = (pair for record in records for pair in _pairs(record, fields))
+    for record, image_id, file, found, split in _with_packed_photos_named(list(pairs), builder.photos.home):
+        where, values, part = record
+        if file is None and is_photo_name(image_id):
+            file = image_id
+        image_id = file if fields.image_id is None and image_id is None else image_id
+        if isinstance(file, str) and file.strip():
+            placed = part.folder + file.strip()
+            image_id, file = placed if image_id == file else image_id, placed
+        if image_id:
+            width, height = (_get(side, values) for side in fields.size)
+            builder.add_image(where, image_id, split=split or part.split, file=file, size=(width, height))
+        captions = list(_texts(where, found))
+        if len(fields.captions) > 1:  # in a wide table, images with fewer captions leave cells empty
+            captions = [caption for caption in captions if caption]
+        caption_id = _get(fields.caption_id, values) if len(captions) == 1 else None
+        for caption in captions:
+            builder.add_caption(where, image_id, caption, None if isinstance(caption_id, list) else caption_id)
 
-    image_id, file = value(columns.image_id), value(columns.file)
-    if file is None and is_photo_name(image_id):
-        file = image_id
-    if isinstance(file, str) and file.strip():
-        placed = part.folder + file.strip()
-        image_id, file = placed if image_id == file else image_id, placed
-    if image_id:
-        split, size = value(columns.split) or part.split, (value(columns.width), value(columns.height))
-        builder.add_image(where, image_id, split=split, file=file, size=size)
-    cells = [values[position] for position in columns.captions]
-    captions = [caption for cell in cells for caption in (cell if isinstance(cell, list) else [cell])]
-    if len(cells) > 1:  # in a wide table, images with fewer captions leave cells empty
-        captions = [caption for caption in captions if caption]
-    caption_id = value(columns.caption_id) if len(captions) == 1 else None
-    for caption in captions:
-        builder.add_caption(where, image_id, caption, caption_id)
+
+def _get(field: Field | None, values: Values) -> Any:
+    return field.get(values) if field else None
 
 
-def is_photo_name(value: object) -> bool:
-    return isinstance(value, str) and value.rstrip().lower().endswith(_SUFFIXES)
+def _pairs(record: Record, fields: Fields) -> Iterator[_Pair]:
+    """One for each image. Where a record lists several, its other lists run parallel, and single values are shared."""
+    image_id, file, split = (_get(field, record.values) for field in (fields.image_id, fields.file, fields.split))
+    captions = [field.get(record.values) for field in fields.captions]
+    listed = next((own for own in (file, image_id) if isinstance(own, list)), None)
+    if listed is None:
+        yield _Pair(record, image_id, file, captions, split)
+        return
+
+    def at(place: int, value: Any) -> Any:
+        if isinstance(value, list) and len(value) != len(listed):
+            raise TernError(
+                f"{record.where} lists {len(listed):,} images beside {len(value):,} captions or splits. "
+                "Give each image one entry, which may be a list."
+            )
+        return value[place] if isinstance(value, list) else value
+
+    for place in range(len(listed)):
+        own = captions if len(listed) == 1 else [at(place, value) for value in captions]
+        yield _Pair(record, at(place, image_id), at(place, file), own, at(place, split))
+
+
+def _texts(where: str, value: Any, depth: int = 4) -> Iterator[Any]:
+    """The captions in a value, which may be a list, or an object with the text inside."""
+    if isinstance(value, list) and depth:
+        for item in value:
+            yield from _texts(where, item, depth - 1)
+    elif isinstance(value, dict) and value and depth:
+        if (inner := text_inside(value)) is value:
+            raise TernError(
+                f"{where}: the caption is an object with {abridge(list(value)):.200}. "
+                "Give the path to its text with --caption-field, such as caption.en."
+            )
+        yield from _texts(where, inner, depth - 1)
+    else:
+        yield value or None
+
+
+def _with_packed_photos_named(pairs: Sequence[_Pair], home: Path) -> Iterator[_Pair]:
+    """Give each packed photo an id and a file.
+
+    A photo may be packed again for each caption, and two shards may each have their own 0.jpg. So where a name is
+    repeated or missing, the bytes decide. Without names, only neighbours are taken for the same photo.
+    """
+
+    def name_of(pair: _Pair) -> Any:
+        return pair.image_id or pair.file.name
+
+    uses = Counter(str(name_of(pair)) for pair in pairs if isinstance(pair.file, PackedPhoto))
+    known: dict[tuple[Any, ...], tuple[str, str]] = {}
+    taken, run, previous = set[str](), 0, b""
+    for pair in pairs:
+        if not isinstance(pair.file, PackedPhoto):
+            yield pair
+            continue
+        name, file = name_of(pair), pair.file.file
+        if name is None or uses[str(name)] > 1:
+            with open_bytes(home / file) as stream:
+                digest = hashlib.sha256(stream.read()).digest()
+            run, previous = run + (digest != previous), digest
+            key = (str(name), digest) if name else (run, pair.split or pair.record.part.split)
+            name, file = known.setdefault(key, (file if name is None or str(name) in taken else name, file))
+            taken.add(str(name))
+        yield pair._replace(image_id=name, file=file)

@@ -1,29 +1,112 @@
-"""Photos with a .txt beside each, holding a caption a line."""
+"""Photos with their captions in files beside them, in a folder or in WebDataset's tar shards."""
 
-from pathlib import Path
+import logging
+import tarfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 from tern.data.captions.builder import CollectionBuilder
-from tern.data.captions.splits import split_in_name
-from tern.io.photos import find_photos
-from tern.io.text import read_lines
+from tern.data.captions.fields import PackedPhoto, Values, has_caption
+from tern.data.captions.json_text import parse_json
+from tern.data.captions.records import Part, Record
+from tern.errors import TernError
+from tern.io.packed import member_path, read_member, reading_container
+from tern.io.photo_files import is_photo_name, is_visible, passed_over
+from tern.io.text import decode, read_text
+
+log = logging.getLogger(__name__)
+
+# Best first. Where a photo has a .caption, its .txt holds tags.
+_TEXTS = ("caption", "caption.txt", "txt")
+_OBJECTS = ("json", "supplemental-metadata.json")
+_ENDINGS = sorted(_TEXTS + _OBJECTS, key=len, reverse=True)
+
+Sidecars = dict[str, str]  # a photo's files, by their ending
 
 
-def find_sidecars(folder: Path) -> dict[str, Path | None]:
-    """Each photo in and below `folder`, with its text file (a.txt or a.jpg.txt) if it has one."""
-    sidecars = {}
-    for name in find_photos(folder):
-        photo = folder / name
-        spellings = (photo.with_suffix(".txt"), photo.with_suffix(".TXT"), folder / f"{name}.txt")
-        sidecars[name] = next((file for file in spellings if file.is_file()), None)
-    return sidecars
+def find_sidecars(photos: Iterable[str], files: Iterable[str]) -> dict[str, Sidecars]:
+    """Each photo's files among `files`: those of a.jpg are a.txt or a.jpg.txt, and so on."""
+    by_stem: dict[str, Sidecars] = defaultdict(dict)
+    for file in files:
+        for ending in _ENDINGS:
+            if file.lower().endswith(f".{ending}"):
+                by_stem[file[: -len(ending) - 1]][ending] = file
+    stems = {photo: photo.removesuffix(PurePosixPath(photo).suffix) for photo in photos}
+    return {photo: by_stem.get(photo, {}) | by_stem.get(stem, {}) for photo, stem in stems.items()}
 
 
-def read_sidecars(sidecars: dict[str, Path | None], builder: CollectionBuilder) -> None:
-    splits = {name: split_in_name(name.split("/")[0]) if "/" in name else None for name in sidecars}
-    # Folders are splits only if all of them are: "train/" beside "boat/" is a kind of vehicle.
-    has_splits = all(splits[name] for name, file in sidecars.items() if file) and len(set(splits.values())) > 1
-    for name, file in sidecars.items():
-        builder.add_image(name, name, split=splits[name] if has_splits else None, file=name)
-        if file:
-            for caption in [line for line in read_lines(file) if line] or [""]:
-                builder.add_caption(str(file), name, caption)
+def has_texts(sidecars: Mapping[str, Sidecars]) -> bool:
+    return any(own.keys() & _TEXTS for own in sidecars.values())
+
+
+def sidecar_records(folder: Path, sidecars: Mapping[str, Sidecars], builder: CollectionBuilder) -> Iterator[Record]:
+    for photo, own in sidecars.items():
+        values = _values(own, lambda file: read_text(folder / file), f"{folder}/", builder)
+        yield Record(str(folder / next(iter(own.values()), photo)), values | {"file_name": photo})
+
+
+def tar_records(home: Path, shard: str, part: Part, builder: CollectionBuilder) -> Iterator[Record]:
+    """The shard's photos are passed over: only their places are noted."""
+    file, photos, texts, names = home / shard, {}, {}, []
+    with reading_container(file), tarfile.open(file) as archive:
+        for member in archive:
+            path = PurePosixPath(member.name)
+            if not (member.isfile() and all(map(is_visible, path.parts))):
+                continue
+            if (name := str(path)) in photos:
+                raise TernError(f"{file} holds {name} twice. Give each photo its own key.")
+            names.append(name)
+            if is_photo_name(name):
+                photos[name] = PackedPhoto(member_path(shard, member), name)
+            elif name.lower().endswith(tuple(_ENDINGS)):
+                texts[name] = decode(read_member(archive, member), f"{file}, {name}")
+        _check_ending(archive)
+    sidecars = find_sidecars(photos, texts)
+    for kind, others in passed_over(names, photos).items():
+        builder.skip(kind, *others)
+    used = {name for own in sidecars.values() for name in own.values()}
+    builder.skip("text files beside no photo", *(f"{shard}, {name}" for name in texts if name not in used))
+    for name, own in sidecars.items():
+        values = _values(own, texts.__getitem__, f"{file}, ", builder)
+        yield Record(f"{file}, {name}", values | {"image": photos[name]}, part)
+
+
+def _check_ending(archive: Any) -> None:
+    """tarfile takes a missing or damaged header for the end of the archive, which would lose the rest in silence."""
+    archive.fileobj.seek(archive.offset)
+    if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise EOFError(f"it breaks off at byte {archive.offset:,}")
+
+
+def _values(files: Sidecars, read: Callable[[str], str], place: str, builder: CollectionBuilder) -> Values:
+    """A photo's record, without the photo: the fields of its JSON, in which a text file's lines replace the caption."""
+    chosen, fields = builder.chosen, Values()
+    if described := next((files[ending] for ending in _OBJECTS if ending in files), None):
+        fields = next((value for _, value in parse_json(read(described), place + described)), {})
+        fields = fields if isinstance(fields, dict) else {"caption": fields}
+    texts = {ending: read(files[ending]) for ending in _TEXTS if ending in files}
+    # A downloader's .txt is one caption, with whatever line breaks the web page had.
+    twins = {" ".join(value.split()): name for name, value in fields.items() if isinstance(value, str)}
+    captions = {
+        ending: [text] if " ".join(text.split()) in twins or {"key", "status"} <= fields.keys() else _lines(text)
+        for ending, text in texts.items()
+        if "tag" not in twins.get(" ".join(text.split()), "").lower() or not has_caption(list(fields), chosen)
+    }
+    if chosen.caption:
+        return _about_the_caption(fields) | captions
+    if captions:
+        split = {name: fields[name] for name in fields.keys() & {"split", chosen.split}}
+        return split | {"caption": next(iter(captions.values()))}
+    return _about_the_caption(fields)
+
+
+def _about_the_caption(fields: Values) -> Values:
+    """Without what the JSON says of the photo, which is the file beside it whatever that is."""
+    own = ("file_name", "filename", "image", "image_id", "width", "height")
+    return {name: value for name, value in fields.items() if name not in own and not is_photo_name(value)}
+
+
+def _lines(text: str) -> list[str]:
+    return [line for line in text.split("\n") if line.strip()] or [""]

@@ -1,4 +1,4 @@
-"""CSV and TSV, as programs and spreadsheets save them."""
+"""CSV, TSV and Excel workbooks, as programs and people save them."""
 
 import ast
 import csv
@@ -6,87 +6,158 @@ import io
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from tern.data.captions.builder import CollectionBuilder
-from tern.data.captions.records import Columns, Part, add_record, find_columns, is_photo_name
-from tern.errors import TernError
+from tern.data.captions.fields import BY_NAME, FieldNames, has_caption, has_image, is_url, names_a_photo
+from tern.data.captions.records import Part, Record
+from tern.data.captions.splits import is_split, split_in_name
+from tern.errors import TernError, abridge
+from tern.io.photo_files import is_photo_name
+from tern.io.text import separator_of
 
 log = logging.getLogger(__name__)
 
-_SEPARATORS = "\t,;|"
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_SEPARATORS = "\t|;,"
 _HEADER_LINES = 50  # how far down the header may lie, below titles and notes
-_HEADER_CHARACTERS = 2**16
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _LIST = re.compile(rf"\[\s*(?:(?:{_STRING.pattern})\s*(?:,\s*)?)+\]")
 
-
-@dataclass(frozen=True, kw_only=True)
-class Header:
-    separator: str
-    columns: Columns
-    names: list[str]
-    lines_above: int  # the lines before the first row, the header's own included
+Row = tuple[str, list[str]]  # its file and line, and its cells
 
 
-def find_header(file: Path, text: str) -> Header | None:
-    """The first line that names an image and a caption column, or a first row of a photo and a caption."""
-    lines = text[:_HEADER_CHARACTERS].split("\n")[:_HEADER_LINES]
-    for number, line in enumerate(lines):
-        for separator in _SEPARATORS:
-            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-            if any(map(is_photo_name, cells)):
-                if len(cells) == 2 and is_photo_name(cells[0]) and " " in cells[1] and not any(lines[:number]):
-                    columns = Columns(image_id=0, file=0, captions=(1,))
-                    return Header(separator=separator, columns=columns, names=["", ""], lines_above=number)
-            elif found := find_columns(f"{file}, line {number + 1}", cells):
-                return Header(separator=separator, columns=found, names=cells, lines_above=number + 1)
-    return None
+def is_caption_table(text: str, chosen: FieldNames) -> bool:
+    """Whether the text opens with fields that need no choosing, or with the chosen ones."""
+    rows = _opening_rows(text)
+    return _is_plain_pair(next(filter(any, rows), [])) or any(_is_header(row, chosen) for row in rows)
 
 
-def read_table(file: Path, text: str, header: Header, part: Part, builder: CollectionBuilder) -> None:
+def table_records(file: Path, text: str, chosen: FieldNames, part: Part) -> Iterator[Record] | None:
+    """None if the text is no table."""
+    if (start := _table_start(_opening_rows(text), chosen)) is None:
+        return None
+    # Of a row without a header, the caption is left out: its punctuation would mislead.
+    first = re.sub(r"^([^\t]*?\.\w{3,4}\"? *[\t|;,]).*", r"\1", text.split("\n", start + 1)[start])
+    separator = separator_of(first, _SEPARATORS)
     try:
-        rows = list(_rows(file, text, header, quoted=True))
+        rows = list(_rows(file, text, start, separator, quoted=True))
     except TernError:
-        if header.separator in ",;":
+        if separator in ",;":
             raise
         # Tabs and pipes are mostly written without quoting, so a caption may open with a quotation mark.
-        rows = list(_rows(file, text, header, quoted=False))
+        rows = list(_rows(file, text, start, separator, quoted=False))
         log.warning("%s does not follow CSV's quoting, so its quotation marks are kept as text.", file)
-    for where, cells in rows:
-        if any(cells) and cells != header.names:  # files that were joined repeat their header
-            values: list[object] = list(_fit(where, cells, header))
-            for position in header.columns.captions:
-                values[position] = _caption_or_list(str(values[position]))
-            add_record(where, values, header.columns, part, builder)
+    return _records(rows, chosen, part)
 
 
-def _rows(file: Path, text: str, header: Header, *, quoted: bool) -> Iterator[tuple[str, list[str]]]:
+def workbook_records(file: Path, chosen: FieldNames, part: Part) -> Iterator[Record]:
+    """The one sheet that holds captions, or one for each split."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        with CalamineWorkbook.from_path(file) as book:
+            sheets = {name: _cells_of(book.get_sheet_by_name(name)) for name in book.sheet_names}
+    except CalamineError as error:
+        raise TernError(f"{file} is not a readable workbook ({error}). Save it again, or as CSV.") from None
+    starts = {name: _table_start(rows[:_HEADER_LINES], chosen) for name, rows in sheets.items()}
+    tables = {name: start for name, start in starts.items() if start is not None}
+    tables = {name: start for name, start in tables.items() if _is_header(sheets[name][start], chosen)} or tables
+    if len(tables) > 1 and not all(map(split_in_name, tables)):
+        raise TernError(f"{file} has tables on the sheets {abridge(list(tables))}. Keep one, or name each for a split.")
+    for name, start in tables.items():
+        rows = [(f"{file}, sheet {name}, row {number}", cells) for number, cells in enumerate(sheets[name], 1)]
+        yield from _records(rows[start:], chosen, Part(split_in_name(name)) if len(tables) > 1 else part)
+
+
+def _cells_of(sheet: Any) -> list[list[str]]:
+    """A sheet as text. An id that became a number has no ".0", and a merged cell counts in each of its rows."""
+    rows = [
+        [str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip() for cell in row]
+        for row in sheet.to_python(skip_empty_area=False)
+    ]
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        for row in rows[top + 1 : bottom + 1]:
+            row[left : left + 1] = rows[top][left : left + 1]
+    return rows
+
+
+def _opening_rows(text: str) -> list[list[str]]:
+    """Cut at every separator, since which one is meant is not known yet."""
+    lines = text[: 2**16].split("\n")[:_HEADER_LINES]
+    return [[cell.strip(' "') for cell in re.split(f"[{_SEPARATORS}]", line)] for line in lines]
+
+
+def _is_header(cells: list[str], chosen: FieldNames) -> bool:
+    named = has_image(cells, chosen) and has_caption(cells, chosen)
+    return named and not any(map(names_a_photo, cells))
+
+
+def _is_plain_pair(cells: list[str]) -> bool:
+    return len(cells) > 1 and is_photo_name(cells[0]) and " " in " ".join(cells[1:]).strip()
+
+
+def _table_start(rows: Sequence[list[str]], chosen: FieldNames) -> int | None:
+    """The header's row, below any titles; or the first row of data, where there is no header."""
+    full = [place for place, cells in enumerate(rows) if sum(map(bool, cells)) > 1]
+    if not full or _is_plain_pair(rows[full[0]]):
+        return full[0] if full else None
+    if named := [place for place in full if _is_header(rows[place], chosen)]:
+        return named[0]
+    if data := [order for order, place in enumerate(full) if any(map(names_a_photo, rows[place]))]:
+        return full[max(data[0] - 1, 0)]
+    return next((place for place in full if has_caption(rows[place], chosen)), full[0])
+
+
+def _rows(file: Path, text: str, start: int, separator: str, *, quoted: bool) -> Iterator[Row]:
+    lines = text.split("\n")
     reader = csv.reader(
-        islice(io.StringIO(text), header.lines_above, None),
-        delimiter=header.separator,
+        islice(io.StringIO(text), start, None),
+        delimiter=separator,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=header.separator in ",;",
+        skipinitialspace=separator in ",;",
         strict=True,
     )
+    names: list[str] = []
+    rejoined = []
     while True:
-        where = f"{file}, line {header.lines_above + reader.line_num + 1}"
+        where = f"{file}, line {(number := start + reader.line_num + 1)}"
         try:
-            cells = next(reader, None)
-            if cells and any(_swallows_rows(cell, header.separator) for cell in cells):
+            if (cells := next(reader, None)) is None:
+                break
+            if any(_swallows_rows(cell, separator) for cell in cells):
                 raise csv.Error("a quotation mark is not closed")
         except csv.Error as error:
             raise TernError(
                 f"{where}: cannot split this row ({error}). "
                 'Put the caption in quotation marks, and write those inside it as "".'
             ) from None
-        if cells is None:
-            return
-        yield where, [cell.strip() for cell in cells]
+        cells = [cell.strip() for cell in cells]
+        names = names or (["", "caption"] if separator == "," and _is_unquoted_pair(cells) else cells)
+        if separator == "," and start + reader.line_num == number and _overflows(cells, names):
+            caption = lines[number - 1].split(",", len(names) - 1)[-1].strip()
+            if not caption.startswith('"'):  # whoever quoted it meant the rest as further fields
+                cells = [*cells[: len(names) - 1], caption]
+                rejoined.append(number)
+        yield where, cells
+    if rejoined:
+        log.warning("%s has unquoted commas, which are read as part of the caption: line %s.", file, abridge(rejoined))
+
+
+def _is_unquoted_pair(cells: list[str]) -> bool:
+    """Whether a first row is a photo and a caption, which its commas may have cut into pieces."""
+    return _is_plain_pair(cells[:2]) and not any(own.isdecimal() or is_split(own) for own in cells[2:])
+
+
+def _overflows(cells: list[str], names: list[str]) -> bool:
+    """Whether the row's extra cells can only be more of its caption: that comes last, after no other prose."""
+    before, extra = cells[1 : len(names) - 1], cells[len(names) :]
+    is_last = has_caption(names[-1:], BY_NAME) or len(names) == 2
+    is_only_prose = all(own.isdecimal() or is_split(own) or is_photo_name(own) for own in before)
+    return any(extra) and is_last and is_only_prose and not any(names_a_photo(own) or is_split(own) for own in extra)
 
 
 def _swallows_rows(cell: str, separator: str) -> bool:
@@ -95,33 +166,50 @@ def _swallows_rows(cell: str, separator: str) -> bool:
     return any(any(map(is_photo_name, line.split(separator))) for line in lines if separator in line)
 
 
-def _fit(where: str, cells: list[str], header: Header) -> list[str]:
-    """The row's cells, padded or repaired to fit the header. Refuses a row whose repair would be a guess."""
-    width = len(header.names)
-    named = max((position + 1 for position, name in enumerate(header.names) if name), default=width)
+def _records(rows: Iterable[Row], chosen: FieldNames, part: Part) -> Iterator[Record]:
+    """The first row names the fields, unless it holds a photo."""
+    (where, header), *body = rows
+    names = header
+    if any(map(names_a_photo, header)):
+        body, names = [(where, header), *body], unnamed_fields(header, chosen)
+        header = []
+    elif twice := [name for name in names if names.count(name) > 1 and has_image([name], chosen)]:
+        raise TernError(f"{where}: two fields are named {twice[0]!r}. Rename or remove one.")
+    keys = [f"{name}_{place}" if name in names[:place] else name for place, name in enumerate(names)]
+    for where, cells in body:
+        if any(cells) and cells != header:  # files that were joined repeat their header
+            yield Record(where, dict(zip(keys, map(_text_or_list, _fit(where, cells, names)), strict=False)), part)
+
+
+def unnamed_fields(first: Sequence[Any], chosen: FieldNames) -> list[str]:
+    """Names for rows without a header: a photo and its caption, or else 1, 2, 3 for the user to choose from."""
+    width = max(place + 1 for place, value in enumerate(first) if value or place < 2)
+    if width == 2 and not chosen:
+        return ["image", "caption"] if is_photo_name(first[0]) or is_url(first[0]) else ["caption", "image"]
+    return [str(number) for number in range(1, width + 1)]
+
+
+def _fit(where: str, cells: list[str], names: list[str]) -> list[str]:
+    """The row's cells, repaired to fit the header. Refuses a row whose repair would be a guess."""
+    named = max(place + 1 for place, name in enumerate(names) if name)
     if len(cells) >= named and not any(cells[named:]):
         return cells
     # One row of Kaggle's Flickr30k lacks the separator between the caption's number and its text.
-    numbered = len(cells) == width - 1 and header.names[-2].lower().endswith("number")
+    numbered = len(cells) == len(names) - 1 and names[-2].lower().endswith("number")
     if numbered and (joined := re.fullmatch(r"(\d+)\s+(.+)", cells[-1])):
         log.warning("%s lacks its last separator; read %r as the caption.", where, joined[2])
         return [*cells[:-1], *joined.groups()]
-    if len(cells) < named and _ends_early(cells, header.columns):
-        return cells + [""] * (width - len(cells))
+    if len(cells) < named and any(map(is_photo_name, cells)):  # and so not the rest of a broken caption
+        return cells + [""] * (named - len(cells))
     raise TernError(
         f"{where}: expected {named} fields but found {len(cells)}. Add what is missing, "
-        f"or put quotation marks around a caption that holds {header.separator!r} or a line break."
+        "or put quotation marks around a caption that holds the separator or a line break."
     )
 
 
-def _ends_early(cells: list[str], columns: Columns) -> bool:
-    """Whether a short row only leaves off empty cells, rather than being the rest of a broken caption."""
-    return columns.file is not None and columns.file < len(cells) and is_photo_name(cells[columns.file])
-
-
-def _caption_or_list(cell: str) -> object:
-    """The cell's captions if it holds a list, as JSON or as Python or NumPy print one; otherwise the cell itself."""
-    if _LIST.fullmatch(cell):
+def _text_or_list(cell: str) -> object:
+    """The cell's texts if it holds a list, as JSON or as Python or NumPy print one; otherwise the cell itself."""
+    if cell.startswith("[") and _LIST.fullmatch(cell):
         with suppress(ValueError):
             return json.loads(cell)
         # One by one, since NumPy prints no commas and Python would join its strings.

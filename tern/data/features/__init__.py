@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tern.data.captions.layouts import subfolders
+from tern.data.captions.photo_search import subfolders
 from tern.data.captions.scan import CAPS_SUFFIX
 from tern.data.collection import Collection
 from tern.data.features.bottom_up_folders import BottomUpFolders, is_feature_folder

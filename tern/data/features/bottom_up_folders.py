@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from tern.data.collection import CaptionedImage, Collection
-from tern.data.features.npy import ARCHIVE_DAMAGE, read_array
 from tern.data.features.ready import RawRegions, file_stamp, names_of_images
 from tern.data.regions import Unreadable
+from tern.io.npy import ARCHIVE_DAMAGE, read_array
 
 _PATTERN = "[!.]*.np[yz]"
 

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tern.data.collection import CaptionedImage, Collection
-from tern.data.features.ready import MAX_IMAGE_BYTES, RawRegions, file_stamp, names_of_images
+from tern.data.features.ready import RawRegions, file_stamp, names_of_images
 from tern.data.regions import Unreadable
 from tern.errors import TernError, abridge
+from tern.io.npy import MAX_IMAGE_BYTES
 from tern.runtime.progress import progress
 
 log = logging.getLogger(__name__)

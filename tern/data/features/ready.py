@@ -8,21 +8,20 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
-from PIL import ExifTags, Image
 
 from tern.data.captions.names import match_names
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.regions import READY_FEATURES, Regions, Unreadable
 from tern.errors import TernError, abridge
+from tern.io.packed import holder
+from tern.io.photos import shown_size
 
 log = logging.getLogger(__name__)
 
 MAX_REGIONS = 10_000
-MAX_IMAGE_BYTES = 2**28  # of one image's features
 
 _SAMPLE = 32
 _OVERHANG = 1.05  # detectors let a box pass the image's edge a little
-_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class ReadyFeatures:
 
     def stamp(self, image: CaptionedImage) -> str:
         photo = None if image.size else self._collection.photo(image)
-        size = file_stamp(photo) if photo else image.size
+        size = file_stamp(holder(photo)) if photo else image.size
         return f"{self._files.stamp(image)} {size} {self._keeps_boxes}"
 
     def read(self, images: Sequence[CaptionedImage]) -> list[Regions | Unreadable]:
@@ -91,7 +90,8 @@ class ReadyFeatures:
         boxes = boxes.astype(np.float32)
         if boxes.max() <= _OVERHANG:
             return boxes
-        size = size or image.size or _photo_size(self._collection.photo(image))
+        photo = self._collection.photo(image)
+        size = size or image.size or (shown_size(photo) if photo else None)
         return boxes / np.array(size * 2, dtype=np.float32) if size else None
 
     def _can_scale_boxes(self) -> bool:
@@ -136,15 +136,3 @@ def file_stamp(file: Path) -> str:
     except OSError:
         return "missing"
     return f"{file.name} {status.st_size} {status.st_mtime_ns}"
-
-
-def _photo_size(file: Path | None) -> tuple[int, int] | None:
-    """Width and height as a viewer shows the photo, from its header."""
-    if file is None:
-        return None
-    try:
-        with Image.open(file) as photo:
-            turned = photo.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-            return (photo.height, photo.width) if turned else photo.size
-    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError):
-        return None

@@ -11,10 +11,10 @@ import numpy as np
 from tern.data.captions.scan import CAPS_SUFFIX, CAPTIONS_PER_IMAGE, captioned_lines, without_test_subset
 from tern.data.captions.splits import split_in_name
 from tern.data.collection import CaptionedImage, Collection
-from tern.data.features.npy import read_header, read_values
 from tern.data.features.ready import RawRegions, file_stamp, names_of_images
 from tern.data.regions import Unreadable
 from tern.errors import TernError
+from tern.io.npy import read_header, read_values
 from tern.io.text import read_lines
 
 log = logging.getLogger(__name__)

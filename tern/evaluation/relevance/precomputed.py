@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from tern.data.collection import Collection
-from tern.data.features.npy import read_header
 from tern.errors import TernError
+from tern.io.npy import read_header
 
 _MISSING = -1  # the authors' scripts start from a matrix of these
 _ROWS_PER_CHECK = 1024

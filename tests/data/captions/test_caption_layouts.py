@@ -151,6 +151,21 @@ def test_scan_empty_caption_does_not_shift_the_rest(lay_out):
     assert [image.captions for image in collection.images] == [tuple("abde"), tuple("fghij")]
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a____fg_ijklmno", ["a", "fgij", "klmno"]),  # five are blank, so the count fits without them too
+        ("_bc_ef_h_jklmn_", ["bce", "fhj", "klmn"]),
+        ("_".join(["abcde"] * 6), ["abcde"] * 6),  # five lie between the images
+        ("_".join("abcdefghij") + "_", ["abcde", "fghij"]),
+        ("ab_cdefghij", ["abcde", "fghij"]),
+    ],
+)
+def test_scan_blank_lines_never_move_a_caption(lay_out, text, expected):
+    collection = read_captions(lay_out({"test_caps.txt": lines(*text).replace("_", "")}))
+    assert ["".join(image.captions) for image in collection.images] == expected
+
+
 def test_scan_testall_replaces_test(lay_out):
     files = {"train": "1", "test": "2", "testall": "23"}
     folder = lay_out(
@@ -167,11 +182,11 @@ def test_scan_testall_replaces_test(lay_out):
     [
         ({"test_caps.txt": lines(*"abcdef")}, "6 captions, which is not five for each"),
         ({"test_caps.txt": lines(*"abcde"), "test_ids.txt": lines(1, 2)}, "5 captions but .* 2 ids"),
-        ({"test_caps.txt": lines("a", *[""] * 5, *"bcde")}, "line 2: blank lines could be"),
+        ({"test_caps.txt": lines(*"abcde"), "test_filename.txt": lines(*"xy")}, "5 captions but .* 2 ids"),
         ({"a.csv": "image,text\n1,A", "b.json": coco((1, 1))}, "several caption files: a.csv, b.json"),
         ({"train.csv": "image,text\n1,A", "test.csv": "image,text\n1,A"}, "1 is in both train and test"),
-        ({"captions.XLSX": "PK", "a.jpg": ""}, "captions.XLSX is a workbook.*CSV UTF-8"),
-        ({"notes.txt": "Nothing", "a.jpg": ""}, "(?s)Found no captions.*Karpathy.*a .txt beside each"),
+        ({"captions.XLSX": "PK", "a.jpg": ""}, "captions.XLSX is not a readable workbook"),
+        ({"notes.txt": "Nothing", "a.jpg": ""}, "(?s)Found no captions.*Karpathy.*beside each"),
         ({"captions.json": '{"images": [{"id": 1'}, "line 1, column 21: not valid JSON"),
         ({"captions.json": {"images": [3], "annotations": []}}, r"images\[0\] is not a JSON object"),
     ],
@@ -259,6 +274,29 @@ def test_photo_folder_given_wins_and_usual_name_comes_next(lay_out):
     folder = lay_out({"captions.csv": "image,caption\na.jpg,A\nb.jpg,B"} | photos)
     assert read_captions(folder).photo_folder == folder / "images"
     assert read_captions(folder, folder / "alpha").photo_folder == folder / "alpha"
+
+
+@pytest.mark.parametrize("names", [["1", "2", "3"], ["1.jpg", "2.jpg", "3.jpg"]])
+@pytest.mark.parametrize(("other", "splits"), [("test", ["train", "train", "test"]), ("boat", [None] * 3)])
+def test_photos_in_several_folders_are_found_and_split_by_them(lay_out, names, other, splits):
+    files = ["train/1.jpg", "train/2.jpg", f"{other}/3.jpg"]
+    folder = lay_out({"items.csv": lines("image,caption", *(f"{n},A" for n in names))} | dict.fromkeys(files, ""))
+    found = read_captions(folder / "items.csv").images
+    assert [(image.file, image.split) for image in found] == list(zip(files, splits, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"a.caption": "A dog", "a.txt": "dog, grass"}, ("A dog",)),
+        ({"a.txt": "dog, grass", "a.json": {"caption": "A dog", "tags": "dog, grass"}}, ("A dog",)),
+        ({"a.txt": "A dog\nruns", "a.json": {"key": "a", "status": "success"}}, ("A dog\nruns",)),
+        ({"a.txt": "A dog\nA pup", "a.json": {"caption": "An older one"}}, ("A dog", "A pup")),
+        ({"a.jpg.supplemental-metadata.json": {"title": "a.jpg", "description": "A dog"}}, ("A dog",)),
+    ],
+)
+def test_of_the_files_beside_a_photo_the_caption_wins(lay_out, files, expected):
+    assert read_captions(lay_out({"a.jpg": ""} | files)).images[0].captions == expected
 
 
 def test_real_flickr8k(shared):
