@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -36,6 +37,7 @@ def reporting() -> Iterator[None]:
     if not any(isinstance(handler, _Lines) for handler in log.handlers):
         log.addHandler(_Lines())
     log.propagate = False
+    warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # of EXIF tags, which do not keep a photo out
     log.setLevel(logging.ERROR if is_follower() else logging.INFO)
     try:
         yield

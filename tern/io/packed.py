@@ -1,7 +1,8 @@
 """Photos that are packed in tar or Parquet files. Each is named by a path that leads into its container.
 
 `shard.tar/1536/dog.jpg` is the member whose header begins at byte 1536. `train.parquet/image/17` is row 17 of the
-column `image`. So stores, indexes and the server name such a photo as they name any other.
+column `image`, and `17.1` the second photo of a list there.
+So stores, indexes and the server name such a photo as they name any other.
 """
 
 import io
@@ -82,7 +83,13 @@ def open_parquet(file: Path) -> Any:
     return ParquetFile(file, buffer_size=2**20, pre_buffer=False)
 
 
-@lru_cache(maxsize=4)
+def bytes_in(cell: Any, item: int = 0) -> bytes:
+    """A Parquet cell holds a photo's bytes as they are or beside its path, or a list of such photos."""
+    photo = cell[item] if isinstance(cell, list) and cell else cell
+    return (photo.get("bytes") if isinstance(photo, dict) else photo) or b""
+
+
+@lru_cache(maxsize=1)  # each holds a page of photos
 def _opened(file: Path, *_: int) -> "_Members | _Cells":
     return _Members(file) if file.name.lower().endswith(TAR_SUFFIXES) else _Cells(file)
 
@@ -107,12 +114,12 @@ class _Cells:
         self.cells: list[Any] = []
 
     def read(self, column: str, number: str) -> bytes:
-        if unquote(column) != self.column or not self.first <= int(number) < self.end:
-            self._begin_group(unquote(column), int(number))
-        while (place := int(number) - self.first) >= len(self.cells):
+        row, _, item = number.partition(".")
+        if unquote(column) != self.column or not self.first <= int(row) < self.end:
+            self._begin_group(unquote(column), int(row))
+        while (place := int(row) - self.first) >= len(self.cells):
             self.first, self.cells = self.first + len(self.cells), next(self.batches)[self.column].to_pylist()
-        cell = self.cells[place]
-        return (cell.get("bytes") if isinstance(cell, dict) else cell) or b""
+        return bytes_in(self.cells[place], int(item or 0))
 
     def _begin_group(self, column: str, row: int) -> None:
         self.column, self.end, self.cells = column, 0, []

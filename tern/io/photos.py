@@ -64,7 +64,9 @@ def load_photo(path: Path) -> Image.Image:
         limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
         raise TernError(f"{path} has over {limit:,} pixels. Scale it down.") from None
     except Image.UnidentifiedImageError:
-        raise TernError(f"{path} is not a readable photo (cannot identify its format).") from None
+        raise TernError(
+            f"{path} is not a readable photo (it is empty, or Pillow cannot identify its format)."
+        ) from None
     except DECODING_ERRORS as error:
         raise TernError(f"{path} is not a readable photo ({str(error).strip()}).") from error
 
@@ -142,7 +144,7 @@ def _in_eight_bits(photo: Image.Image) -> Image.Image:
     values = np.asarray(photo)
     if photo.mode != "F" and not is_tiff:
         return Image.fromarray((values.clip(0, 65535) >> 8).astype(np.uint8))
-    known = values[np.isfinite(values)]
+    known = values[np.abs(values, dtype=np.float32) < 1e30]  # maps mark "no data" with the largest float
     low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 0.0)
     if photo.mode != "F" and low >= 0 and high < 2**16:
         return Image.fromarray((values >> (0 if high < 2**8 else 4 if high < 2**12 else 8)).astype(np.uint8))

@@ -29,6 +29,7 @@ def test_photos_are_read_as_a_viewer_shows_them(name, photo, shown, tmp_path):
     ("values", "shown"),
     [
         (np.array([0, 0.5, 1, np.nan], np.float32), [0, 128, 255, 0]),
+        (np.array([0.5, 1, -3.4e38], np.float32), [128, 255, 0]),
         (np.array([0, 100, 200], np.float32), [0, 100, 200]),
         (np.array([-1000, 0, 3000], np.float32), [0, 64, 255]),
         (np.array([0, 2048, 4095], np.uint16), [0, 128, 255]),

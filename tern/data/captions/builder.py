@@ -72,6 +72,10 @@ class CollectionBuilder:
             size=_size(*size),
         )
         entry = self._entries.setdefault(name, new)
+        if entry.split != new.split and name == entry.file == new.file:
+            placed = [self.photos.in_split_folder(name, own.split) for own in (entry, new)]
+            if placed[0] and placed[1]:  # two photos of one name
+                name, entry = placed[1], self._entries.setdefault(placed[1], new)
         if entry.split and new.split and entry.split != new.split:
             raise TernError(f"{where}: image {name} is in both {entry.split} and {new.split}. Keep it in one split.")
         if entry.file and new.file and entry.file != new.file:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jmespath
 from jmespath.exceptions import JMESPathError
 
+from tern.data.captions.splits import is_split
 from tern.errors import TernError, abridge
 from tern.io.photo_files import is_photo_name
 
@@ -60,12 +61,14 @@ class Fields:
     captions: list[Field]
     caption_id: Field | None
     split: Field | None
+    unused_split: str | None  # a field that looks like one
     size: tuple[Field | None, Field | None]
 
     def __str__(self) -> str:
         roles = {"id": [self.image_id], "photo": [self.file], "caption": [*self.captions], "split": [self.split]}
         labels = {role: [field.label for field in fields if field] for role, fields in roles.items()}
-        return "; ".join(f"{role} from {abridge(own)}" for role, own in labels.items() if own)
+        hint = f"; --split-field {self.unused_split!r} would give splits" if self.unused_split else ""
+        return "; ".join(f"{role} from {abridge(own)}" for role, own in labels.items() if own) + hint
 
 
 def is_url(value: object) -> bool:
@@ -104,12 +107,16 @@ def choose_fields(
     if not (captions and (image_id or file)):
         lacking = [role for role, found in (("image", image_id or file), ("caption", captions)) if not found]
         raise table.refusal(f"cannot tell which field is the {' and which the '.join(lacking)}", *lacking)
+    if len(captions) > 1 and not chosen.caption and re.search(r"\d$", chosen.image or ""):
+        raise table.refusal(f"the photos are numbered, so not all captions may be those of {chosen.image}", "caption")
+    split = table.given("split", chosen.split)[0] if chosen.split else table.named("split")
     return Fields(
         image_id=image_id,
         file=file,
         captions=captions,
         caption_id=table.named("captionid", "sentid"),
-        split=table.given("split", chosen.split)[0] if chosen.split else table.named("split"),
+        split=split,
+        unused_split=None if split else table.holding_splits(),
         size=(table.named("width"), table.named("height")),
     )
 
@@ -174,6 +181,9 @@ class _Table:
             return own_id, None
         local = [field for field in photos if not self._mostly(field, is_url)]
         return (image_id, self._only(local)) if local else (image_id or plain_id, photos[0])
+
+    def holding_splits(self) -> str | None:
+        return next((name for name in self.names if self._mostly(self._field(name), lambda v: is_split(str(v)))), None)
 
     def refusal(self, cause: str, *roles: str) -> TernError:
         paths = dict.fromkeys(path for record in self.records[:_SAMPLE] for path in _paths(record))

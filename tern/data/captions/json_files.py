@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tern.data.captions.builder import CollectionBuilder
-from tern.data.captions.fields import FieldNames, has_caption, has_image
+from tern.data.captions.fields import BY_NAME, FieldNames, has_caption, has_image
 from tern.data.captions.json_text import json_values, objects_under
 from tern.data.captions.records import Part, Record, add_records
 from tern.data.captions.splits import is_split, split_in_name
@@ -58,7 +58,9 @@ def _unwrapped(where: str, document: dict[str, Any], part: Part, chosen: FieldNa
     lists = {key: own for key, own in document.items() if _holds_objects(own)}
     holders = {key: own for key, own in lists.items() if has_caption(list(own[0]), chosen)} or lists
     only = next(iter(document.values())) if len(document) == 1 else None
-    if all(map(is_photo_name, document)) or _is_one_record(document, chosen):
+    if rows := _data_frame(document):
+        yield from _keyed(where, rows, part)
+    elif all(map(is_photo_name, document)) or _is_one_record(document, chosen):
         yield from _records(where, document, part, chosen)
     elif len(holders) == 1 or (holders and all(map(is_split, holders))):
         for key, own in holders.items():
@@ -70,6 +72,22 @@ def _unwrapped(where: str, document: dict[str, Any], part: Part, chosen: FieldNa
         yield from _keyed(where, document, part)
     else:
         yield Record(where, document, part)  # whose fields the refusal will list
+
+
+def _data_frame(document: dict[str, Any]) -> dict[str, Any]:
+    """The records by their index, if pandas wrote the document column by column, or as `columns` and `data`."""
+    if document.keys() == {"columns", "index", "data"} and all(isinstance(own, list) for own in document.values()):
+        rows = zip(map(str, document["index"]), document["data"], strict=False)
+        return {
+            key: dict(zip(map(str, document["columns"]), row, strict=False))
+            for key, row in rows
+            if isinstance(row, list)
+        }
+    indexes = {tuple(own) if isinstance(own, dict) else () for own in document.values()}
+    index = indexes.pop() if len(indexes) == 1 else ()
+    is_index = all(key.isdecimal() or is_photo_name(key) for key in index) and not any(map(is_photo_name, document))
+    is_column = len(document) > 1 or has_caption(list(document), BY_NAME)  # and not the one key above all records
+    return {key: {name: document[name][key] for name in document} for key in index} if is_index and is_column else {}
 
 
 def _is_one_record(document: dict[str, Any], chosen: FieldNames) -> bool:
@@ -87,9 +105,12 @@ def _is_row(value: Any) -> bool:
 
 
 def _keyed(where: str, document: dict[str, Any], part: Part) -> Iterator[Record]:
-    for key, value in document.items():
-        values = value if isinstance(value, dict) else {"caption": value}
-        named = values | {"file_name": key} if is_photo_name(key) else {"image_id": key} | values
+    """Keys that count from 0 may only number the rows. If another field could be the image, the user must choose."""
+    records = {key: value if isinstance(value, dict) else {"caption": value} for key, value in document.items()}
+    has_more = any(not has_caption([name], BY_NAME) for values in records.values() for name in values)
+    role = "key" if has_more and [*records] == [*map(str, range(len(records)))] else "image_id"
+    for key, values in records.items():
+        named = values | {"file_name": key} if is_photo_name(key) else {role: key} | values
         yield Record(f"{where}, {key:.80}", named, part)
 
 

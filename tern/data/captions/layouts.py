@@ -116,7 +116,9 @@ def _shard_parts(source: Path, shards: list[str]) -> dict[str, Part]:
     """Each shard's split, train first. The shards of one data set differ only in their numbers and splits."""
     sets = {re.sub(r"\d[^/]*$|[\W_]+$", "", without_splits(shard.partition(".")[0])): shard for shard in shards}
     if len({re.sub(r"[\W\d_]+", "", name) for name in sets}) > 1:
-        raise TernError(f"{source} holds several data sets: {abridge([*sets.values()])}. Give the one you mean.")
+        folders = sorted({shard.rpartition("/")[0] for shard in sets.values()})
+        named = abridge(folders if all(folders) and len(folders) > 1 else [*sets.values()])
+        raise TernError(f"{source} holds several data sets: {named}. Give the one you mean.")
     splits = {shard: next(filter(None, map(split_in_name, PurePosixPath(shard).parts[::-1])), None) for shard in shards}
     return {shard: Part(splits[shard]) for shard in sorted(shards, key=lambda own: (*SPLITS, None).index(splits[own]))}
 

@@ -24,7 +24,7 @@ def _stem(name: str) -> str:
 def _number(name: str) -> str:
     """The stem, or the number in it: COCO_val2014_000000000042.jpg and 000000000042.jpg are both "42"."""
     stem = _stem(name)
-    number = re.fullmatch(r"(?:COCO_[a-z]+\d{4}_)?(\d+)", stem)
+    number = re.fullmatch(r"(?:COCO_[a-z]+\d{4}_)?(\d+)(?:\.0+)?", stem)
     return (number[1].lstrip("0") or "0") if number else stem
 
 

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from tern.data.captions.names import match_names
@@ -40,6 +40,35 @@ class PhotoSearch:
 
     def attach(self, images: tuple[CaptionedImage, ...]) -> Collection:
         """The images with their photos' folder. Missing photos are allowed."""
+        root = self._split_folders[0]
+        placed = {image.id: own for image in images if (own := self.in_split_folder(image.file or "", image.split))}
+        if len(placed) < len(images):
+            usual = self._by_names(images)
+            if not placed or len(placed) < sum(is_present(usual.photo(image) or root) for image in usual.images):
+                return usual
+        located = tuple(replace(image, file=placed.get(image.id, image.file)) for image in images)
+        return Collection(images=located, photo_folder=root)
+
+    def in_split_folder(self, file: str, split: str | None) -> str | None:
+        """val/0.jpg for 0.jpg, if there is such a photo. Each split's folder may have a 0.jpg of its own."""
+        root, folders = self._split_folders
+        placed = f"{folders[split]}/{file}" if split in folders and file and "/" not in file else None
+        return placed if placed and is_present(root / placed) and not is_present(root / file) else None
+
+    @cached_property
+    def _split_folders(self) -> tuple[Path, dict[str | None, str]]:
+        """The first place that has a folder for each of several splits, and their names."""
+        near = (self.home, self.home.resolve().parent)
+        places = (
+            [self.given] if self.given else [p for p in self._usual_places() if p in near or self._is_photo_folder(p)]
+        )
+        for place in places:
+            names = [folder.name for folder in subfolders(place) if split_in_name(folder.name)]
+            if len({*map(split_in_name, names)}) == len(names) > 1:
+                return place, {split_in_name(name): name for name in names}
+        return self.home, {}
+
+    def _by_names(self, images: tuple[CaptionedImage, ...]) -> Collection:
         sample = [image.file for image in images[:: max(1, len(images) // _SAMPLE)]]
         if any(file and holder(self.home / file) != self.home / file for file in sample):
             return Collection(images=images, photo_folder=self.home)

@@ -54,7 +54,7 @@ def add_records(
             image_id, file = placed if image_id == file else image_id, placed
         if image_id:
             width, height = (_get(side, values) for side in fields.size)
-            builder.add_image(where, image_id, split=split or part.split, file=file, size=(width, height))
+            image_id = builder.add_image(where, image_id, split=split or part.split, file=file, size=(width, height))
         captions = list(_texts(where, found))
         if len(fields.captions) > 1:  # in a wide table, images with fewer captions leave cells empty
             captions = [caption for caption in captions if caption]

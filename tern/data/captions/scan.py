@@ -64,6 +64,13 @@ def _caption_lines(file: Path, listing: Path, names: list[str] | None) -> list[t
     gaps = [count for count in range(1, len(filled)) if filled[count][0] - filled[count - 1][0] > 1]
     is_spaced = not gaps or any(gaps == list(range(step, len(filled), step)) for step in (1, CAPTIONS_PER_IMAGE))
     placed = [span, lines, lines[: filled[-1][0]], lines[filled[0][0] - 1 :]]
+    images = len(set(names)) if names else len(filled) / CAPTIONS_PER_IMAGE
+    by_fives = names is None or len(names) < len(filled)
+    if by_fives and not is_spaced and len(gaps) + 1 == images > 2 and not any(fits(len(own)) for own in placed):
+        raise TernError(
+            f"{file} has blank lines between groups of captions that are not all five long. "
+            f"Give each caption's image id in {listing.name}."
+        )
     for reading in [filled, *placed] if is_spaced else [*placed, filled]:
         if fits(len(reading)):
             return reading

@@ -1,6 +1,6 @@
 """Photos with their captions in files beside them, in a folder or in WebDataset's tar shards."""
 
-import logging
+import re
 import tarfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,8 +16,6 @@ from tern.io.packed import member_path, read_member, reading_container
 from tern.io.photo_files import is_photo_name, is_visible, passed_over
 from tern.io.text import decode, read_text
 
-log = logging.getLogger(__name__)
-
 # Best first. Where a photo has a .caption, its .txt holds tags.
 _TEXTS = ("caption", "caption.txt", "txt")
 _OBJECTS = ("json", "supplemental-metadata.json")
@@ -32,7 +30,8 @@ def find_sidecars(photos: Iterable[str], files: Iterable[str]) -> dict[str, Side
     for file in files:
         for ending in _ENDINGS:
             if file.lower().endswith(f".{ending}"):
-                by_stem[file[: -len(ending) - 1]][ending] = file
+                # Google's export calls the JSON of a(1).jpg a.jpg(1).json.
+                by_stem[re.sub(r"(\.\w+)(\(\d+\))$", r"\2\1", file[: -len(ending) - 1])][ending] = file
     stems = {photo: photo.removesuffix(PurePosixPath(photo).suffix) for photo in photos}
     return {photo: by_stem.get(photo, {}) | by_stem.get(stem, {}) for photo, stem in stems.items()}
 

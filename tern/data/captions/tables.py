@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tern.data.captions.fields import BY_NAME, FieldNames, has_caption, has_image, is_url, names_a_photo
+from tern.data.captions.fields import FieldNames, has_caption, has_image, is_url, names_a_photo
 from tern.data.captions.records import Part, Record
 from tern.data.captions.splits import is_split, split_in_name
 from tern.errors import TernError, abridge
@@ -44,12 +44,12 @@ def table_records(file: Path, text: str, chosen: FieldNames, part: Part) -> Iter
     first = re.sub(r"^([^\t]*?\.\w{3,4}\"? *[\t|;,]).*", r"\1", text.split("\n", start + 1)[start])
     separator = separator_of(first, _SEPARATORS)
     try:
-        rows = list(_rows(file, text, start, separator, quoted=True))
+        rows = list(_rows(file, text, start, separator, chosen, quoted=True))
     except TernError:
         if separator in ",;":
             raise
         # Tabs and pipes are mostly written without quoting, so a caption may open with a quotation mark.
-        rows = list(_rows(file, text, start, separator, quoted=False))
+        rows = list(_rows(file, text, start, separator, chosen, quoted=False))
         log.warning("%s does not follow CSV's quoting, so its quotation marks are kept as text.", file)
     return _records(rows, chosen, part)
 
@@ -65,7 +65,9 @@ def workbook_records(file: Path, chosen: FieldNames, part: Part) -> Iterator[Rec
         raise TernError(f"{file} is not a readable workbook ({error}). Save it again, or as CSV.") from None
     starts = {name: _table_start(rows[:_HEADER_LINES], chosen) for name, rows in sheets.items()}
     tables = {name: start for name, start in starts.items() if start is not None}
-    tables = {name: start for name, start in tables.items() if _is_header(sheets[name][start], chosen)} or tables
+    named = [name for name, start in tables.items() if _is_header(sheets[name][start], chosen)] or list(tables)
+    by_split = all(map(split_in_name, named))
+    tables = {name: start for name, start in tables.items() if name in named or (by_split and split_in_name(name))}
     if len(tables) > 1 and not all(map(split_in_name, tables)):
         raise TernError(f"{file} has tables on the sheets {abridge(list(tables))}. Keep one, or name each for a split.")
     for name, start in tables.items():
@@ -112,7 +114,7 @@ def _table_start(rows: Sequence[list[str]], chosen: FieldNames) -> int | None:
     return next((place for place in full if has_caption(rows[place], chosen)), full[0])
 
 
-def _rows(file: Path, text: str, start: int, separator: str, *, quoted: bool) -> Iterator[Row]:
+def _rows(file: Path, text: str, start: int, separator: str, chosen: FieldNames, *, quoted: bool) -> Iterator[Row]:
     lines = text.split("\n")
     reader = csv.reader(
         islice(io.StringIO(text), start, None),
@@ -137,7 +139,7 @@ def _rows(file: Path, text: str, start: int, separator: str, *, quoted: bool) ->
             ) from None
         cells = [cell.strip() for cell in cells]
         names = names or (["", "caption"] if separator == "," and _is_unquoted_pair(cells) else cells)
-        if separator == "," and start + reader.line_num == number and _overflows(cells, names):
+        if separator == "," and start + reader.line_num == number and _overflows(cells, names, chosen):
             caption = lines[number - 1].split(",", len(names) - 1)[-1].strip()
             if not caption.startswith('"'):  # whoever quoted it meant the rest as further fields
                 cells = [*cells[: len(names) - 1], caption]
@@ -152,12 +154,14 @@ def _is_unquoted_pair(cells: list[str]) -> bool:
     return _is_plain_pair(cells[:2]) and not any(own.isdecimal() or is_split(own) for own in cells[2:])
 
 
-def _overflows(cells: list[str], names: list[str]) -> bool:
-    """Whether the row's extra cells can only be more of its caption: that comes last, after no other prose."""
+def _overflows(cells: list[str], names: list[str], chosen: FieldNames) -> bool:
+    """Whether the row's extra cells are more of its caption. That must come last: after no other prose, unless the
+    user has chosen it."""
     before, extra = cells[1 : len(names) - 1], cells[len(names) :]
-    is_last = has_caption(names[-1:], BY_NAME) or len(names) == 2
+    if not any(extra) or any(names_a_photo(own) or is_split(own) for own in extra):
+        return False
     is_only_prose = all(own.isdecimal() or is_split(own) or is_photo_name(own) for own in before)
-    return any(extra) and is_last and is_only_prose and not any(names_a_photo(own) or is_split(own) for own in extra)
+    return len(names) == 2 or (has_caption(names[-1:], chosen) and (is_only_prose or bool(chosen.caption)))
 
 
 def _swallows_rows(cell: str, separator: str) -> bool:
@@ -208,7 +212,10 @@ def _fit(where: str, cells: list[str], names: list[str]) -> list[str]:
 
 
 def _text_or_list(cell: str) -> object:
-    """The cell's texts if it holds a list, as JSON or as Python or NumPy print one; otherwise the cell itself."""
+    """What a cell holds as JSON, or as a list that Python or NumPy printed; otherwise the cell itself."""
+    if cell.startswith(('{"', '[{"', '["')):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell, parse_int=str, parse_float=str)
     if cell.startswith("[") and _LIST.fullmatch(cell):
         with suppress(ValueError):
             return json.loads(cell)

@@ -183,6 +183,7 @@ def test_scan_testall_replaces_test(lay_out):
         ({"test_caps.txt": lines(*"abcdef")}, "6 captions, which is not five for each"),
         ({"test_caps.txt": lines(*"abcde"), "test_ids.txt": lines(1, 2)}, "5 captions but .* 2 ids"),
         ({"test_caps.txt": lines(*"abcde"), "test_filename.txt": lines(*"xy")}, "5 captions but .* 2 ids"),
+        ({"test_caps.txt": lines(*"abcdef", "", *"ghij", "", *"klmno")}, "groups of captions that are not all five"),
         ({"a.csv": "image,text\n1,A", "b.json": coco((1, 1))}, "several caption files: a.csv, b.json"),
         ({"train.csv": "image,text\n1,A", "test.csv": "image,text\n1,A"}, "1 is in both train and test"),
         ({"captions.XLSX": "PK", "a.jpg": ""}, "captions.XLSX is not a readable workbook"),
@@ -297,6 +298,22 @@ def test_photos_in_several_folders_are_found_and_split_by_them(lay_out, names, o
 )
 def test_of_the_files_beside_a_photo_the_caption_wins(lay_out, files, expected):
     assert read_captions(lay_out({"a.jpg": ""} | files)).images[0].captions == expected
+
+
+@pytest.mark.parametrize(
+    "captions",
+    [
+        {"annotations/train.json": coco((1, 1), (2, 2)), "annotations/val.json": coco((3, 3))},
+        {"a.csv": "image,caption,split\n001.jpg,A,train\n002.jpg,B,train\n001.jpg,C,val\n001.jpg,D,val"},
+    ],
+)
+def test_each_split_may_have_its_own_photo_of_a_name(lay_out, captions):
+    if "a.csv" not in captions:
+        captions["annotations/val.json"]["images"][0]["file_name"] = "001.jpg"
+    files = ["train/001.jpg", "train/002.jpg", "val/001.jpg"]
+    folder = lay_out(captions | dict.fromkeys(files, ""))
+    collection = read_captions(folder)
+    assert [collection.photo(image) for image in collection.images] == [folder / file for file in files]
 
 
 def test_real_flickr8k(shared):

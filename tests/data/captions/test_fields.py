@@ -43,6 +43,9 @@ def read(tmp_path):
         ({"1.jpg": {"id": 2, "text": "A dog"}, "2.jpg": {"id": 1, "text": "A cat"}}, ()),
         ({"1": {"en": {"long": "A dog"}}, "2": {"en": {"long": "A cat"}}}, (None, "en.long")),
         (PAIRS, ()),
+        ({"image": {"0": "1.jpg", "1": "2.jpg"}, "caption": {"0": "A dog", "1": "A cat"}}, ()),
+        ({"caption": dict(PAIRS)}, ()),
+        ({"columns": ["image", "caption"], "index": [0, 1], "data": PAIRS}, ()),
         ({"images": ["1.jpg", "2.jpg"], "captions": [["A dog"], ["A cat"]]}, ()),
         ({"images": ["1.jpg", "2.jpg"], "annotations": ["A dog", "A cat"]}, (None, "annotations")),
         ({"data": OWN}, ("pic", "say")),
@@ -84,6 +87,8 @@ def test_shapes_of_json(read, document, chosen):
         ("Stock list\n\nSKU;Product Name;Price\n001;A dog;3,50\n002;A cat;4,00", ("sku", "product name")),
         ("pic,desc 1,desc 2\n1,A dog,\n2,,A cat", ("pic", "desc")),
         ("2\t1.jpg\tA dog\n1\t2.jpg\tA cat", ("2", "3")),
+        ("id,kind,name\n1.0,Pet,A dog\n2.0,Pet,A cat", ("id", "name")),
+        ('image,caption\n1.jpg,"{""text"": [""A dog""]}"\n2.jpg,A cat', ()),
         ("A dog\t1.jpg\nA cat\t2.jpg", ()),
     ],
 )
@@ -104,12 +109,18 @@ def test_columns_of_tables(read, table, chosen):
         ("a.json", OWN, ("pic", "say[x"), r"no record has 'say\[x'"),
         ("a.json", OWN, ("pic", "say", "fold"), "no record has 'fold'.*--split-field"),
         ("a.csv", "id,left,right,caption\n1,1.jpg,2.jpg,A", (), "any of left, right could be the photo"),
+        ("a.json", {"0": {"item": 2, "text": "A"}, "1": {"item": 1, "text": "B"}}, (), "fields are key, item, text"),
+        ("a.csv", "image_0,image_1,caption_0,caption_1\n1.jpg,2.jpg,A,B", ("image_0",), "the photos are numbered"),
         ("a.token", "1.jpg#0\tA dog", (None, "text"), "no fields to choose from"),
     ],
 )
 def test_a_doubt_names_the_fields_and_the_option(read, name, content, chosen, message):
     with pytest.raises(TernError, match=message):
         read(name, content, *chosen)
+
+
+def test_a_chosen_last_column_may_hold_commas(read):
+    assert read("a.csv", "id,kind,name\n1,Pet,A dog, brown", "id", "name") == {"images/1.jpg": ("A dog, brown",)}
 
 
 def test_a_folder_is_read_with_chosen_fields(tmp_path):

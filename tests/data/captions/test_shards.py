@@ -51,6 +51,7 @@ def shown(source, *chosen):
         (lambda n, text: {"image": {"bytes": grey(n), "path": f"{n}.png"}, "caption": text}, ()),
         (lambda n, text: {"image": {"bytes": grey(n), "path": None}, "text": text, "vector": [0.5]}, ()),
         (lambda n, text: {"image": {"bytes": grey(n), "path": "image.png"}, "sentences": {"raw": text}}, ()),
+        (lambda n, text: {"images": [{"bytes": grey(n), "path": None}], "caption": text}, ()),
         (lambda n, text: {"jpg": grey(n), "txt": text, "id": n}, ()),
         (lambda n, text: {"mask": grey(0), "image": grey(n), "filename": f"{n}.png", "Caption": [text]}, ()),
         (lambda n, text: {"a": grey(0), "b/c": grey(n), "meta": {"say": text}}, ("b/c", "meta.say")),
@@ -120,7 +121,7 @@ def test_a_rewritten_shard_does_not_show_another_photo(tmp_path):
 def test_two_data_sets_in_one_folder_are_not_mixed(tmp_path):
     for language in ("en", "fr"):
         write_parquet(tmp_path / language / "train-0.parquet", [{"image": grey(1), "caption": language}])
-    with pytest.raises(TernError, match=r"several data sets: en/train-0\.parquet, fr/train-0\.parquet"):
+    with pytest.raises(TernError, match=r"several data sets: en, fr\. Give"):
         read_captions(tmp_path)
 
 
