@@ -8,7 +8,7 @@ from typing import Any
 
 from tern.data.captions.fields import FieldNames
 from tern.data.captions.photo_search import PhotoSearch
-from tern.data.captions.splits import parse_split, split_by_folders
+from tern.data.captions.splits import parse_split, split_by_folders, split_in_name
 from tern.data.collection import CaptionedImage
 from tern.data.reading import Reading
 from tern.errors import TernError, abridge
@@ -117,7 +117,10 @@ class CollectionBuilder:
         if not images:
             causes = "".join(f" Skipped {reason}: {abridge(names, 3)}." for reason, names in self._skipped.items())
             raise TernError(f"{self._source} holds no image with a caption.{causes} Check that it is the right file.")
-        collection = split_by_folders(self.photos.attach(tuple(images)))
+        collection = self.photos.attach(tuple(images))
+        # A file that is named for one split may well take photos from the folders of others, as COCO's restval does.
+        if not any(split_in_name(Path(own).name) for own in self._facts["source"] if Path(own).is_file()):
+            collection = split_by_folders(collection)
         return Reading(collection, {heading: list(facts) for heading, facts in self._facts.items()}, self._skipped)
 
 

@@ -65,8 +65,9 @@ class Fields:
     size: tuple[Field | None, Field | None]
 
     def __str__(self) -> str:
-        roles = {"id": [self.image_id], "photo": [self.file], "caption": [*self.captions], "split": [self.split]}
-        labels = {role: [field.label for field in fields if field] for role, fields in roles.items()}
+        roles: list[list[Any]] = [[self.image_id], [self.file], self.captions, [self.split]]
+        named = zip(("id", "photo", "caption", "split"), roles, strict=True)
+        labels = {role: [field.label for field in fields if field] for role, fields in named}
         hint = f"; --split-field {self.unused_split!r} would give splits" if self.unused_split else ""
         return "; ".join(f"{role} from {abridge(own)}" for role, own in labels.items() if own) + hint
 
@@ -79,9 +80,9 @@ def names_a_photo(value: object) -> bool:
     return isinstance(value, PackedPhoto) or is_photo_name(value) or is_url(value)
 
 
-def has_caption(names: Sequence[str], chosen: FieldNames) -> bool:
+def has_caption(names: Sequence[str], chosen: FieldNames, *, or_title: bool = True) -> bool:
     """Whether a record with these fields has the chosen caption field, or else one that is named like a caption."""
-    wanted = [*_CAPTION, *_OF_LAST_RESORT]
+    wanted = [*_CAPTION, *(_OF_LAST_RESORT if or_title else ())]
     if chosen.caption:
         wanted = [_kind(chosen.caption), _kind(re.split(r"[.\[]", chosen.caption)[0])]
     return any(_kind(name) in wanted for name in names)

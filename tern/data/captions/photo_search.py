@@ -58,11 +58,9 @@ class PhotoSearch:
     @cached_property
     def _split_folders(self) -> tuple[Path, dict[str | None, str]]:
         """The first place that has a folder for each of several splits, and their names."""
-        near = (self.home, self.home.resolve().parent)
-        places = (
-            [self.given] if self.given else [p for p in self._usual_places() if p in near or self._is_photo_folder(p)]
-        )
-        for place in places:
+        near = (self.given, self.home, self.home.resolve().parent)
+        places = [self.given] if self.given else self._usual_places()
+        for place in (place for place in places if place in near or self._is_photo_folder(place)):
             names = [folder.name for folder in subfolders(place) if split_in_name(folder.name)]
             if len({*map(split_in_name, names)}) == len(names) > 1:
                 return place, {split_in_name(name): name for name in names}

@@ -31,9 +31,11 @@ Row = tuple[str, list[str]]  # its file and line, and its cells
 
 
 def is_caption_table(text: str, chosen: FieldNames) -> bool:
-    """Whether the text opens with fields that need no choosing, or with the chosen ones."""
+    """Whether the text surely holds captions, and so wins over whatever else lies in its folder."""
     rows = _opening_rows(text)
-    return _is_plain_pair(next(filter(any, rows), [])) or any(_is_header(row, chosen) for row in rows)
+    return _is_plain_pair(next(filter(any, rows), [])) or any(
+        _is_header(row, chosen) and has_caption(row, chosen, or_title=False) for row in rows
+    )
 
 
 def table_records(file: Path, text: str, chosen: FieldNames, part: Part) -> Iterator[Record] | None:
@@ -99,7 +101,9 @@ def _is_header(cells: list[str], chosen: FieldNames) -> bool:
 
 
 def _is_plain_pair(cells: list[str]) -> bool:
-    return len(cells) > 1 and is_photo_name(cells[0]) and " " in " ".join(cells[1:]).strip()
+    """Whether the row is a photo and a caption, which its punctuation may have cut into pieces."""
+    is_prose = " " in " ".join(cells[1:]).strip() and not any(own.isdecimal() or is_split(own) for own in cells[1:])
+    return is_prose and is_photo_name(cells[0])
 
 
 def _table_start(rows: Sequence[list[str]], chosen: FieldNames) -> int | None:
@@ -138,7 +142,7 @@ def _rows(file: Path, text: str, start: int, separator: str, chosen: FieldNames,
                 'Put the caption in quotation marks, and write those inside it as "".'
             ) from None
         cells = [cell.strip() for cell in cells]
-        names = names or (["", "caption"] if separator == "," and _is_unquoted_pair(cells) else cells)
+        names = names or (["", "caption"] if separator == "," and _is_plain_pair(cells) else cells)
         if separator == "," and start + reader.line_num == number and _overflows(cells, names, chosen):
             caption = lines[number - 1].split(",", len(names) - 1)[-1].strip()
             if not caption.startswith('"'):  # whoever quoted it meant the rest as further fields
@@ -147,11 +151,6 @@ def _rows(file: Path, text: str, start: int, separator: str, chosen: FieldNames,
         yield where, cells
     if rejoined:
         log.warning("%s has unquoted commas, which are read as part of the caption: line %s.", file, abridge(rejoined))
-
-
-def _is_unquoted_pair(cells: list[str]) -> bool:
-    """Whether a first row is a photo and a caption, which its commas may have cut into pieces."""
-    return _is_plain_pair(cells[:2]) and not any(own.isdecimal() or is_split(own) for own in cells[2:])
 
 
 def _overflows(cells: list[str], names: list[str], chosen: FieldNames) -> bool:

@@ -316,6 +316,16 @@ def test_each_split_may_have_its_own_photo_of_a_name(lay_out, captions):
     assert [collection.photo(image) for image in collection.images] == [folder / file for file in files]
 
 
+def test_a_file_of_one_split_keeps_photos_from_other_splits_folders(lay_out):
+    folder = lay_out({"karpathy_train.csv": "image,caption\ntrain2014/a.jpg,A\nval2014/b.jpg,B"})
+    assert not read_captions(folder).has_splits
+
+
+def test_tables_of_titles_or_boxes_do_not_displace_the_captions(lay_out):
+    others = {"photos.csv": "file_name,title\na.jpg,IMG 1", "boxes.csv": "a.jpg,traffic light,1,2,3,4"}
+    assert read_captions(lay_out({"a.jpg": "", "a.txt": "A dog"} | others)).captions == ["A dog"]
+
+
 def test_real_flickr8k(shared):
     collection = read_captions(shared / "data/flickr8k")
     assert Counter(image.split for image in collection.images) == {"train": 6000, "val": 1000, "test": 1000}
