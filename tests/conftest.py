@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import pytest
 
+from tern.data.collection import CaptionedImage, Collection
+
 
 def pytest_addoption(parser):
     parser.addoption("--moments", type=int, default=2, help="how often test_faults.py kills each command")
@@ -140,3 +142,14 @@ def detr(tmp_path_factory):
 def tiny_defaults(siglip, detr, monkeypatch):
     """`siglip2` and `detr` mean the tiny ones."""
     monkeypatch.setattr("tern.backbones.pretrained.ALIASES", {"siglip2": str(siglip), "detr": str(detr)})
+
+
+@pytest.fixture(scope="session")
+def collect():
+    """Makes a collection from each image's captions. The ids are "10", "11" and so on."""
+
+    def make(*groups):
+        images = (CaptionedImage(id=str(10 + n), captions=tuple(group)) for n, group in enumerate(groups))
+        return Collection(images=tuple(images))
+
+    return make

@@ -89,10 +89,10 @@ def training_settings(config: DictConfig, overrides: Sequence[str], given: Mappi
     for key, value in given.items():
         section, _, name = key.rpartition(".")
         (values.setdefault(section, {}) if section else values)[name] = value
-    for name in values.get("optim", {}).keys() & getattr(given.get(_KEYS["optim"]), "keywords", {}).keys():
-        if name in overridden("optim"):
-            raise TernError(f"optim.{name} is given twice, as an override and in the partial. Leave out one.")
-        values["optim"][name] = given[_KEYS["optim"]].keywords[name]  # a partial's own lr, and not the recipe's
+    # A partial's own lr takes the place of the recipe's, but not of an override.
+    for name, value in getattr(given.get(_KEYS["optim"]), "keywords", {}).items():
+        if name in values["optim"].keys() - overridden("optim"):
+            values["optim"][name] = value
     if start:
         values["model"] = inherited_model(start, values["model"], overridden("model"), values["trust_code"] is True)
     if values["model"].get("scorer") and "pooling" in overridden("model"):

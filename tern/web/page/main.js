@@ -63,6 +63,7 @@ function showQuery(query, info) {
   $("find-images").ariaPressed = String(!captions);
   $("find-captions").ariaPressed = String(Boolean(captions));
   $("example-photo").hidden = !source;
+  $("example-photo").onerror = () => ($("example-photo").hidden = true); // most browsers cannot show HEIC
   if (source) $("example-photo").src = source;
 }
 
