@@ -1,10 +1,11 @@
 # Every target sets up what it needs, in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
+FLOORS ?= .venv-floors
 CAPTIONS ?= ../shared/data/coco-5k-captions
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint benchmarks gpu
+.PHONY: install demo test lint benchmarks slurm floors gpu
 
 install: $(VENV)/.installed
 
@@ -25,10 +26,24 @@ benchmarks: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/scoring.py $(CAPTIONS)
 	$(BIN)/python benchmarks/training.py $(CAPTIONS) --profile
 
-gpu: $(VENV)/.dev $(VENV)/.benchmarks
-	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no GPU.')"
-	$(BIN)/pytest -m cuda
-	$(BIN)/python benchmarks/training.py $(CAPTIONS) --device cuda --rounds 20 --profile
+# On whichever Slurm cluster `sbatch` reaches. Its nodes must see this folder and TMPDIR.
+slurm: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slurm tests/slurm
+
+# The tests, on the oldest version that pyproject.toml allows of each dependency.
+floors: $(FLOORS)/.installed
+	OMP_NUM_THREADS=1 $(FLOORS)/bin/pytest -n 2 --dist loadfile
+
+# Installs nothing, so that it runs on a node without a network. KIT="--device cpu --small" rehearses it.
+gpu:
+	PYTHONPATH=.:$$PYTHONPATH $(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu.py $(KIT)
+
+$(FLOORS)/.installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv --clear $(FLOORS)
+	$(FLOORS)/bin/pip install --quiet uv
+	$(FLOORS)/bin/uv pip install --quiet --python $(FLOORS) --resolution lowest-direct -r pyproject.toml -r requirements-dev.txt -e .
+	$(FLOORS)/bin/python scripts/install_spacy_model.py
+	touch $@
 
 $(VENV)/.installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""The one error that users are meant to see."""
+"""The one error that users are meant to see, and the one other way that a command ends early."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -6,6 +6,20 @@ from pathlib import Path
 
 class TernError(ValueError):
     """Bad input. The message names the cause and the remedy; commands print it without a traceback."""
+
+
+class Interrupted(SystemExit):
+    """A signal stopped training, after a checkpoint. Uncaught, it ends the program with that signal's status."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(128 + signal)
+        self.signal = signal
+
+
+def describe_error(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}" if error.filename else f"{error.strerror}."
+    return str(error)
 
 
 def check_choice(name: str, value: object, choices: Iterable[object]) -> None:

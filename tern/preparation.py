@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -73,17 +73,20 @@ def plan(
 def prepare(plan: Plan, out: Path, *, graphs: bool, boxes: Path | None, devices: int | None) -> None:
     collection, regions = plan.reading.collection, plan.regions
     graphs = graphs or boxes is not None or had_graphs(STORE, out)
-    log.info("%s", plan.reading)
 
+    from tern.backbones.weights import identify
     from tern.data.store_writer import write_store
     from tern.rerank.builder import GraphSource
+    from tern.runtime.distributed import from_leader
     from tern.runtime.launch import on_devices
 
     with on_devices(devices) as device:
+        log.info("%s", plan.reading)
+        weights = from_leader(partial(identify, regions)) if isinstance(regions, str) else None
         graph_source = GraphSource(collection, boxes, device) if graphs else None
         if graphs or isinstance(regions, str):
             regions = PhotoSource(collection, regions, device, graph_source)
-        write_store(collection, regions, out, graph_source.origin if graph_source else None)
+        write_store(collection, regions, out, graph_source.origin if graph_source else None, weights)
 
 
 class PhotoSource:

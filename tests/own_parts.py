@@ -1,6 +1,7 @@
 """What a researcher might write, beyond examples/. It imports public names only."""
 
 import numpy as np
+import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -78,3 +79,9 @@ class Patches(ImageBackbone):
     def forward(self, photos):
         maps = self.convolution(torch.stack([photo["pixels"] for photo in photos]))
         return ImageBatch(Ragged.of(maps.flatten(2).mT))
+
+
+class FailsOnRankOne(pl.Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_rank == 1 and trainer.global_step == 2:
+            raise OSError("This node's disk is gone.")

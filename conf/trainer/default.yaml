@@ -1,8 +1,8 @@
 # Any other argument of Lightning's Trainer can be added: +trainer.limit_train_batches=2
-accelerator: auto  # cuda where there is a GPU, else cpu
-devices: auto  # processes a node: every GPU, one on a CPU, or what torchrun or SLURM started
-num_nodes: 1
-precision: auto  # bf16-mixed on GPUs that have it, else 32-true
+accelerator: auto  # cuda where there is a GPU, else cpu; Apple's mps is not used
+devices: auto  # processes a node: every GPU, one on a CPU, or what torchrun or srun started
+num_nodes: 1  # torchrun and srun say it themselves
+precision: auto  # bf16-mixed on GPUs that have it, else 32-true, which also turns TF32 off
 compile: false  # torch.compile the encoder layers
 chunk_size: null  # gradient caching: hold the activations of only so many images or captions at once
 max_epochs: 30

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from tern.backbones.pretrained import canonical_name, pretrained_config
+from tern.backbones.weights import extractor_source
 from tern.data.batches import ImageBatch, PixelBatch
 from tern.data.regions import READY_FEATURES
 from tern.data.store import FeatureSpec
@@ -71,7 +72,7 @@ class StoredBackbone(ImageBackbone):
     @cached_property
     def network(self) -> ImageBackbone:
         """Not a submodule: models and graph builders share it, and no run saves it."""
-        return load_backbone(str(self.features.extractor), device_of(self))
+        return load_backbone(extractor_source(self.features), device_of(self))
 
     def as_stored(self, images: ImageBatch) -> ImageBatch:
         """Rounded as a store rounds them, so that a photo scores the same from either."""

@@ -6,6 +6,7 @@ from typing import Self
 from torch import nn
 
 from tern.backbones.tokenizer import Tokenizer
+from tern.data.provenance import Weights
 from tern.data.ragged import Ragged
 from tern.runtime.targets import Part
 
@@ -16,10 +17,16 @@ class TextBackbone(Part, nn.Module):
     tokenizer: Tokenizer
     width: int  # of a state
     frozen = False  # if True, it runs once for each caption, and its states are cached under its class and weights
+    uses_all_weights = True  # False if some that can train get no gradient, which several ranks must then look for
 
     def forward(self, ids: Ragged) -> Ragged:
         """[tokens] ids -> [tokens, width] states"""
         raise NotImplementedError
+
+    @property
+    def pretrained(self) -> dict[str, Weights]:
+        """The models that it was loaded from, by name, for the run to record."""
+        return {}
 
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and not self.frozen)

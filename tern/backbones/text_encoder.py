@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoConfig, AutoModel
 
 from tern.backbones.attention import attend
-from tern.backbones.pretrained import load_pretrained
+from tern.backbones.pretrained import canonical_name, load_pretrained
 from tern.backbones.text import TextBackbone
 from tern.backbones.tokenizer import Tokenizer
+from tern.backbones.weights import identify
+from tern.data.provenance import Weights
 from tern.data.ragged import Padding, Ragged, on_device
 from tern.errors import TernError
 from tern.io.arrays import spans
@@ -59,13 +61,15 @@ class TextEncoder(TextBackbone):
 
         # BERT's positions are known to count from 0 in each caption, so it can go without padding.
         self.unpadded = self.architecture.model_type == "bert"
-        options = {"dtype": torch.float32} | ({"attn_implementation": _UNPADDED} if self.unpadded else {})
+        options: dict[str, Any] = {"dtype": torch.float32}
+        options |= {"attn_implementation": _UNPADDED} if self.unpadded else {}
         if pretrained:
             model = load_pretrained(AutoModel, source, config=self.architecture, **options)
         else:
             model = AutoModel.from_config(self.architecture, **options)
         self.model = _text_encoder(model)
-        self.frozen = frozen
+        self.frozen, self._source = frozen, canonical_name(source) if pretrained else None
+        self.uses_all_weights = frozen or self.unpadded  # SigLIP has a head, XLNet segments, and so on
         self.requires_grad_(not self.frozen).train()
 
     def forward(self, ids: Ragged) -> Ragged:
@@ -80,6 +84,10 @@ class TextEncoder(TextBackbone):
             return ids.with_values(output.last_hidden_state[0])
         output = self.model(input_ids=ids.padded(), attention_mask=ids.padding.mask.long())
         return ids.with_padded(output.last_hidden_state)
+
+    @property
+    def pretrained(self) -> dict[str, Weights]:
+        return {self._source: identify(self._source)} if self._source else {}
 
     def save_files(self, folder: Path) -> None:
         self.architecture.save_pretrained(folder)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,11 @@ from tern.runtime.batching import batches_of
 log = logging.getLogger(__name__)
 
 
+def _has_words(tokenizer: Any) -> bool:
+    """Of no files, transformers makes a tokenizer with only the special tokens."""
+    return len(tokenizer) > len(tokenizer.all_special_ids)
+
+
 class Tokenizer:
     """A Hugging Face tokenizer that gives unpadded ids and knows where its special tokens stand.
 
@@ -25,8 +31,8 @@ class Tokenizer:
 
     def __init__(self, name_or_folder: str, max_tokens: int, *, lower_case: bool = False) -> None:
         self.lower_case = lower_case
-        self._tokenizer = load_pretrained(AutoTokenizer, name_or_folder)
-        if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):  # what transformers makes of no files
+        self._tokenizer = load_pretrained(AutoTokenizer, name_or_folder, _has_words)
+        if not _has_words(self._tokenizer):
             raise TernError(f"{name_or_folder} has no tokenizer files. Name a text model that has them.")
         self.max_tokens = min(max_tokens, self._tokenizer.model_max_length)
         special = self._tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]

@@ -11,13 +11,14 @@ from tern import __version__
 from tern.cli import programs
 from tern.cli.terminal import log, printable, reporting
 from tern.errors import TernError, check_choice, check_exists
+from tern.runtime.placement import running_command
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 Source = Annotated[Path, Argument(help="A caption file or a data set's folder.")]
 Run = Annotated[Path, Option(metavar="RUN", help="A run, or siglip2, or a CLIP or SigLIP model's name.")]
 Split = Annotated[str, Option(help="train, val, test or all.")]
-Devices = Annotated[int | None, Option(min=1, help="Share the work between so many GPUs, or CPU processes.")]
+Devices = Annotated[int | None, Option(min=1, help="So many GPUs or CPU processes a node. By default every GPU.")]
 WithGraphs = Annotated[bool, Option("--graphs", help="Also keep each photo's Attribute-Graph, for reranking.")]
 Boxes = Annotated[Path | None, Option(metavar="FILE", help="Make the graphs from true boxes in COCO's format.")]
 ImageField = Annotated[str | None, Option(metavar="NAME", help="The field, or JMESPath, with the photo or its id.")]
@@ -27,20 +28,20 @@ TrustCode = Annotated[bool, Option("--trust-code", help="Let a run import the cl
 
 
 def main() -> None:
-    with reporting():
+    with reporting(), running_command(sys.argv[1:]):
         app(prog_name="tern")
 
 
 def run_script(name: str) -> None:
     """train.py and evaluate.py."""
     with reporting():
-        _run_hydra_program(name, sys.argv[1:], command=[])
+        _run_hydra_program(name, sys.argv[1:])
 
 
-def _run_hydra_program(name: str, arguments: list[str], command: list[str]) -> None:
+def _run_hydra_program(name: str, arguments: list[str]) -> None:
     from tern.cli.hydra_program import run_program
 
-    run_program(name, getattr(programs, name), arguments, command)
+    run_program(name, getattr(programs, name), arguments)
 
 
 def _print_version(wanted: bool) -> None:
@@ -61,7 +62,37 @@ def demo(folder: Annotated[Path, Argument(metavar="[DIR]")] = Path("tern-demo"))
     """Draw captioned scenes and take them through every stage."""
     from tern.cli.demo import run_demo
 
-    run_demo(folder, lambda arguments: app(arguments, standalone_mode=False))
+    def run(arguments: list[str]) -> None:
+        with running_command(arguments):
+            app(arguments, standalone_mode=False)
+
+    run_demo(folder, run)
+
+
+@app.command()
+def fetch(
+    arguments: Annotated[
+        list[str] | None,
+        Argument(metavar="[KEY=VALUE | FOLDER]...", help="Settings of `tern train`; any stores, runs or indexes."),
+    ] = None,
+    extractor: Annotated[
+        str | None, Option(help="As for `prepare`, by default siglip2; or features, which need no model.")
+    ] = None,
+    graphs: Annotated[bool, Option("--graphs", help="Also the models that make Attribute-Graphs.")] = False,
+    config_dir: Annotated[Path | None, Option(metavar="DIR", help="A folder of your own configs.")] = None,
+) -> None:
+    """Download all that an experiment, an extractor and SPICE need, for nodes without a network."""
+    from tern.training.api import model_settings
+
+    overrides = [word for word in arguments or () if ("=" in word or word[:1] == "~") and not Path(word).exists()]
+    folders = [Path(word) for word in arguments or () if word not in overrides]
+    for folder in folders:
+        check_exists("FOLDER", folder)
+    model = model_settings(overrides, config_dir) if overrides or not folders else None
+
+    from tern import fetching
+
+    fetching.fetch(model, extractor, folders, graphs=graphs)
 
 
 @app.command()
@@ -110,13 +141,13 @@ _HYDRA = {
 @app.command(**_HYDRA)  # type: ignore[arg-type]
 def train(context: typer.Context) -> None:
     """Train a model on a store."""
-    _run_hydra_program("train", context.args, command=["train"])
+    _run_hydra_program("train", context.args)
 
 
 @app.command(**_HYDRA)  # type: ignore[arg-type]
 def evaluate(context: typer.Context) -> None:
     """Measure a run, or any model's embeddings."""
-    _run_hydra_program("evaluate", context.args, command=["evaluate"])
+    _run_hydra_program("evaluate", context.args)
 
 
 @app.command()
@@ -250,7 +281,9 @@ def search(
     asked = read_queries(queries) if queries else texts or image or []
 
     from tern.index.api import Index
+    from tern.runtime.devices import default_device, log_devices
 
+    log_devices(default_device())
     opened = Index.open(index, trust_code=trust_code)
     results = opened.search_batch(asked, k, captions=captions, rerank=rerank, graph=graph_settings(graph))
     print_hits(asked, results, as_json=as_json, batched=bool(queries) or len(asked) > 1)
@@ -270,6 +303,8 @@ def serve(
 
     INDEX.check(index)
 
+    from tern.runtime.devices import default_device, log_devices
     from tern.web.server import serve
 
+    log_devices(default_device())
     serve(index, host, port, trust_code)

@@ -13,36 +13,42 @@ from omegaconf import DictConfig, OmegaConf
 
 from tern.cli.terminal import reporting
 from tern.runtime.composition import hydra_override
+from tern.runtime.placement import running_command
 from tern.runtime.settings import conf_folder
 
 _SWEEP_FLAGS = ("-m", "--multirun")
 
 
-def run_program(
-    name: str, program: Callable[[DictConfig, list[str]], None], arguments: list[str], command: list[str]
-) -> None:
-    """Run `program` with conf/<name>.yaml and these arguments. `command` is what came before them."""
+def run_program(name: str, program: Callable[[DictConfig, list[str]], None], arguments: list[str]) -> None:
+    """Run `program` with conf/<name>.yaml and these arguments."""
     is_sweep = any(flag in arguments for flag in _SWEEP_FLAGS)
     arguments = [hydra_override(argument, is_sweep) for argument in arguments if argument not in _SWEEP_FLAGS]
-    script, *original_arguments = sys.argv
+    # Hydra wants its overrides in one run, before any flag that follows them.
+    overrides = [argument for argument in arguments if _is_override(argument)]
+    flags = [argument for argument in arguments if not _is_override(argument)]
 
-    @hydra.main(str(conf_folder()), name, version_base="1.3")
     def job(config: DictConfig) -> None:
-        with reporting():
-            own = _sweep_job(config, arguments) if is_sweep else arguments
-            sys.argv = [script, *command, *own]  # what Lightning starts the other ranks with
+        """A launcher may call this in another process, on another machine."""
+        own = _sweep_job(config, arguments) if is_sweep else arguments
+        with reporting(), running_command([name, *own]):
             program(config, own)
 
+    script, *original_arguments = sys.argv
     with tempfile.TemporaryDirectory() as scratch:
-        sweep = [hydra_override(f"hydra.sweep.dir={scratch}", False), "--multirun"] if is_sweep else []
-        # Hydra wants its overrides in one run, before any flag that follows them.
-        overrides = [argument for argument in arguments if _is_override(argument)]
-        flags = [argument for argument in arguments if not _is_override(argument)]
-        sys.argv = [script, *overrides, *sweep, *flags]
+        sys.argv = [script, *overrides, *_sweep_arguments(overrides, scratch) * is_sweep, *flags]
         try:
-            job()
+            hydra.main(str(conf_folder()), name, version_base="1.3")(job)()
         finally:
             sys.argv = [script, *original_arguments]
+
+
+def _sweep_arguments(overrides: list[str], scratch: str) -> list[str]:
+    """Hydra's own files are thrown away, unless a launcher needs them where all nodes can see them."""
+    keys = [override.partition("=")[0].lstrip("+") for override in overrides]
+    if "hydra.sweep.dir" in keys:
+        return ["--multirun"]
+    folder = "multirun/${now:%Y-%m-%d_%H-%M-%S}" if "hydra/launcher" in keys else scratch
+    return [hydra_override(f"hydra.sweep.dir={folder}"), "--multirun"]
 
 
 def _is_override(argument: str) -> bool:

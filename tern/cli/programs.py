@@ -1,10 +1,11 @@
 """`tern train` and `tern evaluate`, once Hydra has composed their settings. Checks come before slow imports."""
 
 import signal
-import sys
 from typing import Any
 
-from tern.cli.terminal import is_follower, log, printable
+from tern.cli.terminal import log, printable
+from tern.errors import Interrupted
+from tern.runtime.placement import is_follower
 
 
 def train(config: Any, overrides: list[str]) -> None:
@@ -12,15 +13,15 @@ def train(config: Any, overrides: list[str]) -> None:
 
     settings = training_settings(config, overrides)
 
-    from tern.training.checkpoints import Interrupted
     from tern.training.fit import fit
 
     try:
         run = fit(settings)
-    except Interrupted:
-        log.info("Stopped by SIGTERM, with a checkpoint. The same command continues.")
-        # Lightning kills the first rank as soon as another exits with an error.
-        sys.exit(0 if is_follower() else 128 + signal.SIGTERM)
+    except Interrupted as stop:
+        log.info("Stopped by %s, with a checkpoint. The same command continues.", signal.Signals(stop.signal).name)
+        if callable(signal.getsignal(stop.signal)):  # a launcher's, such as submitit's, which requeues the job
+            signal.raise_signal(stop.signal)
+        raise
     if run.metrics and not is_follower():
         print(f"{printable(settings.out)} holds the best weights, with a validation rsum of {run.metrics['rsum']:.1f}.")
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tern.cli.terminal import is_follower, printable
+from tern.cli.terminal import printable
 from tern.errors import TernError
 from tern.io.text import read_lines
+from tern.runtime.placement import is_follower
 
 if TYPE_CHECKING:
     from tern.index.search import Hit

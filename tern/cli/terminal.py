@@ -1,15 +1,18 @@
 """What every command does with logs and errors: both go to standard error, and bad input has no traceback."""
 
 import logging
-import os
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tern.errors import TernError
+from tern.errors import TernError, describe_error
+from tern.runtime.placement import is_follower, launched
 
 log = logging.getLogger("tern")
+
+_SECONDS_FOR_THE_FIRST_RANK = 2  # to print an error that all ranks have
 
 
 class _Lines(logging.Handler):
@@ -27,11 +30,6 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 
-def is_follower() -> bool:
-    """Whether a launcher started this process as a rank other than 0. It works without a process group."""
-    return any(int(os.environ.get(name) or 0) for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
-
-
 @contextmanager
 def reporting() -> Iterator[None]:
     if not any(isinstance(handler, _Lines) for handler in log.handlers):
@@ -41,15 +39,18 @@ def reporting() -> Iterator[None]:
     log.setLevel(logging.ERROR if is_follower() else logging.INFO)
     try:
         yield
-    except (TernError, OSError) as error:
-        if is_follower() and getattr(error, "on_all_ranks", False):
-            # The first rank reports it, and Lightning would kill that rank if this one failed before it had.
-            sys.exit(0)
-        log.error("%s", _describe(error))
+    except Exception as error:
+        if getattr(error, "is_reported", False):
+            time.sleep(_SECONDS_FOR_THE_FIRST_RANK)  # a launcher may kill it as soon as this one exits
+            sys.exit(1)
+        is_input = isinstance(error, TernError | OSError)
+        if is_input:
+            log.error("%s", describe_error(error))
+        if (place := launched()).ranks > 1:
+            from tern.runtime.lifeline import failure_of
+            from tern.runtime.rendezvous import report_early_failure
+
+            report_early_failure(place, failure_of(place, describe_error(error) if is_input else repr(error)))
+        if not is_input:
+            raise
         sys.exit(1)
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.strerror}: {error.filename}" if error.filename else f"{error.strerror}."
-    return str(error)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -65,12 +66,17 @@ class Graphs:
         return [(field.name, getattr(self, field.name)) for field in fields(self)]
 
 
+def graph_origin(kind: FolderFormat, folder: Path) -> dict[str, Any] | None:
+    """What made the graphs of the store or index in `folder`, if there is one and it has any."""
+    if not kind.holds(folder):
+        return None
+    with kind.opening(folder) as manifest:
+        return manifest.get("graphs")
+
+
 def had_graphs(kind: FolderFormat, out: Path) -> bool:
     """Whether the store or index at `out` has graphs, so that its replacement needs them too."""
-    if not kind.holds(out):
-        return False
-    with kind.opening(out) as manifest:
-        origin = manifest.get("graphs")
+    origin = graph_origin(kind, out)
     if origin and origin["boxes"]:
         raise TernError(f"{out} has graphs from {origin['boxes']}. Give --boxes again, or --graphs for the detector.")
     return origin is not None

@@ -18,7 +18,9 @@ class JoinedStores(Store):
     def __init__(self, stores: Sequence[Store]) -> None:
         self.stores, self.folder, self.spec = stores, stores[0].folder, stores[0].spec
         for other in stores[1:]:
-            if other.spec != self.spec:
+            if replace(other.spec, extractor=self.spec.extractor) != self.spec or not other.spec.has_extractor_of(
+                self.spec
+            ):
                 raise TernError(
                     f"{self.folder} holds {self.spec}, but {other.folder} holds {other.spec}, or differs in having "
                     "boxes. Prepare all stores the same way."

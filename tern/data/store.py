@@ -2,9 +2,8 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,10 @@ import numpy as np
 
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.graphs import Graphs
+from tern.data.provenance import Weights, recorded_weights
 from tern.errors import TernError
 from tern.io.arrays import map_array, release_pages, spans
+from tern.io.files import relative_path
 from tern.io.manifest import FolderFormat
 
 _CONTENTS = ("images.jsonl", "counts.npy", "features.npy", "boxes.npy", "whole.npy", "graph_*.npy")
@@ -29,9 +30,32 @@ class FeatureSpec:
     width: int
     has_boxes: bool
     has_whole: bool
+    weights: Weights | None = field(default=None, compare=False)  # the extractor's, where they were recorded
+
+    @staticmethod
+    def of(manifest: dict[str, Any], folder: Path) -> "FeatureSpec":
+        """From the manifest of the store or run in `folder`."""
+        own = manifest["features"]
+        return FeatureSpec(**own, weights=recorded_weights(manifest, folder).get(own["extractor"]))
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """A manifest's `features`. The weights go under its `pretrained`."""
+        return {name: value for name, value in vars(self).items() if name != "weights"}
+
+    @property
+    def pretrained(self) -> dict[str, Weights]:
+        return {str(self.extractor): self.weights} if self.weights else {}
+
+    def has_extractor_of(self, other: "FeatureSpec") -> bool:
+        """By their weights where both have recorded them, since a folder may move; else by name."""
+        if self.weights and other.weights:
+            return self.weights.sha256 == other.weights.sha256
+        return self.extractor == other.extractor
 
     def __str__(self) -> str:
-        return f"{self.extractor or 'any extractor'} (width {self.width})"
+        weights = f", weights {self.weights.sha256:.12}" if self.weights else ""
+        return f"{self.extractor or 'any extractor'} (width {self.width}{weights})"
 
 
 class Store:
@@ -40,7 +64,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         with STORE.opening(folder) as manifest:
-            self.spec = FeatureSpec(**manifest["features"])
+            self.spec = FeatureSpec.of(manifest, folder)
             self.collection = Collection(
                 images=_read_images(folder / "images.jsonl"),
                 photo_folder=locate_folder(manifest["photo_folder"], folder),
@@ -121,10 +145,7 @@ def record_folder(folder: Path | None, holder: Path) -> dict[str, str] | None:
     """Note `folder` both ways, so that `holder` finds it whether they move together or apart."""
     if folder is None:
         return None
-    absolute = folder.resolve()
-    same_drive = absolute.anchor == holder.resolve().anchor
-    relative = Path(os.path.relpath(absolute, holder.resolve())) if same_drive else absolute
-    return {"absolute": str(absolute), "relative": relative.as_posix()}
+    return {"absolute": str(folder.resolve()), "relative": relative_path(folder, holder)}
 
 
 def locate_folder(record: dict[str, str] | None, holder: Path) -> Path | None:

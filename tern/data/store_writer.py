@@ -7,21 +7,22 @@ import shutil
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tern.data.collection import CaptionedImage, Collection
+from tern.data.provenance import Weights, record_weights
 from tern.data.regions import Regions, RegionSource, Unreadable
 from tern.data.store import STORE, FeatureSpec, record_folder, write_images
 from tern.errors import TernError, abridge
-from tern.io.arrays import ArrayWriter
+from tern.io.arrays import ArrayWriter, write_at
 from tern.io.files import replacing_file
 from tern.runtime.batching import batches_of
-from tern.runtime.distributed import from_leader, sharded_map
+from tern.runtime.distributed import from_each_rank, from_leader, rank, world_size
 from tern.runtime.progress import progress
 
 log = logging.getLogger(__name__)
@@ -32,31 +33,78 @@ _FP16_MAX = float(np.finfo(np.float16).max)
 
 
 def write_store(
-    collection: Collection, source: RegionSource, out: Path, graph_origin: dict[str, Any] | None = None
+    collection: Collection,
+    source: RegionSource,
+    out: Path,
+    graph_origin: dict[str, Any] | None = None,
+    weights: Weights | None = None,
 ) -> None:
     """Store the regions that `source` gives for each image. Images that it cannot read are listed and left out.
 
-    `graph_origin` says what made the graphs, where the regions come with them.
+    `graph_origin` says what made the graphs, where the regions come with them. `weights` are the extractor's.
+    The ranks take turns with the batches. Each writes its own features, where the first has made room for them.
     """
     with ExitStack() as stack:
-        draft = _Draft(stack, source.extractor)
-        done = from_leader(lambda: draft.open(out, _fingerprint(collection, source)))
+        draft, origin = _Draft(stack), [source.extractor, weights and weights.sha256, graph_origin]
+        file, done = from_leader(lambda: draft.open(out, _fingerprint(collection, source, origin)))
         if done:
             log.info("Continuing after %d of %d images.", done, len(collection))
-        batches = batches_of(collection.images[done:], _BATCH)
         with progress("Preparing", len(collection), done) as advance:
-            for images, results in zip(batches, sharded_map(source.read, batches), strict=True):
-                from_leader(partial(draft.add, images, results))
-                advance(len(images))
-        from_leader(partial(draft.finish, collection, graph_origin))
+            for turn in batches_of(collection.images[done:], _BATCH * world_size()):
+                own = _OwnBatch(source, turn[rank() * _BATCH : (rank() + 1) * _BATCH])
+                offsets = from_leader(partial(draft.add, from_each_rank(own.read)))
+                from_each_rank(partial(own.write, file, offsets[rank()]))
+                from_leader(draft.commit_if_due)
+                advance(len(turn))
+        from_leader(partial(draft.finish, collection, graph_origin, weights))
 
 
-def _fingerprint(collection: Collection, source: RegionSource) -> str:
-    """A hash of the extractor and each image's input. It omits captions, so editing them costs no extraction."""
-    digest = hashlib.sha256(source.extractor.encode())
+def _fingerprint(collection: Collection, source: RegionSource, origin: list[Any]) -> str:
+    """A hash of the models and each image's input. It omits captions, so editing them costs no extraction."""
+    digest = hashlib.sha256(json.dumps(origin).encode())
     for image in collection.images:
         digest.update(json.dumps([image.id, source.stamp(image)]).encode())
     return digest.hexdigest()
+
+
+class _Row(NamedTuple):
+    """All that a store holds of one image, but for its features."""
+
+    spec: FeatureSpec
+    arrays: dict[str, np.ndarray]
+
+
+class _OwnBatch:
+    """The images that this rank reads in one turn."""
+
+    def __init__(self, source: RegionSource, images: Sequence[CaptionedImage]) -> None:
+        self.source, self.images = source, images
+        self.features: list[np.ndarray] = []
+
+    def read(self) -> dict[str, _Row | Unreadable]:
+        """By image id."""
+        results = zip(self.images, self.source.read(self.images) if self.images else (), strict=True)
+        return {image.id: own if isinstance(own, Unreadable) else self._keep(image, own) for image, own in results}
+
+    def write(self, file: Path, offset: int | None) -> None:
+        if offset is not None:
+            write_at(file, offset, self.features, is_shared=world_size() > 1)
+
+    def _keep(self, image: CaptionedImage, regions: Regions) -> _Row:
+        _check_values(image, regions)
+        self.features.append(regions.features.astype(np.float16))
+        (count, width), boxes, whole = regions.features.shape, regions.boxes, regions.whole
+        arrays = {"counts": np.array([count], dtype=np.int64)} | (regions.graph.files() if regions.graph else {})
+        if boxes is not None:
+            arrays["boxes"] = boxes.astype(np.float32)
+        if whole is not None:
+            arrays["whole"] = whole[None].astype(np.float16)
+        return _Row(
+            FeatureSpec(
+                extractor=self.source.extractor, width=width, has_boxes=boxes is not None, has_whole=whole is not None
+            ),
+            arrays,
+        )
 
 
 @dataclass
@@ -73,12 +121,13 @@ class _State:
 class _Draft:
     """A store that is not finished yet."""
 
-    def __init__(self, stack: ExitStack, extractor: str) -> None:
-        self.stack, self.extractor = stack, extractor
+    def __init__(self, stack: ExitStack) -> None:
+        self.stack = stack
         self.last_commit = time.monotonic()
 
-    def open(self, out: Path, fingerprint: str) -> int:
-        """Resume an unfinished store with this fingerprint, or start anew. Returns how many images are done."""
+    def open(self, out: Path, fingerprint: str) -> tuple[Path, int]:
+        """Resume an unfinished store with this fingerprint, or start anew. Returns its file of features, and how
+        many images are done."""
         self.out = out
         self.folder = self.stack.enter_context(STORE.replacing(out, resumable=True))
         self.journal = self.folder / "progress.json"
@@ -90,19 +139,24 @@ class _Draft:
             shutil.rmtree(self.folder)
             self.folder.mkdir()
         self.arrays = ArrayWriter(self.folder, self.stack, self.state.rows)
-        return self.state.done
+        return self.folder / "features.npy", self.state.done
 
-    def add(self, images: Sequence[CaptionedImage], results: Sequence[Regions | Unreadable]) -> None:
-        for image, result in zip(images, results, strict=True):
-            if isinstance(result, Unreadable):
-                self.state.skipped[image.id] = result.reason
-            else:
-                self._append(image, result)
-        self.state.done += len(images)
+    def add(self, batches: Sequence[dict[str, _Row | Unreadable]]) -> list[int | None]:
+        """Returns where each batch's features go, if it has any."""
+        offsets = []
+        for batch in batches:
+            self.state.skipped |= {name: own.reason for name, own in batch.items() if isinstance(own, Unreadable)}
+            starts = [self._append(name, own) for name, own in batch.items() if isinstance(own, _Row)]
+            offsets.append(starts[0] if starts else None)
+            self.state.done += len(batch)
+        return offsets
+
+    def commit_if_due(self) -> None:
+        """For when all features that have room are written."""
         if time.monotonic() - self.last_commit > _SECONDS_BETWEEN_COMMITS:
             self._commit()
 
-    def finish(self, collection: Collection, graph_origin: dict[str, Any] | None) -> None:
+    def finish(self, collection: Collection, graph_origin: dict[str, Any] | None, weights: Weights | None) -> None:
         spec, skipped = self.state.spec, self.state.skipped
         if spec is None:
             shutil.rmtree(self.folder)
@@ -115,8 +169,9 @@ class _Draft:
         write_images(self.folder / "images.jsonl", kept)
         captions = sum(len(image.captions) for image in kept)
         photo_folder = record_folder(collection.photo_folder, self.folder)
-        fields = {"images": len(kept), "captions": captions, "photo_folder": photo_folder}
-        STORE.write(self.folder, {"features": asdict(spec), "graphs": graph_origin, **fields, "skipped": skipped})
+        fields: dict[str, Any] = {"images": len(kept), "captions": captions, "photo_folder": photo_folder}
+        fields["pretrained"] = record_weights(replace(spec, weights=weights).pretrained, self.folder)
+        STORE.write(self.folder, {"features": spec.record, "graphs": graph_origin, **fields, "skipped": skipped})
         self.journal.unlink()
         self.stack.close()
         log.info("Wrote %s: %d images and %d captions.", self.out, len(kept), captions)
@@ -126,28 +181,16 @@ class _Draft:
         if not spec.has_boxes:
             log.warning("These features have no boxes, so a model trained on them will not know positions.")
 
-    def _append(self, image: CaptionedImage, regions: Regions) -> None:
-        _check_values(image, regions)
-        spec = FeatureSpec(
-            extractor=self.extractor,
-            width=regions.features.shape[1],
-            has_boxes=regions.boxes is not None,
-            has_whole=regions.whole is not None,
-        )
-        self.state.spec = self.state.spec or spec
-        if spec != self.state.spec:
+    def _append(self, image_id: str, row: _Row) -> int:
+        spec = self.state.spec = self.state.spec or row.spec
+        if row.spec != spec:
             raise TernError(
-                f"Image {image.id} has {_describe(spec)}, but those before it have {_describe(self.state.spec)}. "
+                f"Image {image_id} has {_describe(row.spec)}, but those before it have {_describe(spec)}. "
                 "Take all features from one extractor."
             )
-        self.arrays.append("counts", np.array([len(regions.features)], dtype=np.int64))
-        self.arrays.append("features", regions.features.astype(np.float16))
-        if regions.boxes is not None:
-            self.arrays.append("boxes", regions.boxes.astype(np.float32))
-        if regions.whole is not None:
-            self.arrays.append("whole", regions.whole[None].astype(np.float16))
-        for name, rows in regions.graph.files().items() if regions.graph else ():
+        for name, rows in row.arrays.items():
             self.arrays.append(name, rows)
+        return self.arrays.reserve("features", (int(row.arrays["counts"][0]), spec.width), np.dtype(np.float16))
 
     def _commit(self) -> None:
         self.arrays.commit()

@@ -95,8 +95,8 @@ def _of_run(settings: EvaluateSettings, whole: Collection, collection: Collectio
             "For fair ones, give the captions a `split` column of train, val and test."
         )
     score = score_images if settings.protocol == "i2i" else score_collection
-    with process_group(settings.trainer) as fabric:
-        model, relevances, validation = load_model(run, fabric.device, trust_code=settings.trust_code), {}, None
+    with process_group(settings.trainer) as device:
+        model, relevances, validation = load_model(run, device, trust_code=settings.trust_code), {}, None
         model.check_accepts(store.spec, store.folder)
         identity = model_identity(run, model)
         from_leader(lambda: relevances.update(_relevances(settings, collection)))

@@ -18,7 +18,7 @@ import torch
 
 from tern.backbones.pretrained import DEFAULT_MODEL
 from tern.data.embeddings import EmbeddingsFile
-from tern.data.graphs import had_graphs
+from tern.data.graphs import graph_origin, had_graphs
 from tern.data.store import STORE, Store, record_folder
 from tern.errors import TernError
 from tern.index.format import INDEX
@@ -32,7 +32,7 @@ from tern.models.dual_encoder import DualEncoder
 from tern.models.inputs import TextInputs
 from tern.models.run import SavedRun
 from tern.models.saving import describe_model, load_model, model_identity, save_weights
-from tern.runtime.distributed import failing_together, from_leader
+from tern.runtime.distributed import from_leader
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,9 @@ def build_index(path: Path, out: Path, run: Path | None, options: IndexOptions, 
     identity = model_identity(run, model)
     brings_graphs = STORE.holds(path) and Store(path).graphs is not None
     graphs = options.graphs or options.boxes is not None or brings_graphs or had_graphs(INDEX, out)
-    source = open_source(path, model, identity["sha256"], graphs=graphs, boxes=options.boxes)
+    source = open_source(
+        path, model, identity["sha256"], graphs=graphs, boxes=options.boxes, earlier=graph_origin(INDEX, out)
+    )
     return write_generation(source, out, model, identity, options)
 
 
@@ -76,7 +78,7 @@ def write_generation(
     source: Source, out: Path, model: DualEncoder, identity: dict[str, str], options: IndexOptions
 ) -> dict[str, Any]:
     empty_index(options.factory or "Flat", model.width)  # a misspelt factory should not cost the encoding
-    with ExitStack() as stack, failing_together():
+    with ExitStack() as stack:
         draft = _Draft(stack, out, model)
         from_leader(partial(draft.open, identity))
         for entries in source.images(draft.earlier):

@@ -206,8 +206,7 @@ class Searcher:
 
     @cached_property
     def _graph_builder(self) -> GraphBuilder:
-        origin = self.manifest["graphs"]
-        return GraphBuilder(self.model.device, origin["detector"], origin["describer"])
+        return GraphBuilder(self.model.device, self.manifest["graphs"])
 
     def _open(self, earlier: "Searcher | None") -> bool:
         """Open the current generation. Returns False if an update replaced it meanwhile."""

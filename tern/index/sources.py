@@ -39,8 +39,13 @@ class Source(Protocol):
     def captions(self) -> Iterator[Entries]: ...
 
 
-def open_source(path: Path, model: DualEncoder, model_hash: str, *, graphs: bool, boxes: Path | None) -> Source:
-    """The source at `path`, whichever kind it is. A store's own graphs are kept unless true `boxes` replace them."""
+def open_source(
+    path: Path, model: DualEncoder, model_hash: str, *, graphs: bool, boxes: Path | None, earlier: dict[str, Any] | None
+) -> Source:
+    """The source at `path`, whichever kind it is. A store's own graphs are kept unless true `boxes` replace them.
+
+    `earlier` is the origin of the graphs that the index has, which new photos' graphs must match.
+    """
     if STORE.holds(path):
         store = Store(path)
         anew = boxes or (graphs and store.graphs is None)
@@ -52,7 +57,7 @@ def open_source(path: Path, model: DualEncoder, model_hash: str, *, graphs: bool
         return _EmbeddingsSource(EmbeddingsFile(path), model, model_hash)
     if path.is_dir():
         photos = survey_photos(path).after_warnings()
-        return _PhotosSource(photos, model, GraphSource(photos, boxes, model.device) if graphs else None)
+        return _PhotosSource(photos, model, GraphSource(photos, boxes, model.device, earlier) if graphs else None)
     raise TernError(f"{path} does not exist. Give a folder of photos, a store or an exported .npz file.")
 
 

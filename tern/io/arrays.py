@@ -1,9 +1,11 @@
 """`.npy` files that are written and read a few rows at a time."""
 
 import ctypes
+import math
 import mmap
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
@@ -24,15 +26,24 @@ class ArrayWriter:
     def __init__(self, folder: Path, stack: ExitStack, rows: dict[str, int] | None = None) -> None:
         self._folder, self._stack, self.rows = folder, stack, dict(rows or {})
         self._files: dict[str, tuple[BinaryIO, np.dtype, tuple[int, ...]]] = {}
+        self._ends: dict[str, int] = {}  # in bytes
 
     def append(self, name: str, rows: np.ndarray) -> None:
         """Add `rows` to `<name>.npy`. The first call sets that array's type and the shape of its rows."""
-        if name not in self._files:
-            self._open(name, rows.dtype, rows.shape[1:])
-        stream, dtype, row_shape = self._files[name]
-        assert rows.shape[1:] == row_shape
+        self.reserve(name, rows.shape, rows.dtype)
+        stream, dtype, _ = self._files[name]
         stream.write(rows.astype(dtype, copy=False).tobytes())
-        self.rows[name] += len(rows)
+
+    def reserve(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> int:
+        """Count rows that another process will `write_at` the returned offset, before the next `commit`."""
+        if name not in self._files:
+            self._open(name, dtype, shape[1:])
+        _, dtype, row_shape = self._files[name]
+        assert shape[1:] == row_shape
+        offset = self._ends[name]
+        self.rows[name] += shape[0]
+        self._ends[name] += dtype.itemsize * math.prod(shape)
+        return offset
 
     def commit(self) -> None:
         """Make each file on disk a valid array of all rows so far, in the order of their first `append`."""
@@ -47,7 +58,7 @@ class ArrayWriter:
         stream = self._stack.enter_context((self._folder / f"{name}.npy").open("rb+" if kept else "wb"))
         self._files[name] = stream, dtype, row_shape
         self._write_header(name)
-        stream.truncate(stream.tell() + kept * dtype.itemsize * int(np.prod(row_shape)))
+        self._ends[name] = stream.truncate(stream.tell() + kept * dtype.itemsize * math.prod(row_shape))
         stream.seek(0, os.SEEK_END)
 
     def _write_header(self, name: str) -> None:
@@ -56,6 +67,15 @@ class ArrayWriter:
         header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": (self.rows[name], *row_shape)}
         stream.seek(0)
         npy.write_array_header_1_0(stream, header)
+
+
+def write_at(file: Path, offset: int, parts: Iterable[np.ndarray], *, is_shared: bool) -> None:
+    """Fill rows that were reserved. Writes to a file that `is_shared` go straight to the disk: an NFS client would
+    widen a buffered one to whole pages, and so overwrite the rows of other machines."""
+    flags = getattr(os, "O_DSYNC", 0) if is_shared else 0
+    with open(file, "rb+", opener=lambda path, usual: os.open(path, usual | flags)) as stream:
+        stream.seek(offset)
+        stream.writelines(rows.tobytes() for rows in parts)
 
 
 def map_array(path: Path) -> np.ndarray:

@@ -18,6 +18,12 @@ def check_suffix(target: Path, suffix: str) -> None:
         raise TernError(f"--out takes the name of a {suffix} file; got {target}.")
 
 
+def relative_path(path: Path, holder: Path) -> str:
+    """The way from the folder `holder` to `path`, with forward slashes; between drives, the absolute path."""
+    path, holder = path.resolve(), holder.resolve()
+    return Path(os.path.relpath(path, holder) if path.anchor == holder.anchor else path).as_posix()
+
+
 def flush_to_disk(file: Path) -> None:
     """Wait until the file's bytes would survive a power cut."""
     with file.open("rb+") as stream:

@@ -3,11 +3,13 @@
 import importlib.metadata
 import importlib.util
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tern.errors import TernError
+from tern.runtime.hub import begin_download
 
 if TYPE_CHECKING:
     from spacy.language import Language
@@ -73,12 +75,15 @@ def _package_folder(name: str) -> Path | None:
 def _download() -> Path:
     from huggingface_hub import snapshot_download
 
+    with suppress(FileNotFoundError):
+        return Path(snapshot_download(HUB_REPOSITORY, ignore_patterns="*.whl", local_files_only=True))
     try:
+        begin_download(HUB_REPOSITORY)
         return Path(snapshot_download(HUB_REPOSITORY, ignore_patterns="*.whl"))
     except Exception as error:  # the hub's HTTP client, and so its errors, differ between versions
         raise ParserUnavailable(
             f"SPICE needs spaCy's {DEFAULT_MODEL}, which is not installed, and the hub did not give "
-            f"{HUB_REPOSITORY} ({type(error).__name__}). {_REMEDY}"
+            f"{HUB_REPOSITORY} ({type(error.__cause__ or error).__name__}). {_REMEDY}"
         ) from error
 
 

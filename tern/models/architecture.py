@@ -67,4 +67,9 @@ def build_model(settings: dict[str, Any], features: FeatureSpec, text_files: str
     scorer = part(Scorer, "scorer")
     for_text, for_image = tower_inputs(TextBackbone, "text"), tower_inputs(ImageBackbone, "image")
     image, text = part(ImageTower, "image_tower", *for_image), part(TextTower, "text_tower", *for_text)
-    return DualEncoder(image, text, scorer, architecture, description)
+    model = DualEncoder(image, text, scorer, architecture, description)
+    model.pretrained |= text.backbone.pretrained
+    for network in model.modules():  # an own backbone's, which on a GPU would need the hub at each validation
+        if getattr(network, "use_kernels", False):
+            network.use_kernels = False  # type: ignore[assignment]
+    return model

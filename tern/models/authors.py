@@ -112,6 +112,7 @@ def _model_config(settings: dict[str, Any], text_model: str) -> ReasoningSetting
         text_model=text_model,
         text_layers=settings["text-model"]["extraction-hidden-layer"],
         drop_last_word=aligns,
+        floor_regions=aligns,
     )
 
 

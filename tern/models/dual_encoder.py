@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tern.backbones.image import Photos, StoredBackbone
+from tern.backbones.pretrained import pinned_name
 from tern.data.batches import ImageBatch, PixelBatch
 from tern.data.ragged import Ragged
 from tern.data.store import FeatureSpec
@@ -36,6 +37,7 @@ class DualEncoder(nn.Module):
         self.image, self.text, self.scorer = image, text, scorer
         self.architecture, self.features = architecture, architecture.features
         self.description = description  # the settings from which `build_model` makes it again
+        self.pretrained = self.features.pretrained  # each model that it came from, by name
 
     def encode_photos(self, photos: Photos) -> Encoding:
         """For inference: the backbone runs without gradients."""
@@ -86,10 +88,10 @@ class DualEncoder(nn.Module):
         trained = self.features
         if not isinstance(self.image.backbone, StoredBackbone):  # it reads the photos instead
             return
-        if offered.width != trained.width or trained.extractor not in (None, offered.extractor):
-            raise TernError(
-                f"The model was trained on {trained}, but {origin} holds {offered}. Prepare it the same way."
-            )
+        if offered.width != trained.width or (trained.extractor and not trained.has_extractor_of(offered)):
+            revision = trained.weights.revision if trained.weights else None
+            how = f"with --extractor {pinned_name(str(trained.extractor), revision)}" if revision else "the same way"
+            raise TernError(f"The model was trained on {trained}, but {origin} holds {offered}. Prepare it {how}.")
         if trained.has_boxes and not offered.has_boxes:
             raise TernError(
                 f"The model was trained with boxes, but {origin} has none. Prepare the features with theirs."

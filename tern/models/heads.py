@@ -13,6 +13,7 @@ from tern.backbones.clip_text import ClipText
 from tern.backbones.image import ImageBackbone
 from tern.backbones.pretrained import is_dual_encoder, pretrained_config
 from tern.backbones.text import TextBackbone
+from tern.backbones.weights import extractor_source
 from tern.data.batches import ImageBatch
 from tern.data.collection import Collection
 from tern.data.ragged import Ragged
@@ -43,7 +44,7 @@ class Heads(Architecture):
 
     def __init__(self, features: FeatureSpec, text_files: str | None, **settings: Any) -> None:
         super().__init__(features, text_files)
-        self.settings, self.name = HeadSettings.of(settings, "model"), str(features.extractor)
+        self.settings, self.name = HeadSettings.of(settings, "model"), extractor_source(features)
         if self.name == READY_FEATURES or not is_dual_encoder(self.name):
             raise TernError(
                 "This experiment starts from the CLIP or SigLIP model that prepared the store, but the store holds "

@@ -18,12 +18,14 @@ POOLINGS = {"MrSw": 10.0, "MwSr": 30.0, "Symm": 40.0, "MrAVGw": 1.0}
 class MaxSim(Pooling):
     """`pooling` is named as in the paper: MrSw takes the max over regions and the sum over words.
 
-    It does without `pool`'s padded cosines, and differentiates only those that win a max.
+    It does without `pool`'s padded cosines, and differentiates only those that win a max. With `floor_regions`
+    no region's best cosine is below 0, as in the authors' code, whose padding is 0.
     """
 
-    def __init__(self, pooling: str) -> None:
+    def __init__(self, pooling: str, floor_regions: bool = False) -> None:
         super().__init__()
         self.pooling, self.scale = pooling, POOLINGS[pooling]
+        self.region_floor = 0.0 if floor_regions else None
 
     def score_images(self, queries: Encoding, images: Encoding) -> Tensor:
         """The query's regions take the place of words, and their best cosines are averaged."""
@@ -32,7 +34,7 @@ class MaxSim(Pooling):
     def _pool_block(self, cosines: Tensor, words: Ragged, regions: Ragged) -> Tensor:
         return self._combine(
             over_words=lambda: _maxsim(cosines, regions, words),
-            over_regions=lambda: _maxsim(cosines.T, words, regions).T,
+            over_regions=lambda: _maxsim(cosines.T, words, regions, self.region_floor).T,
             word_counts=lambda: on_device(words.lengths, cosines.device)[:, None],
         )
 
@@ -41,7 +43,7 @@ class MaxSim(Pooling):
             cosines = words.padded() @ regions.padded().mT  # [pairs, words, regions]
         return self._combine(
             over_words=lambda: _pair_maxsim(cosines, regions, words),
-            over_regions=lambda: _pair_maxsim(cosines.mT, words, regions),
+            over_regions=lambda: _pair_maxsim(cosines.mT, words, regions, self.region_floor),
             word_counts=lambda: words.mask.sum(1),
         )
 
@@ -56,17 +58,18 @@ class MaxSim(Pooling):
         return over_words() if self.pooling == "MrSw" else over_regions()
 
 
-def _maxsim(cosines: Tensor, maxed: Ragged, summed: Ragged) -> Tensor:
+def _maxsim(cosines: Tensor, maxed: Ragged, summed: Ragged, floor: float | None = None) -> Tensor:
     """[maxed tokens, summed tokens] -> [summed sequences, maxed sequences]"""
-    return summed.with_values(maxed.padding.pad(cosines).amax(1).T.contiguous()).sum()
+    best = maxed.padding.pad(cosines).amax(1).T.contiguous()
+    return summed.with_values(best if floor is None else best.clamp(min=floor)).sum()
 
 
-def _pair_maxsim(cosines: Tensor, maxed: PairSide, summed: PairSide) -> Tensor:
+def _pair_maxsim(cosines: Tensor, maxed: PairSide, summed: PairSide, floor: float | None = None) -> Tensor:
     """[pairs, summed tokens, maxed tokens] -> [pairs]"""
     best, winners = cosines.max(2)
     winning_rows = maxed.slots.gather(1, winners).flatten()
     best = _KnownCosines.apply(best, summed.values, summed.slots.flatten(), maxed.values, winning_rows)
-    return (best * summed.mask).sum(1)
+    return ((best if floor is None else best.clamp(min=floor)) * summed.mask).sum(1)
 
 
 class _KnownCosines(torch.autograd.Function):

@@ -34,7 +34,9 @@ class Reasoning(Architecture):
         self._shared: Callable[[Ragged], Ragged] | None = None
 
     def scorer(self) -> Scorer:
-        return Cosine() if self.settings.pooling == "cls" else MaxSim(self.settings.pooling)
+        return (
+            Cosine() if self.settings.pooling == "cls" else MaxSim(self.settings.pooling, self.settings.floor_regions)
+        )
 
     def text_backbone(self) -> TextBackbone:
         own, saved = self.settings, self.text_files

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tern.backbones.pretrained import ALIASES, canonical_name
 from tern.data.collection import Collection
+from tern.data.provenance import Weights, recorded_weights
 from tern.data.store import FeatureSpec
 from tern.errors import TernError
 from tern.io.manifest import FolderFormat
@@ -29,6 +30,7 @@ class SavedRun(NamedTuple):
     model: dict[str, Any]  # the settings that `build_model` takes
     features: FeatureSpec
     origin: dict[str, Any]
+    pretrained: dict[str, Weights]  # each model that it came from, by name
 
     @staticmethod
     def open(path: Path) -> "SavedRun":
@@ -43,7 +45,8 @@ class SavedRun(NamedTuple):
             folder, weights = path, path / WEIGHTS
         with RUN.opening(folder) as manifest:
             model = model_of_version_1(manifest) if manifest["version"] == 1 else dict(manifest["model"])
-            return SavedRun(folder, weights, model, FeatureSpec(**manifest["features"]), dict(manifest["origin"]))
+            features, pretrained = FeatureSpec.of(manifest, folder), recorded_weights(manifest, folder)
+            return SavedRun(folder, weights, model, features, dict(manifest["origin"]), pretrained)
 
     def check_has_weights(self) -> None:
         if not self.weights.is_file():

@@ -2,7 +2,6 @@
 
 import hashlib
 import pickle
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from tern.backbones.pretrained import dual_encoder_config
+from tern.backbones.weights import identify
+from tern.data.provenance import record_weights
 from tern.data.store import FeatureSpec
 from tern.errors import TernError
 from tern.io.files import replacing_file
@@ -30,7 +31,8 @@ def describe_model(folder: Path, model: DualEncoder, origin: dict[str, Any]) -> 
 
 
 def write_manifest(folder: Path, model: DualEncoder, origin: dict[str, Any]) -> None:
-    RUN.write(folder, {"model": model.description, "features": asdict(model.features), "origin": origin})
+    fields = {"model": model.description, "features": model.features.record, "origin": origin}
+    RUN.write(folder, fields | {"pretrained": record_weights(model.pretrained, folder)})
 
 
 def save_weights(folder: Path, model: DualEncoder) -> None:
@@ -45,11 +47,12 @@ def load_model(path: Path, device: torch.device, *, trust_code: bool = False) ->
     if isinstance(run := find_model(path), str):
         config = dual_encoder_config(run)
         width = config.projection_dim if config.model_type == "clip" else config.vision_config.hidden_size
-        features = FeatureSpec(extractor=run, width=width, has_boxes=True, has_whole=True)
+        features = FeatureSpec(extractor=run, width=width, has_boxes=True, has_whole=True, weights=identify(run))
         return build_model({"_target_": ZERO_SHOT}, features).to(device).eval()
     if not trust_code:
         check_trusted(run.model, run.folder)
     weights, model = read_weights(run), build_model(run.model, run.features, str(run.folder / TEXT_FILES))
+    model.pretrained |= run.pretrained
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:

@@ -31,6 +31,7 @@ class ReasoningSettings(Settings):
     position: Literal["mlp", "add"] = "mlp"
     use_whole_image: Flag = False
     drop_last_word: Flag = False
+    floor_regions: Flag = False
     distill: Flag = False
 
     @model_validator(mode="after")

@@ -23,6 +23,8 @@ def model_of_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
     settings = dict(manifest["model"])
     if manifest["architecture"] != "reasoning":  # both follow from the features
         del settings["name"], settings["width"]
+    if "imported_from" in manifest["origin"]:
+        settings["floor_regions"] = settings["pooling"] != "cls"
     kind = "tern" if settings.get("pooling", "cls") == "cls" else "teran"
     return {"_target_": _ARCHITECTURES[manifest["architecture"]], "kind": kind, **settings}
 

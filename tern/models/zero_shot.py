@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from tern.backbones.clip_text import ClipText
 from tern.backbones.image import ImageBackbone
 from tern.backbones.text import TextBackbone
+from tern.backbones.weights import extractor_source
 from tern.data.batches import ImageBatch
 from tern.data.ragged import Ragged
 from tern.models.architecture import Architecture
@@ -20,7 +21,7 @@ class ZeroShot(Architecture):
         return Cosine()
 
     def text_backbone(self) -> TextBackbone:
-        return ClipText(str(self.features.extractor))
+        return ClipText(extractor_source(self.features))
 
     def image_tower(self, backbone: ImageBackbone, scorer: Scorer) -> ImageTower:
         return WholeImage(backbone)

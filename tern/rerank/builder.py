@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,15 @@ import torch.nn.functional as F
 from tern.backbones.image import Photos, load_backbone
 from tern.backbones.pretrained import canonical_name
 from tern.backbones.text_cache import CachedStates
+from tern.backbones.weights import identify, locate_model
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.graphs import Graphs
 from tern.data.photos import photo_stamp
+from tern.data.provenance import record_weights, recorded_weights
 from tern.rerank.prompts import ATTRIBUTE_PROMPTS, SCENE_PROMPTS
 from tern.rerank.true_boxes import Objects, read_true_boxes
 
+DETECTOR, DESCRIBER = "detr", "siglip2"
 MOST_OBJECTS = 12  # the largest; matching two crowds costs the fourth power of this
 LEAST_CONFIDENCE = 0.7
 
@@ -26,8 +30,14 @@ LEAST_CONFIDENCE = 0.7
 class GraphBuilder:
     """Makes the graphs of photos. Its networks are loaded on first use."""
 
-    def __init__(self, device: torch.device, detector: str = "detr", describer: str = "siglip2") -> None:
-        self.device, self.detector, self.describer = device, canonical_name(detector), canonical_name(describer)
+    def __init__(self, device: torch.device, origin: dict[str, Any] | None = None) -> None:
+        """With the `origin` of other graphs, it uses the very models that made those."""
+        self.device, self.recorded = device, recorded_weights(origin or {}, Path())
+        self.detector = origin["detector"] if origin else canonical_name(DETECTOR)
+        self.describer = origin["describer"] if origin else canonical_name(DESCRIBER)
+
+    def source(self, name: str) -> str:
+        return locate_model(name, self.recorded.get(name))
 
     @torch.no_grad()
     def __call__(self, photos: Photos, objects: Sequence[Objects] | None = None) -> Graphs:
@@ -56,18 +66,18 @@ class GraphBuilder:
 
     @cached_property
     def _detector(self) -> Any:
-        return load_backbone(self.detector, self.device)
+        return load_backbone(self.source(self.detector), self.device)
 
     @cached_property
     def _describer(self) -> Any:
-        return load_backbone(self.describer, self.device)
+        return load_backbone(self.source(self.describer), self.device)
 
     @cached_property
     def _prompts(self) -> tuple[torch.Tensor, ...]:
         """[attributes, width] and [scenes, width]"""
         from tern.backbones.clip_text import ClipText  # imports transformers, which ready features should not wait for
 
-        backbone = ClipText(self.describer).to(self.device)
+        backbone = ClipText(self.source(self.describer)).to(self.device)
         ids = backbone.tokenizer([*ATTRIBUTE_PROMPTS.values(), *SCENE_PROMPTS.values()])
         vectors = F.normalize(CachedStates(backbone, ids)[:].last().float())
         return vectors[: len(ATTRIBUTE_PROMPTS)], vectors[len(ATTRIBUTE_PROMPTS) :]
@@ -85,14 +95,21 @@ def _cosines(vectors: torch.Tensor, prompts: torch.Tensor) -> np.ndarray:
 class GraphSource:
     """Makes the graphs of a collection's photos, from a file of true `boxes` or else with the detector."""
 
-    def __init__(self, collection: Collection, boxes: Path | None, device: torch.device) -> None:
-        self.collection, self.builder = collection, GraphBuilder(device)
+    def __init__(
+        self, collection: Collection, boxes: Path | None, device: torch.device, earlier: dict[str, Any] | None = None
+    ) -> None:
+        """`earlier` is the origin of graphs that these will lie beside."""
+        self.collection, self.builder = collection, GraphBuilder(device, earlier)
         self.true = None if boxes is None else read_true_boxes(boxes, collection)
+        used = [self.builder.describer, *[self.builder.detector] * (boxes is None)]
+        # Without a folder, since an index copies this record from its store.
+        weights = {name: replace(identify(self.builder.source(name)), folder=None) for name in used}
         # What stores and indexes record. A query photo needs the detector even where the gallery did not.
         self.origin = {
             "detector": self.builder.detector,
             "describer": self.builder.describer,
             "boxes": None if boxes is None else boxes.name,
+            "pretrained": record_weights(weights, Path()),
         }
 
     def stamp(self, image: CaptionedImage) -> str:

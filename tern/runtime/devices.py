@@ -1,14 +1,99 @@
-"""Where this process computes."""
+"""Where this process computes, and in which precision."""
 
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from itertools import chain
+from pathlib import Path
 
 import torch
+
+from tern.errors import TernError
+
+log = logging.getLogger(__name__)
+
+_DEVICE_FILES = Path("/dev")
+_PRECISIONS = {"32-true": "fp32", "bf16-mixed": "bf16"}
 
 
 def default_device() -> torch.device:
     """This rank's GPU if there is one, else the CPU."""
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if usable_gpus() else torch.device("cpu")
 
 
 def device_of(module: torch.nn.Module) -> torch.device:
     return next(chain(module.parameters(), module.buffers()), torch.empty(0)).device
+
+
+def usable_gpus(accelerator: str = "auto") -> int:
+    """How many GPUs this process may use. One that is there but that torch cannot use does not pass in silence."""
+    if accelerator == "cpu":
+        return 0
+    with warnings.catch_warnings(action="ignore"):  # the same cause follows, in tern's words
+        if torch.cuda.is_available():
+            return torch.cuda.device_count()
+    if accelerator != "auto":
+        raise TernError(f"trainer.accelerator is {accelerator}, but PyTorch has no GPU: {_why_no_gpu()}")
+    if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and any(_DEVICE_FILES.glob("nvidia[0-9]*")):
+        _warn_of_unused_gpu()
+    return 0
+
+
+def resolve_precision(setting: str, device: torch.device) -> str:
+    """`auto` is bf16 on a GPU that has it."""
+    if setting != "auto":
+        return setting
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bf16-mixed" if has_bf16 else "32-true"
+
+
+def log_devices(device: torch.device, precision: str = "32-true", ranks: int = 1, nodes: int = 1) -> None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    shape = f"{ranks} rank{'s' * (ranks > 1)}{f' on {nodes} nodes' * (nodes > 1)}"
+    unused = " Apple's GPU is not used." * (device.type == "cpu" and torch.backends.mps.is_available())
+    log.info("Running on %s in %s, as %s.%s", name, _PRECISIONS[precision], shape, unused)
+
+
+def allow_tf32(allowed: bool) -> None:
+    """TF32 rounds the inputs of a GPU's fp32 products and convolutions to 10 bits."""
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    allow_tf32(allowed)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
+
+
+@contextmanager
+def explaining_memory(advice: str) -> Iterator[None]:
+    """Turn a GPU's running out of memory into a message that ends with `advice`."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        facts = ". ".join(str(error).split(". ")[:3]).removesuffix(".")  # what was asked for, and what was free
+        raise TernError(f"{facts}. {advice}") from error
+
+
+@cache  # so once
+def _warn_of_unused_gpu() -> None:
+    log.warning(
+        "THIS MACHINE'S GPU IS NOT USED, so the work will take many times as long. PyTorch says: %s\n"
+        "Install a build of PyTorch that fits the driver, or set CUDA_VISIBLE_DEVICES= if the CPU is meant.",
+        _why_no_gpu(),
+    )
+
+
+def _why_no_gpu() -> str:
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:  # a build without CUDA, or the driver's answer
+        return " ".join(str(error).split())
+    return "it finds none."

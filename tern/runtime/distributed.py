@@ -1,7 +1,6 @@
 """Sharing work between the ranks of a torch.distributed group. Without a group, one rank does it all."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -41,19 +40,9 @@ def from_leader(function: Callable[[], R]) -> R:
     return _exchange(function if is_leader() else None)[0]
 
 
-@contextmanager
-def failing_together() -> Iterator[None]:
-    """Send an error that only this rank raised to the other ranks, which would otherwise wait for it forever."""
-    try:
-        yield
-    except (TernError, OSError) as error:
-        if not getattr(error, "on_all_ranks", False):
-            _exchange(partial(_raise, error))
-        raise
-
-
-def _raise(error: Exception) -> None:
-    raise error
+def from_each_rank(function: Callable[[], R]) -> list[R]:
+    """Call `function` on every rank. Each waits for all, and gets their results in order."""
+    return _exchange(function)
 
 
 def _exchange(work: Callable[[], R] | None) -> list[R]:
@@ -69,6 +58,5 @@ def _exchange(work: Callable[[], R] | None) -> list[R]:
     dist.all_gather_object(outcomes, own)
     for outcome in outcomes:
         if isinstance(outcome, Exception):
-            outcome.on_all_ranks = True  # type: ignore[attr-defined]
             raise outcome
     return [result for outcome in outcomes for result in outcome]

@@ -1,90 +1,125 @@
-"""Starts or joins a group of processes, through Lightning Fabric, for training and for every other command."""
+"""Gives each command its device, and starts or joins its group of processes."""
 
-import logging
+import atexit
 import os
-import warnings
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from tern.errors import TernError
-from tern.runtime.devices import default_device
+from tern.runtime import placement
+from tern.runtime.devices import explaining_memory, log_devices, resolve_precision, tf32, usable_gpus
+from tern.runtime.lifeline import failing_together
+from tern.runtime.placement import Placement, launched, warn_of_idle_nodes
+from tern.runtime.rendezvous import Rendezvous
 from tern.runtime.settings import Hardware
 
-if TYPE_CHECKING:  # it takes seconds to import, which a command on one device should not pay
-    from lightning_fabric import Fabric
+# The others wait while the first rank alone computes relevances or trains FAISS. A failure does not wait for this.
+_COLLECTIVE_TIMEOUT = timedelta(hours=1)
+_FOR_LESS_MEMORY = (
+    "Share the GPU with nothing else, take one with more memory, or set CUDA_VISIBLE_DEVICES= for the CPU."
+)
 
 
 @contextmanager
 def on_devices(devices: int | None) -> Iterator[torch.device]:
-    """Yield this rank's device. Without a number of `devices` it is alone, unless torchrun or SLURM started more."""
-    if devices is None and not {"TORCHELASTIC_RUN_ID", "SLURM_STEP_NUM_TASKS"} & os.environ.keys():
-        yield default_device()
-        return
-    with process_group(Hardware(devices=devices or "auto")) as fabric:
-        yield fabric.device
+    """`process_group`, for the commands that take --devices."""
+    with process_group(Hardware(devices=devices or "auto")) as device:
+        yield device
 
 
 @contextmanager
-def process_group(hardware: Hardware) -> Iterator["Fabric"]:
-    """Run the block on every rank.
+def process_group(
+    hardware: Hardware, precision: str = "32-true", for_less_memory: str = _FOR_LESS_MEMORY
+) -> Iterator[torch.device]:
+    """Run the block on every rank, and yield this rank's device.
 
-    Under torchrun or SLURM the processes exist already. Otherwise Lightning starts this command again for each
-    further device.
+    Under torchrun or srun the processes exist already. Otherwise this program is started again for each further
+    device.
     """
-    fabric = _fabric(hardware)
-    environment, threads = dict(os.environ), torch.get_num_threads()
-    fabric.launch()
-    if not fabric.is_global_zero:
-        logging.getLogger("tern").setLevel(logging.ERROR)
-    yield fabric
-    # The next job of a sweep starts processes of its own. Those of torchrun or SLURM stay, and keep their group.
-    if fabric.world_size > 1 and _launched_shape() is None:
-        fabric.barrier()
+    gpus, given = usable_gpus(hardware.accelerator), launched(hardware.num_nodes)
+    place = given.with_devices(hardware, gpus)
+    # Where Slurm shows each task only its own GPU, that is number 0 for all of them.
+    device = torch.device("cuda", place.local_rank % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    log_devices(device, resolve_precision(precision, device), place.ranks, place.nodes)
+    if place.nodes == 1:
+        warn_of_idle_nodes()
+    with _together(given, place, device), explaining_memory(for_less_memory), tf32(False):
+        yield device
+
+
+class _Group:
+    """The ranks of this program. A script keeps them for all its calls, since each rank runs all of the script."""
+
+    current: "_Group | None" = None
+
+    def __init__(self, given: Placement, place: Placement) -> None:
+        self.rendezvous, self.blocks = Rendezvous(place), 0
+        self.place, self.threads = self.rendezvous.place, torch.get_num_threads()
+        self.shares_cores = "OMP_NUM_THREADS" not in os.environ
+        if self.shares_cores:
+            cores = int(os.environ.get("SLURM_CPUS_ON_NODE", self.threads))
+            torch.set_num_threads(min(self.threads, max(cores // place.local_ranks, 1)))
+            os.environ["OMP_NUM_THREADS"] = str(
+                torch.get_num_threads()
+            )  # for new ranks, and so that Lightning keeps it
+        self.started = [self._start(local_rank) for local_rank in range(given.local_ranks, place.local_ranks)]
+        self.rendezvous.wait_for_all()
+
+    def connect(self, device: torch.device, store: dist.Store) -> None:
+        gpu = device if device.type == "cuda" else None
+        if gpu and store.add(f"gpu/{torch.cuda.get_device_properties(gpu).uuid}", 1) > 1:
+            raise TernError("Two ranks have the same GPU. Start no more tasks on a node than it has GPUs for this job.")
+        if not dist.is_initialized():
+            backend, rank, ranks = "nccl" if gpu else "gloo", self.place.rank, self.place.ranks
+            dist.init_process_group(backend, None, _COLLECTIVE_TIMEOUT, ranks, rank, store, device_id=gpu)
+
+    def disband(self) -> None:
+        _destroy_process_group()
+        for process in self.started:
+            process.wait()
+        if self.shares_cores:
+            del os.environ["OMP_NUM_THREADS"]
+            torch.set_num_threads(self.threads)
+
+    def _start(self, local_rank: int) -> subprocess.Popen:
+        own = replace(self.place, rank=self.place.rank + local_rank, local_rank=local_rank)
+        environment = os.environ | own.variables() | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        arguments = ["-P", "-m", "tern", *placement.command] if placement.command else sys.orig_argv[1:]
+        return subprocess.Popen([sys.executable, *arguments], env=environment)
+
+
+@contextmanager
+def _together(given: Placement, place: Placement, device: torch.device) -> Iterator[None]:
+    group = _Group.current
+    if group and group.place.ranks != place.ranks:
+        raise TernError(f"This program already runs as {group.place.ranks} ranks. Give each call the same devices.")
+    if place.ranks == 1:
+        yield
+        return
+    if place.ranks > given.ranks and not (placement.command or hasattr(sys.modules["__main__"], "__file__")):
+        raise TernError("Each device runs the script again, and a notebook is none. Give trainer.devices=1.")
+    group = _Group.current = group or _Group(given, place)
+    group.blocks += 1
+    store = dist.PrefixStore(str(group.blocks), group.rendezvous.store)
+    atexit.unregister(_destroy_process_group)  # after a failure, it would wait for ranks that are gone
+    with failing_together(group.place, store):
+        group.connect(device, store)
+        yield
+    atexit.register(_destroy_process_group)
+    if group.started and placement.command:  # the next job of a sweep starts ranks of its own
+        _Group.current = None
+        group.disband()
+
+
+def _destroy_process_group() -> None:
+    if dist.is_initialized():
         dist.destroy_process_group()
-        os.environ.clear()
-        os.environ.update(environment)
-        torch.set_num_threads(threads)
-
-
-def _fabric(hardware: Hardware) -> "Fabric":
-    from lightning_fabric import Fabric
-
-    _quieten_lightning()
-    accelerator, devices, num_nodes = str(hardware.accelerator), hardware.devices, hardware.num_nodes
-    if accelerator == "auto":
-        accelerator = default_device().type
-    if devices == "auto":
-        devices, num_nodes = _launched_shape() or (devices, num_nodes)
-    try:
-        strategy = "ddp" if num_nodes > 1 else "auto"
-        return Fabric(accelerator=accelerator, devices=devices, num_nodes=num_nodes, strategy=strategy)
-    except Exception as error:  # Lightning refuses hardware with several classes of error
-        raise TernError(f"Cannot use {devices} {accelerator} devices: {' '.join(str(error).split())}") from error
-
-
-def _launched_shape() -> tuple[int, int] | None:
-    """The numbers of processes on each node and of nodes, where torchrun or SLURM has started them."""
-    from lightning_fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
-
-    if TorchElasticEnvironment.detect():
-        a_node = int(os.environ["LOCAL_WORLD_SIZE"])
-        return a_node, int(os.environ["WORLD_SIZE"]) // a_node
-    if SLURMEnvironment.detect():
-        nodes = int(os.environ.get("SLURM_NNODES", 1))
-        return int(os.environ["SLURM_NTASKS"]) // nodes, nodes
-    return None
-
-
-def _quieten_lightning() -> None:
-    """Its notices are about its own defaults, which do not apply here."""
-    for name in ("pytorch_lightning", "lightning_fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    for name in ("profilers", "callbacks"):  # these report what the user asked for
-        logging.getLogger(f"pytorch_lightning.{name}").setLevel(logging.INFO)
-    warnings.filterwarnings("ignore", ".*LeafSpec", module="pytorch_lightning")
-    for notice in ("ended before the epoch ended", "in eval mode at the start", "many workers", "logging interval"):
-        warnings.filterwarnings("ignore", f".*{notice}")

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
@@ -15,23 +16,30 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 @contextmanager
-def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with each amount of work done.
+def progress(label: str, total: int, done: int = 0, note: Callable[[], str] = str) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with each amount of work done. `note` gives any more to show, such as a speed.
 
     A terminal gets a bar and a log file a line now and then. Both follow the log level, so the library and
     all ranks but the first are silent.
     """
-    columns = (TextColumn(label), *Progress.get_default_columns()[1:], MofNCompleteColumn())
+    columns = (
+        TextColumn(label),
+        *Progress.get_default_columns()[1:],
+        MofNCompleteColumn(),
+        TextColumn("{task.description}"),
+    )
     drawn = console.is_terminal and log.isEnabledFor(logging.INFO)
-    last_line = time.monotonic()
+    last_line = started = time.monotonic()
     with Progress(*columns, console=console, transient=True, disable=not drawn, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=total, completed=done)
+        task = bar.add_task("", total=total, completed=done)
 
         def advance(amount: int) -> None:
             nonlocal last_line
-            bar.advance(task, amount)
+            bar.update(task, advance=amount, description=note())
             if not drawn and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
                 last_line = time.monotonic()
-                log.info("%s: %d of %d", label, bar.tasks[task].completed, total)
+                completed = bar.tasks[task].completed
+                left = timedelta(seconds=round((last_line - started) * (total - completed) / max(completed - done, 1)))
+                log.info("%s: %d of %d, %s left. %s", label, completed, total, left, note())
 
         yield advance

@@ -13,7 +13,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, open_dict
 
 from tern.errors import TernError, check_choice
-from tern.models.settings import PARTS
+from tern.models.settings import PARTS, architecture_settings
 from tern.runtime.composition import hydra_override, resolved
 from tern.runtime.settings import conf_folder
 from tern.runtime.targets import TARGET
@@ -57,12 +57,10 @@ def train(
     """
     for name in objects:
         check_choice("A keyword of tern.train", name, _KEYS)
-    arguments = [*map(hydra_override, overrides), "out=.", "data.path=."]
-    if config_dir is not None:
-        arguments.append(f"hydra.searchpath=['file://{Path(config_dir).resolve().as_posix()}']")
+    config = _composed(overrides, config_dir)
     stores = [store] if isinstance(store, str | os.PathLike) else store
     given = {"out": os.fspath(out), "data.path": [os.fspath(path) for path in stores]}
-    settings = training_settings(_composed(arguments), overrides, given | {_KEYS[n]: own for n, own in objects.items()})
+    settings = training_settings(config, overrides, given | {_KEYS[name]: own for name, own in objects.items()})
 
     from tern.training.fit import fit
 
@@ -100,12 +98,23 @@ def training_settings(config: DictConfig, overrides: Sequence[str], given: Mappi
     return TrainSettings.of(values)
 
 
-def _composed(overrides: list[str]) -> DictConfig:
+def model_settings(overrides: Sequence[str], config_dir: PathLike | None) -> dict[str, Any]:
+    """The group `model`, as these arguments of `tern train` compose it."""
+    model: dict[str, Any] = resolved(_composed(overrides, config_dir))["model"]
+    architecture_settings(model)
+    return model
+
+
+def _composed(overrides: Sequence[str], config_dir: PathLike | None) -> DictConfig:
+    """With stand-ins for the run's folder and the store."""
+    arguments = [*map(hydra_override, overrides), "out=.", "data.path=."]
+    if config_dir is not None:
+        arguments.append(f"hydra.searchpath=['file://{Path(config_dir).resolve().as_posix()}']")
     shared = GlobalHydra.instance()
     callers, shared.hydra = shared.hydra, None  # the caller may itself run under Hydra
     try:
         with initialize_config_dir(str(conf_folder()), version_base="1.3"):
-            return compose("train", overrides)
+            return compose("train", arguments)
     except HydraException as error:
         raise TernError(str(error)) from None
     finally:

@@ -39,7 +39,8 @@ class BestWeights(pl.Callback):
             self._save()
         shown = "  ".join(f"{key} {metrics[key]:.1f}" for key in ("t2i/r1", "i2t/r1", "rsum"))
         epoch = data.next_step / data.batches.steps_an_epoch
-        log.info("Epoch %.4g, validation: %s%s", epoch, shown, "  (best)" * improved)
+        speed = f" at {self.module.pairs_a_second:,.0f} pairs a second" * bool(self.module.pairs_a_second)
+        log.info("Epoch %.4g%s, validation: %s%s", epoch, speed, shown, "  (best)" * improved)
 
     def on_train_end(self, *_: Any) -> None:
         if not self.best:

@@ -1,7 +1,6 @@
-"""`last.ckpt`: written after each epoch, every so many steps, and on SIGTERM."""
+"""`last.ckpt`: written after each epoch, every so many steps, and when the scheduler signals."""
 
 import signal
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,14 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from tern.errors import TernError
+from tern.errors import Interrupted, TernError
 from tern.io.files import replacing_file
 from tern.models.run import LAST_CHECKPOINT, NOT_SAVED_YET
 from tern.runtime.distributed import from_leader
 from tern.training.module import RetrievalModule
 from tern.training.monitor import Monitor
 from tern.training.resume import recorded
+from tern.training.signals import on_stop_signals
 
 
 class RenamedCheckpoints(TorchCheckpointIO):
@@ -38,10 +38,6 @@ class RenamedCheckpoints(TorchCheckpointIO):
             raise self.failure
 
 
-class Interrupted(SystemExit):
-    """SIGTERM stopped the run, after a checkpoint. Uncaught, it ends the program with that signal's status."""
-
-
 class Checkpoints(pl.Callback):
     """Saves just before a batch, when all that belongs to the one before is done, validation included.
 
@@ -50,14 +46,11 @@ class Checkpoints(pl.Callback):
 
     def __init__(self, module: RetrievalModule, monitor: Monitor) -> None:
         self.module, self.monitor, self.writer = module, monitor, RenamedCheckpoints()
-        self.has_signal = False  # on this rank
+        self.signal = 0  # the latest that this rank has received
         self.saved_step = 0
 
     def on_train_start(self, *_: Any) -> None:
-        # Lightning's handler starts a collective in the middle of whatever the rank is doing, which can hang.
-        # It puts back the earlier handler when training ends.
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "has_signal", True))
+        on_stop_signals(lambda number: setattr(self, "signal", number))
 
     def on_sanity_check_start(self, *_: Any) -> None:
         self.on_train_start()
@@ -66,11 +59,11 @@ class Checkpoints(pl.Callback):
         trainer.fit_loop.restarting = False  # or Lightning would skip this epoch's step of a plateau scheduler
         if trainer.global_step == self.saved_step or batch_idx % trainer.accumulate_grad_batches:
             return
-        stops = trainer.strategy.reduce_boolean_decision(self.has_signal, all=False)
+        stops = trainer.strategy.reduce_boolean_decision(bool(self.signal), all=False)
         if stops or not batch_idx or trainer.global_step % self.module.settings.trainer.checkpoint_every_n_steps == 0:
             self._save(trainer)
         if stops:
-            raise Interrupted(128 + signal.SIGTERM)
+            raise Interrupted(self.signal or signal.SIGTERM)
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         # Not the trainer's own `max_steps`, which would shorten the schedule and skip the last validation.

@@ -18,10 +18,12 @@ from tern.runtime.batching import batches_of
 from tern.runtime.distributed import world_size
 from tern.training.batches import Batch, TrainingBatches
 from tern.training.settings import TrainSettings
+from tern.training.signals import obey_only_the_parent
 
 log = logging.getLogger(__name__)
 
 _WORKERS_FOR_A_GPU = 2
+_FEW_PAIRS_FOR_A_GPU = 8
 
 
 class RetrievalData(pl.LightningDataModule):
@@ -50,6 +52,12 @@ class RetrievalData(pl.LightningDataModule):
                 "For so little data, lower data.batch_size or raise trainer.max_epochs.",
                 *(steps * self.settings.trainer.max_epochs, warmup),
             )
+        if self.on_gpu and world_size() > 1 and self.settings.data.batch_size < _FEW_PAIRS_FOR_A_GPU * world_size():
+            log.warning(
+                "data.batch_size=%d is shared by %d GPUs, which will mostly wait for each other. Use fewer, or a "
+                "larger batch and learning rate, as experiment=teran_coco_8gpu does.",
+                *(self.settings.data.batch_size, world_size()),
+            )
         if len(self.val) <= max(RECALL_DEPTHS):
             log.warning(
                 "Among %d validation images even a random model scores high, so rsum says little.", len(self.val)
@@ -61,6 +69,7 @@ class RetrievalData(pl.LightningDataModule):
         workers = self.settings.data.workers
         workers = _WORKERS_FOR_A_GPU * self.on_gpu if workers is None else workers
         loading: dict[str, Any] = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": self.on_gpu}
+        loading["worker_init_fn"] = obey_only_the_parent
         return DataLoader(_Reader(self.batches), batch_size=None, sampler=_RestOfEpoch(self), **loading)
 
     def val_dataloader(self) -> Iterator[Any]:

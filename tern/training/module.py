@@ -10,6 +10,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from tern.evaluation.metrics import evaluate
 from tern.evaluation.relevance import relevance
 from tern.models.layers import EncoderLayer
+from tern.runtime.devices import allow_tf32
 from tern.runtime.distributed import from_leader
 from tern.training.batches import Batch
 from tern.training.data import RetrievalData
@@ -27,6 +28,7 @@ class RetrievalModule(pl.LightningModule):
         super().__init__()
         self.model, self.loss, self.data, self.settings = data.batches.model.train(), loss, data, data.settings
         self.metrics: dict[str, float] = {}  # of the latest validation
+        self.pairs_a_second = 0.0  # of the latest logged steps, on all ranks together
         self.relevances: dict[str, np.ndarray] = {}  # of the validation captions, on the first rank
         if self.settings.trainer.compile:
             # Only the layers: they hold the arithmetic, while the rest is index work on the host.
@@ -37,6 +39,13 @@ class RetrievalModule(pl.LightningModule):
     def load_relevances(self) -> None:
         names = self.settings.validation.needed_relevances
         self.relevances = {name: relevance(name, self.data.val).matrix for name in names}
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        """TF32 is for the steps of a mixed-precision run alone: validation and the text cache stay exact."""
+        allow_tf32(self.trainer.precision != "32-true")
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        allow_tf32(False)
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         seed = np.random.SeedSequence([self.settings.seed, self.global_rank, batch.step]).generate_state(1)

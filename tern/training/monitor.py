@@ -34,7 +34,7 @@ class Monitor(pl.Callback):
         total = min(trainer.estimated_stepping_batches, self.module.settings.trainer.max_steps or torch.inf)
         if trainer.global_step:
             log.info("Continuing after step %d of %d.", trainer.global_step, total)
-        self.advance = self.stack.enter_context(progress("Training", int(total), trainer.global_step))
+        self.advance = self.stack.enter_context(progress("Training", int(total), trainer.global_step, self._speed))
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
         self.steps_before = trainer.global_step
@@ -69,10 +69,13 @@ class Monitor(pl.Callback):
                 from_leader(partial(self._refuse, step, float(loss)))
             self._watch_for_collapse(float(loss), step / an_epoch)
         means = {f"train/{name}": float((values * pairs).sum() / pairs.sum()) for name, values in columns.items()}
-        means["train/pairs_per_second"] = sum(pair_counts) / seconds
+        means["train/pairs_per_second"] = module.pairs_a_second = sum(pair_counts) / seconds
         means["train/lr"] = float(module.trainer.optimizers[0].param_groups[0]["lr"])
         module.write_to_loggers(means | {"epoch": module.data.next_step / an_epoch})
         return means
+
+    def _speed(self) -> str:
+        return f"{self.module.pairs_a_second:,.0f} pairs a second." if self.module.pairs_a_second else ""
 
     def _refuse(self, step: int, loss: float) -> None:
         batches = self.module.data.batches

@@ -84,7 +84,9 @@ def open_run(settings: TrainSettings, model: DualEncoder, progress: Progress) ->
 
 
 def _upgraded(saved: dict[str, Any], run: SavedRun) -> dict[str, Any]:
-    """A `config.yaml` of version 1 names no classes, and holds the settings of both losses."""
+    """A `config.yaml` of version 1 names no classes, holds the settings of both losses, and lacks newer ones."""
+    if "drop_last_word" in saved["model"]:
+        saved["model"].setdefault("floor_regions", False)
     if TARGET in saved["model"]:
         return saved
     temperature = saved["loss"].pop("temperature")

@@ -50,14 +50,30 @@ def inherited_model(start: SavedRun, recipe: dict[str, Any], overridden: set[str
     return start.model | own | changed
 
 
+def own_model(out: Path, settings: dict[str, Any], features: "FeatureSpec") -> "DualEncoder":
+    """The model of a run without `init_from`. One that continues has its text encoder in its own folder, and so
+    does not depend on what that encoder's name stands for by now."""
+    from tern.models.architecture import build_model  # imports torch, which the checks above do not wait for
+
+    run = SavedRun.open(out) if (out / LAST_CHECKPOINT).exists() and (out / TEXT_FILES).is_dir() else None
+    if run is None or any(run.model.get(key) != settings.get(key) for key in ("text_model", "text_layers")):
+        return build_model(settings, features)
+    model = build_model(settings, features, str(out / TEXT_FILES))
+    model.pretrained |= run.pretrained
+    return model
+
+
 def started_model(start: SavedRun, settings: dict[str, Any], offered: "FeatureSpec") -> "DualEncoder":
     """The model that `settings` describe, with all the weights of `start` that it has a place for."""
-    from tern.models.architecture import build_model  # imports torch, which the checks above do not wait for
+    from tern.models.architecture import build_model
     from tern.models.saving import read_weights
 
     same_text = settings.get("text_model") == start.model.get("text_model")
-    features = replace(start.features, extractor=start.features.extractor or offered.extractor)
+    features = start.features
+    if features.extractor is None:
+        features = replace(features, extractor=offered.extractor, weights=offered.weights)
     model = build_model(settings, features, str(start.folder / TEXT_FILES) if same_text else None)
+    model.pretrained |= start.pretrained if same_text else {}
     saved, needed = read_weights(start), model.state_dict()
     taken = {
         name: saved[name]

@@ -40,11 +40,9 @@ def test_the_hub_is_asked_when_no_model_is_installed(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("nothing_installed")
-def test_with_no_model_the_error_says_how_to_get_one(monkeypatch, collect):
-    def offline(*_, **__):
-        raise ConnectionError
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", offline)
+def test_with_no_model_the_error_says_how_to_get_one(monkeypatch, collect, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(ParserUnavailable, match="python -m spacy download en_core_web_sm"):
         relevance("spice", collect(["a dog"]))
 

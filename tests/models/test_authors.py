@@ -37,6 +37,31 @@ def test_imported_models_give_the_authors_outputs(name, golden, tern, tmp_path):
         np.testing.assert_allclose(found[key], expected[key], atol=1e-4, rtol=0, err_msg=key)
 
 
+@pytest.mark.parametrize("mode", ["MwSr", "symm"])
+def test_the_authors_other_poolings(mode, golden, tern, tmp_path):
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        checkpoint = torch.load(golden / "teran.pth")
+    checkpoint["config"]["training"]["alignment-mode"] = mode
+    torch.save(checkpoint, tmp_path / "own.pth")
+    run, store, expected = tmp_path / "run", tmp_path / "store", np.load(golden / "teran-poolings-expected.npz")[mode]
+    tern("import", tmp_path / "own.pth", "--out", run, "--text-model", golden / "tiny-bert")
+    tern("prepare", golden / "captions.json", "--features", golden / "features", "--out", store)
+    tern("evaluate", f"checkpoint={run}", f"data.path={store}", f"out={tmp_path}", "save_scores=true", "relevance=[]")
+    np.testing.assert_allclose(np.load(tmp_path / "scores.npy"), expected, atol=1e-4, rtol=0)
+
+    model, store = load_model(run, torch.device("cpu")).requires_grad_(False), Store(store)
+    images = model.encode_regions(all_images(store))
+    captions = model.encode_tokens(model.text.backbone.tokenizer(store.collection.captions))
+    pairs = torch.arange(10), torch.arange(10)
+    np.testing.assert_allclose(model.scorer.score(captions, images, pairs), expected.diagonal(), atol=1e-4, rtol=0)
+
+    manifest = json.loads((run / "run.json").read_text())  # as tern 0.1 imported it
+    del manifest["model"]["floor_regions"], manifest["model"]["_target_"], manifest["model"]["kind"]
+    (run / "run.json").write_text(json.dumps(manifest | {"version": 1, "architecture": "reasoning"}))
+    found = load_model(run, torch.device("cpu")).scorer.score(captions, images)
+    np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)
+
+
 def test_a_pickle_that_would_run_code_is_refused(tern, tmp_path):
     class Trap:
         def __reduce__(self):

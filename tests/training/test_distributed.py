@@ -5,7 +5,16 @@ import json
 import numpy as np
 import pytest
 
-from tests.support import assert_same_first_step, finish, free_port, logged, start, tiny_overrides, toy_store
+from tests.support import (
+    assert_same_first_step,
+    finish,
+    free_port,
+    logged,
+    save_tokenizer,
+    start,
+    tiny_overrides,
+    toy_store,
+)
 
 EXACT = ["model.dropout=0", "optim.clip=null"]  # dropout differs by rank; clipping would hide the gradient's scale
 STEPS = {
@@ -26,12 +35,21 @@ STEPS = {
     ],
     "frozen": ["model=teran", "loss.warmup_epochs=0", "model.freeze_text=true"],
 }
+UNUSED_WEIGHTS = ["model.text_layers=null", "trainer.max_steps=2"]  # DDP would complain at the second step
 IN_TURN = """
 import json, sys
 from tern.cli.app import app
 for command in json.loads(sys.argv[1]):
     app(command, standalone_mode=False)
 """
+
+
+def save_xlnet(folder):
+    from transformers import XLNetConfig, XLNetModel
+
+    sizes = {"d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 16}
+    XLNetModel(XLNetConfig(vocab_size=save_tokenizer(folder), **sizes)).save_pretrained(folder)
+    return folder
 
 
 def using_commands(runs, data, out):
@@ -67,7 +85,7 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def two_nodes(text_model, store, data, tmp_path_factory):
+def two_nodes(text_model, siglip, store, data, tmp_path_factory):
     """Two torchrun nodes run many commands in turn, since starting Python takes longer than any of them."""
     out = tmp_path_factory.mktemp("two-nodes")
     commands = [
@@ -75,6 +93,8 @@ def two_nodes(text_model, store, data, tmp_path_factory):
         for name, own in STEPS.items()
     ]
     commands += [["train", *tiny_overrides(text_model, store.folder, out / "whole", *EXACT)]]
+    for name, folder in {"siglip": siglip, "xlnet": save_xlnet(out / "xlnet-model")}.items():
+        commands += [["train", *tiny_overrides(folder, store.folder, out / name, *UNUSED_WEIGHTS)]]
     commands += using_commands(out / "runs", data, out)
     (script := out / "in_turn.py").write_text(IN_TURN)
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -96,6 +116,11 @@ def test_two_nodes_train_as_one_process_does(two_nodes, train, tmp_path):
     train(*EXACT)
     for column in ("train/loss", "train/active_hinges", "val/rsum", "val/i2t/meanr"):
         assert logged(two_nodes / "whole", column) == pytest.approx(logged(tmp_path / "run", column), rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["siglip", "xlnet"])
+def test_two_ranks_train_a_text_model_that_leaves_weights_unused(name, two_nodes):
+    assert list(logged(two_nodes / name, "val/rsum")) == [2]
 
 
 def test_the_other_commands_write_the_same_on_two_ranks(two_nodes, data, tern, tmp_path):
@@ -126,15 +151,33 @@ def test_lightning_launches_a_sweep_and_an_evaluation(text_model, store, data, t
     assert (tmp_path / "two" / "metrics.json").read_text() == (tmp_path / "one" / "metrics.json").read_text()
 
 
+def slurm_step():
+    """What `srun -N2 -n2` tells both tasks."""
+    step = {"JOB_ID": "1", "STEP_ID": "0", "STEP_NUM_TASKS": "2", "STEP_NUM_NODES": "2", "STEP_NODELIST": "node[1-2]"}
+    step |= {"LOCALID": "0", "GTIDS": "0"}
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "CUDA_VISIBLE_DEVICES": ""}
+    return {f"SLURM_{name}": value for name, value in step.items()} | meeting
+
+
 def test_tasks_with_slurms_variables_train_together(text_model, store, train, tmp_path):
-    settings = [*EXACT, "trainer.max_steps=1"]
-    job = {"SLURM_JOB_ID": "1", "SLURM_JOB_NAME": "tern", "SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1"}
-    job |= {"SLURM_NNODES": "2", "SLURM_LOCALID": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    settings, job = [*EXACT, "trainer.max_steps=1"], slurm_step()
     arguments = tiny_overrides(text_model, store.folder, tmp_path / "job", *settings)
-    tasks = [start("train.py", *arguments, **job, SLURM_PROCID=task, SLURM_NODEID=task) for task in "01"]
+    tasks = [start("train.py", *arguments, **job, SLURM_PROCID=task) for task in "01"]
     assert [bool(finish(task, *tasks)[0]) for task in tasks] == [True, False]
     train(*settings)
     assert_same_first_step(tmp_path / "job", tmp_path / "run")
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_rank_that_fails_before_the_others_meet_it_stops_them(failing, data, tmp_path):
+    sources, job = [data / "source"] * 2, slurm_step()
+    sources[failing] = tmp_path / "not-on-this-node.csv"
+    tasks = [
+        start("-m", "tern", "prepare", source, "--out", tmp_path / "store", **job, SLURM_PROCID=str(task))
+        for task, source in enumerate(sources)
+    ]
+    for task in tasks:
+        assert "not-on-this-node.csv" in finish(task, *tasks, status=1)[1]
 
 
 def test_bad_input_stops_both_ranks_with_one_message(text_model, store, tmp_path):

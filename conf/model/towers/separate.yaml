@@ -16,3 +16,4 @@ freeze_text: false  # a frozen one reads each caption once, into the cache
 max_tokens: 128  # longer captions are cut, and counted
 distill: false  # TERAN also trains its single vector to rank as it does, which makes a better shortlist
 drop_last_word: false  # as the authors' TERAN does; set by `tern import`
+floor_regions: false  # likewise: under MwSr and Symm, no region's best cosine is below 0

@@ -10,6 +10,7 @@ from tern.data.captions.fields import FieldNames
 from tern.data.captions.json_records import document_records, holds_objects, value_records
 from tern.data.captions.json_text import json_values, objects_under
 from tern.data.captions.records import Part, Record, add_records
+from tern.data.captions.sizes import listed_sizes
 from tern.errors import TernError, abridge
 from tern.io.photo_files import is_photo_name
 
@@ -37,7 +38,9 @@ def read_json(file: Path, part: Part, builder: CollectionBuilder) -> None:
 
 def _read_karpathy(file: Path, document: dict[str, Any], builder: CollectionBuilder) -> None:
     """Karpathy's dataset_*.json: images with their split and sentences."""
-    for where, image in objects_under(str(file), document, "images"):
+    images = list(objects_under(str(file), document, "images"))
+    sizes = listed_sizes(file, len(images), builder)
+    for (where, image), size in zip(images, sizes, strict=True):
         name, folder = image.get("filename"), image.get("filepath")
         # The published features go by COCO's id, and for Flickr by `imgid`.
         image_id = builder.add_image(
@@ -45,7 +48,7 @@ def _read_karpathy(file: Path, document: dict[str, Any], builder: CollectionBuil
             image.get("cocoid") or image.get("imgid") or name,
             split=image.get("split"),
             file=f"{folder}/{name}" if folder and name else name,
-            size=(image.get("width"), image.get("height")),
+            size=(image["width"], image.get("height")) if "width" in image else size,
         )
         for place, sentence in objects_under(where, image, "sentences"):
             if "raw" not in sentence:

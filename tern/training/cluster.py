@@ -1,0 +1,43 @@
+"""Tells Lightning about the process group that tern has already formed."""
+
+import logging
+import warnings
+from typing import Any
+
+import torch
+from lightning_fabric.plugins.environments import LightningEnvironment
+
+from tern.runtime.distributed import rank, world_size
+
+
+class Joined(LightningEnvironment):
+    """To Lightning, each rank is a node with one device. That fits however a launcher has spread tasks and GPUs."""
+
+    creates_processes_externally = True
+
+    def local_rank(self) -> int:
+        return 0
+
+    def node_rank(self) -> int:
+        return rank()
+
+    def teardown(self) -> None:
+        """The group outlives the trainer."""
+
+
+def hardware_arguments(device: torch.device) -> dict[str, Any]:
+    """Those of Lightning's `Trainer`, to go with the plugin `Joined`."""
+    devices = [device.index] if device.type == "cuda" else 1
+    return {"accelerator": device.type, "devices": devices, "num_nodes": world_size()}
+
+
+def quieten_lightning() -> None:
+    """Its notices are about its own defaults, which do not apply here."""
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for name in ("profilers", "callbacks"):  # these report what the user asked for
+        logging.getLogger(f"pytorch_lightning.{name}").setLevel(logging.INFO)
+    warnings.filterwarnings("ignore", ".*LeafSpec", module="pytorch_lightning")
+    for notice in ("ended before the epoch ended", "in eval mode at the start", "many workers", "logging interval"):
+        warnings.filterwarnings("ignore", f".*{notice}")
+    warnings.filterwarnings("ignore", "GPU available but not used|The `srun` command")
