@@ -10,6 +10,7 @@ from transformers import AutoModel
 
 from tern.backbones.pretrained import load_pretrained
 from tern.models.dual_encoder import DualEncoder
+from tern.training.batches import Batch
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,13 @@ class PaddedBatch:
     ids: Tensor  # [pairs, longest]
     is_token: Tensor  # [pairs, longest]
     image_ids: Tensor  # [pairs]
+
+    @staticmethod
+    def of(batch: Batch) -> "PaddedBatch":
+        images, texts = batch.images, batch.texts
+        image_ids = torch.from_numpy(batch.pairs.image_ids).to(texts.values.device)
+        features, boxes = images.features.padded().float(), images.boxes.padded()
+        return PaddedBatch(features, boxes, texts.padded(), texts.padding.mask, image_ids)
 
 
 def plain_loss(regions: Tensor, words: Tensor, is_word: Tensor, image_ids: Tensor, margin: float) -> Tensor:
@@ -56,10 +64,20 @@ class PlainTeran(nn.Module):
         self.text_final = encoder(model.text.final, config.width)
 
     def forward(self, batch: PaddedBatch, margin: float) -> Tensor:
-        areas = (batch.boxes[..., 2:] - batch.boxes[..., :2]).prod(-1, keepdim=True)
-        inputs = F.pad(torch.cat([batch.features, batch.boxes, areas], dim=-1), (0, 0, 1, 0))
-        regions = self.image_final(self.image_projection(self.reasoning(self.position(inputs))))
+        regions = self.regions(batch.features, batch.boxes)
         states = self.bert(batch.ids, attention_mask=batch.is_token).last_hidden_state
         words = self.text_final(self.text_projection(states), src_key_padding_mask=~batch.is_token)
-        regions, words = F.normalize(regions[:, 1:], dim=-1), F.normalize(words[:, 1:-1], dim=-1)
-        return plain_loss(regions, words, batch.is_token[:, 2:], batch.image_ids, margin)
+        return plain_loss(regions, F.normalize(words[:, 1:-1], dim=-1), batch.is_token[:, 2:], batch.image_ids, margin)
+
+    def regions(self, features: Tensor, boxes: Tensor) -> Tensor:
+        """[images, regions, feature width] -> [images, regions, width], of unit length"""
+        areas = (boxes[..., 2:] - boxes[..., :2]).prod(-1, keepdim=True)
+        inputs = F.pad(torch.cat([features, boxes, areas], dim=-1), (0, 0, 1, 0))
+        regions = self.image_final(self.image_projection(self.reasoning(self.position(inputs))))
+        return F.normalize(regions[:, 1:], dim=-1)
+
+
+def plain_scores(words: Tensor, is_word: Tensor, regions: Tensor) -> Tensor:
+    """[captions, images], from padded words and [images, regions, width], for 500 images at a time."""
+    cosines = (torch.einsum("cwd,ird->ciwr", words, block) for block in regions.split(500))
+    return torch.cat([(block.max(3).values * is_word[:, None]).sum(2) for block in cosines], dim=1)

@@ -11,23 +11,15 @@ from pathlib import Path
 import maxsim_cpu
 import numpy as np
 import torch
-import torch.nn.functional as F
 from measure import print_table, race
 from sentence_transformers.util import maxsim
-from synthetic import REGIONS, published_teran
+from synthetic import REGIONS, published_teran, random_encoding
 
 from tern.backbones.tokenizer import Tokenizer
 from tern.data.captions import read_captions
-from tern.data.ragged import Ragged
-from tern.models.encoding import Encoding
 from tern.models.maxsim import MaxSim
 
 SQUARES = (1024, 2048, 4096)
-
-
-def random_encoding(lengths: np.ndarray, width: int) -> Encoding:
-    tokens = Ragged(F.normalize(torch.randn(lengths.sum(), width), dim=1), lengths)
-    return Encoding(tokens.first(), tokens)
 
 
 def by_maxsim_cpu(words: torch.Tensor, regions: np.ndarray) -> np.ndarray:

@@ -5,12 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from hydra import compose, initialize_config_dir
 
 from tern.data.collection import CaptionedImage, Collection
+from tern.data.ragged import Ragged
 from tern.data.regions import READY_FEATURES, Regions, Unreadable
 from tern.data.store import Store
 from tern.data.store_writer import write_store
+from tern.models.encoding import Encoding
 from tern.runtime.composition import hydra_override, resolved
 from tern.runtime.settings import conf_folder
 
@@ -37,6 +41,11 @@ class RandomRegions:
 def random_store(collection: Collection, folder: Path) -> Store:
     write_store(collection, RandomRegions(), folder)
     return Store(folder)
+
+
+def random_encoding(lengths: np.ndarray, width: int) -> Encoding:
+    tokens = Ragged(F.normalize(torch.randn(lengths.sum(), width), dim=1), lengths)
+    return Encoding(tokens.first(), tokens)
 
 
 def published_teran(*overrides: str) -> dict[str, Any]:

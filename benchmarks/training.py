@@ -1,17 +1,17 @@
 """TERAN's loss, step and loading at the published sizes, beside the plain implementation in plain.py.
 
-Usage: python benchmarks/training.py ../shared/data/coco-5k-captions [--device cuda] [--profile]
+Usage: python benchmarks/training.py ../shared/data/coco-5k-captions [--profile]
 
 The captions are real and the features synthetic. Before it is timed, each rival must give tern's result.
-On a GPU tern runs as `tern train` does there, in bf16 and TF32, and the plain implementation in fp32.
+On a GPU, in gpu.py, tern runs as `tern train` does there, in bf16 and TF32, and the plain implementation in fp32.
 """
 
 import argparse
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,8 +22,10 @@ from synthetic import published_teran, random_store
 
 from tern.data.captions import read_captions
 from tern.data.ragged import Ragged
+from tern.data.store import Store
 from tern.models.architecture import build_model
 from tern.models.encoding import Encoding
+from tern.runtime.devices import allow_tf32
 from tern.training.batches import Batch, TrainingBatches
 from tern.training.losses.contract import Step
 from tern.training.losses.hinge import HingeLoss
@@ -36,10 +38,8 @@ HEADINGS = ["", "plain: seconds (core-seconds)", "tern", "ratio"]
 
 
 class Bench:
-    def __init__(self, source: Path, scratch: Path, device: torch.device) -> None:
-        self.config, self.scratch, self.device = published_teran(), scratch, device
-        self.on_gpu = device.type == "cuda"
-        self.store = random_store(read_captions(source).head(IMAGES), scratch / "store")
+    def __init__(self, config: dict[str, Any], store: Store, device: torch.device) -> None:
+        self.config, self.store, self.device, self.on_gpu = config, store, device, device.type == "cuda"
         self.model = build_model(self.config["model"], self.store.spec).to(device)
         self.loss = HingeLoss(self.config["loss"]["margin"])
 
@@ -86,14 +86,7 @@ class Bench:
         """Forward, backward, clipping and the update."""
         model, source, optim = self.model, self.batches(), OptimSettings.of(self.config["optim"], "optim")
         batch, shared = self.typical_batch(), self.typical_batch(captions_per_image=SHARED_CAPTIONS)
-        images, image_ids = batch.images, torch.from_numpy(batch.pairs.image_ids).to(self.device)
-        padded = PaddedBatch(
-            images.features.padded().float(),
-            images.boxes.padded(),
-            batch.texts.padded(),
-            batch.texts.padding.mask,
-            image_ids,
-        )
+        padded = PaddedBatch.of(batch)
         rival = PlainTeran(model).to(self.device)
         optimizer, adam = make_optimizer(model, self.loss, optim), torch.optim.Adam(rival.parameters(), optim.lr)
 
@@ -101,7 +94,7 @@ class Bench:
             return batch_loss(source, batch, self.loss)[0]
 
         def ours(batch: Batch) -> None:
-            torch.set_float32_matmul_precision("high" if self.on_gpu else "highest")
+            allow_tf32(self.on_gpu)
             optimizer.zero_grad()
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.on_gpu):
                 total = loss(batch)
@@ -110,7 +103,7 @@ class Bench:
             optimizer.step()
 
         def plain() -> None:
-            torch.set_float32_matmul_precision("highest")
+            allow_tf32(False)
             adam.zero_grad()
             rival(padded, self.loss.margin).backward()
             torch.nn.utils.clip_grad_norm_(rival.parameters(), optim.clip)
@@ -124,17 +117,17 @@ class Bench:
         entrants = {"plain": plain, "tern": lambda: ours(batch), "shared": lambda: ours(shared)}
         return {name: self.finished(work) for name, work in entrants.items()}
 
-    def loaders(self) -> dict[str, Callable[[], object]]:
+    def loaders(self, scratch: Path) -> dict[str, Callable[[], object]]:
         """Ten batches, each read in one thread from files in the page cache, and ending as fp32 tensors."""
         store, batches = self.store, self.batches()
         steps = range(10)
         for row in np.unique([batches.store_rows(step) for step in steps]):
             regions = store.region_rows(row[None])
-            np.savez_compressed(self.scratch / f"{row}.npz", feat=store.features[regions].astype(np.float32))
-            np.save(self.scratch / f"{row}.npy", store.boxes[regions])
+            np.savez_compressed(scratch / f"{row}.npz", feat=store.features[regions].astype(np.float32))
+            np.save(scratch / f"{row}.npy", store.boxes[regions])
 
         def plain(step: int) -> tuple[torch.Tensor, torch.Tensor]:
-            files = [self.scratch / str(row) for row in batches.store_rows(step)]
+            files = [scratch / str(row) for row in batches.store_rows(step)]
             features = torch.stack([torch.from_numpy(np.load(f"{file}.npz")["feat"]) for file in files])
             return features, torch.stack([torch.from_numpy(np.load(f"{file}.npy")) for file in files])
 
@@ -151,16 +144,6 @@ def compared(label: str, plain: Cost, ours: Cost) -> list[str]:
     return [label, *costs, f"{plain.seconds / ours.seconds:.2f}x"]
 
 
-def gpu_use(step: Callable[[], object]) -> list[str]:
-    """Utilisation as the driver reports it over five seconds of steps, and the peak of allocated memory."""
-    torch.cuda.reset_peak_memory_stats()
-    start, samples = time.perf_counter(), []
-    while (elapsed := time.perf_counter() - start) < 6:
-        step()
-        samples += [torch.cuda.utilization()] * (elapsed > 1)  # the driver averages over up to a second
-    return [f"{np.mean(samples):.0f}%", f"{torch.cuda.max_memory_allocated() / 2**30:.1f}"]
-
-
 def profile(step: Callable[[], object], on_gpu: bool) -> list[list[str]]:
     with torch.profiler.profile() as profiler:
         step()
@@ -172,31 +155,28 @@ def profile(step: Callable[[], object], on_gpu: bool) -> list[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="any captions, five an image")
-    parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--loss-only", action="store_true", help="skip the steps, which take minutes on a CPU")
     parser.add_argument("--profile", action="store_true", help="also show where tern's steps spend their time")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(arguments.source, Path(scratch), arguments.device)
+        store = random_store(read_captions(arguments.source).head(IMAGES), Path(scratch, "store"))
+        bench = Bench(published_teran(), store, torch.device("cpu"))
         loss = race(bench.losses(), arguments.rounds)
         rows = [compared(f"loss, batch {LOSS_BATCH}", loss["plain"], loss["tern"])]
         if arguments.loss_only:
             print_table(HEADINGS, rows)
             return
-        loading = race(bench.loaders(), arguments.rounds)
+        loading = race(bench.loaders(Path(scratch)), arguments.rounds)
         steps = bench.steps()
         step, size = race(steps, arguments.rounds), bench.config["data"]["batch_size"]
-        print(f"On {torch.cuda.get_device_name() if bench.on_gpu else f'{torch.get_num_threads()} threads'}\n")
+        print(f"On {torch.get_num_threads()} threads\n")
         rows += [
             compared(f"step, the same batch of {size}", step["plain"], step["tern"]),
             compared(f"step, {size} pairs with {SHARED_CAPTIONS} captions an image", step["plain"], step["shared"]),
             compared(f"loading {10 * size} images", loading["plain"], loading["tern"]),
         ]
         print_table(HEADINGS, rows)
-        if bench.on_gpu:
-            uses = [[name, *gpu_use(work)] for name, work in steps.items()]
-            print_table(["step", "utilisation", "peak GB, with both models and optimisers"], uses)
         for name in ("tern", "shared") if arguments.profile else ():
             print_table([f"operator in the {name} step", "share"], profile(steps[name], bench.on_gpu))
 
