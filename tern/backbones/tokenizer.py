@@ -1,7 +1,8 @@
 """Captions to token ids."""
 
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -69,23 +70,39 @@ class Tokenizer:
         """The words, as typed, that the text's first `pieces` tokens spell, and how many tokens each has."""
         read = text.lower() if self.lower_case else text
         shown = text if len(read) == len(text) else read
-        encoded = self._tokenizer(read, verbose=False, split_special_tokens=True, return_offsets_mapping=True)
-        own = slice(self.leading, self.leading + pieces)
-        words: list[list[tuple[int, int]]] = []
-        previous = None
-        for number, (start, end) in zip(encoded.word_ids()[own], encoded["offset_mapping"][own], strict=True):
-            # Some tokenizers take a whole text for one word, and begin a piece with each space.
-            if not words or number != previous or read[start : start + 1].isspace():
-                words.append([])
-            words[-1].append((start, end))
-            previous = number
-        return [shown[word[0][0] : word[-1][1]].strip() for word in words], np.array([len(word) for word in words])
+        spans = list((self._words_by_offsets if self._tokenizer.is_fast else self._words_by_spaces)(read, pieces))
+        return [shown[start:end].strip() for start, end, _ in spans], np.array([count for *_, count in spans], int)
 
     def save(self, folder: Path) -> None:
         try:
             self._tokenizer.save_pretrained(folder)
         except Exception as error:  # `tokenizers` reports a full disk as a bare Exception
             raise OSError(f"Cannot write the tokenizer to {folder}: {error}") from error
+
+    def _words_by_offsets(self, text: str, pieces: int) -> Iterator[tuple[int, int, int]]:
+        """Each word's start, end and number of tokens."""
+        encoded = self._tokenizer(text, verbose=False, split_special_tokens=True, return_offsets_mapping=True)
+        own = slice(self.leading, self.leading + pieces)
+        words: list[list[tuple[int, int]]] = []
+        previous = None
+        for number, (start, end) in zip(encoded.word_ids()[own], encoded["offset_mapping"][own], strict=True):
+            # Some tokenizers take a whole text for one word, and begin a piece with each space.
+            if not words or number != previous or text[start : start + 1].isspace():
+                words.append([])
+            words[-1].append((start, end))
+            previous = number
+        return ((word[0][0], word[-1][1], len(word)) for word in words)
+
+    def _words_by_spaces(self, text: str, pieces: int) -> Iterator[tuple[int, int, int]]:
+        """Likewise for a tokenizer without offsets, such as SigLIP 1's. A word has the tokens that it adds."""
+        before = 0
+        for word in re.finditer(r"\S+", text):
+            if before == pieces:
+                return
+            so_far = min(len(self._tokenizer.tokenize(text[: word.end()], split_special_tokens=True)), pieces)
+            if so_far > before:  # SigLIP 1 drops punctuation
+                yield *word.span(), so_far - before
+                before = so_far
 
     def _truncate(self, ids: list[int]) -> list[int]:
         return ids[: self.max_tokens - self.trailing] + ids[len(ids) - self.trailing :]

@@ -68,9 +68,8 @@ class _Group:
         if self.shares_cores:
             cores = int(os.environ.get("SLURM_CPUS_ON_NODE", self.threads))
             torch.set_num_threads(min(self.threads, max(cores // place.local_ranks, 1)))
-            os.environ["OMP_NUM_THREADS"] = str(
-                torch.get_num_threads()
-            )  # for new ranks, and so that Lightning keeps it
+            # For new ranks, and so that Lightning keeps it.
+            os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
         self.started = [self._start(local_rank) for local_rank in range(given.local_ranks, place.local_ranks)]
         self.rendezvous.wait_for_all()
 

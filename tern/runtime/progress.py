@@ -40,6 +40,6 @@ def progress(label: str, total: int, done: int = 0, note: Callable[[], str] = st
                 last_line = time.monotonic()
                 completed = bar.tasks[task].completed
                 left = timedelta(seconds=round((last_line - started) * (total - completed) / max(completed - done, 1)))
-                log.info("%s: %d of %d, %s left. %s", label, completed, total, left, note())
+                log.info("%s: %d of %d, %s left.%s", label, completed, total, left, f" {note()}".rstrip())
 
         yield advance

@@ -1,4 +1,4 @@
-"""The GPU paths. `make gpu` runs these and the training benchmark."""
+"""What only a real GPU can show. `make gpu` runs these."""
 
 import numpy as np
 import pytest
@@ -21,13 +21,7 @@ from tests.support import (
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
 EXACT = ["model.dropout=0", "optim.clip=null", "trainer.max_steps=1"]
 ONE_GPU = ["trainer.accelerator=cuda", "trainer.devices=1"]
-TF32 = 2e-2
-
-
-@pytest.fixture(autouse=True)
-def full_precision_afterwards():
-    yield
-    torch.set_float32_matmul_precision("highest")
+FP32 = 1e-3  # the two devices add up in different orders
 
 
 @pytest.mark.parametrize("compiled", ["false", "true"])
@@ -35,14 +29,13 @@ def full_precision_afterwards():
 def test_a_gpu_step_equals_a_cpu_step(model, compiled, train, tmp_path):
     train(*EXACT, f"model={model}", out="cpu")
     train(*EXACT, f"model={model}", *ONE_GPU, "trainer.precision=32-true", f"trainer.compile={compiled}", out="gpu")
-    assert_same_first_step(tmp_path / "gpu", tmp_path / "cpu", TF32)
+    assert_same_first_step(tmp_path / "gpu", tmp_path / "cpu", FP32)
 
 
 def test_bf16_training_lowers_the_loss_and_its_run_loads_on_a_cpu(train, tmp_path):
     train(*ONE_GPU, "trainer.max_epochs=10", "loss.warmup_epochs=10")
     losses = list(logged(tmp_path / "run", "train/loss").values())
     assert losses[-1] < losses[0]
-    torch.set_float32_matmul_precision("highest")
     cpu, gpu = (library.load(tmp_path / "run", device).encode_texts(["red dog"]).vectors for device in ("cpu", "cuda"))
     np.testing.assert_allclose(gpu.cpu(), cpu, atol=1e-4)
 
@@ -73,4 +66,4 @@ def test_two_gpus_give_the_gradients_of_one(text_model, store, train, tmp_path):
         start("train.py", *tiny_overrides(text_model, store.folder, tmp_path / "two", *settings, "trainer.devices=2"))
     )
     train(*settings)
-    assert_same_first_step(tmp_path / "two", tmp_path / "run", TF32)
+    assert_same_first_step(tmp_path / "two", tmp_path / "run", FP32)
