@@ -156,8 +156,8 @@ class Searcher:
         if pieces is None or not self.matches_words:
             return [[] for _ in image_ids]
         words, lengths = self.model.text.backbone.tokenizer.words(text, len(pieces.values))
-        weights = Ragged(pieces.values.norm(dim=1, keepdim=True), lengths).sum()
-        if not weights.all():  # a run that kept its pretrained start gives words no weight, so none matched anything
+        # A tokenizer may drop all of a text, and a run that kept its pretrained start gives words no weight.
+        if not words or not (weights := Ragged(pieces.values.norm(dim=1, keepdim=True), lengths).sum()).all():
             return [[] for _ in image_ids]
         vectors, matches = Ragged(pieces.values, lengths).sum() / weights, []
         for image_id in image_ids:
