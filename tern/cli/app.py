@@ -303,8 +303,6 @@ def serve(
 
     INDEX.check(index)
 
-    from tern.runtime.devices import default_device, log_devices
     from tern.web.server import serve
 
-    log_devices(default_device())
     serve(index, host, port, trust_code)

@@ -12,6 +12,7 @@ import uvicorn
 
 from tern.errors import TernError
 from tern.index.search import Request, Searcher
+from tern.runtime.devices import log_devices
 from tern.web.app import create_app
 
 log = logging.getLogger(__name__)
@@ -51,4 +52,5 @@ def create_server(index: Path, listener: socket.socket, trust_code: bool = False
         log.warning("There is no login: whoever can reach port %d can search the index and see its photos.", port)
     config = uvicorn.Config(create_app(searcher, hosts), log_config=None, access_log=False, ws="none")
     log.info("Serving %s images at http://%s:%d/", f"{len(searcher):,}", host, port)
+    log_devices(searcher.model.device)  # second, since a script that gives --port 0 reads the first line
     return uvicorn.Server(config)

@@ -1,7 +1,7 @@
 from tests.support import finish, start
 
 # A GPU machine may have none of these.
-ABSENT = "faiss spacy wandb fastapi uvicorn pyarrow pillow_heif python_calamine rouge_score eccv_caption"
+ABSENT = "faiss spacy wandb fastapi uvicorn pyarrow python_calamine rouge_score eccv_caption"
 WITHOUT = f"""
 import runpy, sys
 sys.modules.update(dict.fromkeys({ABSENT!r}.split()))

@@ -78,7 +78,7 @@ def test_a_dry_run_prints_what_the_real_run_says_first_and_writes_nothing(tern, 
     ):
         assert fact in summary
     assert summary.count("sample") == 3
-    assert prepare(tern, *options).err.startswith(summary)
+    assert prepare(tern, *options).err.partition("\n")[2].startswith(summary)  # after the line on its device
 
 
 def test_relevance_and_evaluate_take_the_fields_too(tern, tmp_path):

@@ -1,6 +1,7 @@
 """Photos, graphs and a pretrained model on two real processes."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -12,6 +13,7 @@ SCRIPT = """
 import errno, json, sys
 from tern.backbones import pretrained
 from tern.cli.app import app
+from tern.errors import TernError
 from tern.runtime.distributed import rank
 from tern.index.gallery import GalleryWriter
 
@@ -26,8 +28,8 @@ def full_disk(*_):
 GalleryWriter.add = full_disk  # which only the first rank calls
 try:
     app(commands[-1], standalone_mode=False)
-except OSError as error:
-    print(f"rank {rank()}: {error.strerror}")
+except (OSError, TernError) as error:
+    print(f"rank {rank()}: {error}")
 """
 
 
@@ -55,8 +57,8 @@ def test_two_ranks_write_what_one_does_and_fail_together(tiny_defaults, siglip, 
     out, _ = finish(
         start(*torchrun, f"--master-port={free_port()}", tmp_path / "script.py", given, CUDA_VISIBLE_DEVICES="")
     )
-    assert "rank 0: No space" in out
-    assert "rank 1: No space" in out
+    assert re.search("rank 0: .*No space", out)
+    assert re.search("rank 1: Rank 0, .*No space", out)
     files = [file.relative_to(one) for file in one.rglob("*.npy")]
     assert sum("graph_" in file.name for file in files) == 12
     for file in files:

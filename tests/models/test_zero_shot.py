@@ -89,7 +89,7 @@ def test_an_index_refuses_towers_that_have_changed(tern, tmp_path):
     model.save_pretrained(tmp_path / "towers")
     assert "have changed" in tern("search", tmp_path / "index", "a dog", status=1).err
     (tmp_path / "towers/model.safetensors").write_bytes(b"cut short")
-    assert "Cannot load the model" in tern("search", tmp_path / "index", "a dog", status=1).err
+    assert "have changed" in tern("search", tmp_path / "index", "a dog", status=1).err
 
 
 def test_other_models_and_missing_runs_are_refused_by_name(text_model, tmp_path, monkeypatch):

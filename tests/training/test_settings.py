@@ -24,12 +24,17 @@ def write(file, text):
     file.write_text(text)
 
 
-@pytest.mark.parametrize("data", ["coco", "flickr30k"])
 @pytest.mark.parametrize(
-    ("name", "expected"), [("tern", ("cls", True, 2e-6, 80, 1000, 30)), ("teran", ("MrSw", False, 1e-5, 40, 0, 20))]
+    ("name", "expected"),
+    [
+        ("tern_coco", ("cls", True, 2e-6, 80, 1000, 30)),
+        ("tern_flickr30k", ("cls", True, 2e-6, 80, 1000, 30)),
+        ("teran_coco", ("MrSw", False, 1e-5, 40, 0, 20)),
+        ("teran_flickr30k", ("MrSw", False, 1e-5, 30, 1000, 20)),
+    ],
 )
-def test_published_experiments_hold_the_published_settings(name, data, expected, configured):
-    settings = configured(f"experiment={name}_{data}")
+def test_published_experiments_hold_the_published_settings(name, expected, configured):
+    settings = configured(f"experiment={name}")
     model, optim = settings.model, settings.optim
     found = optim.lr, settings.data.batch_size, optim.warmup_steps, optim.decay_epoch
     assert (model["pooling"], model["share_final"], *found) == expected

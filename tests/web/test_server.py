@@ -10,6 +10,7 @@ def test_the_command_prints_its_loopback_url_and_ends_quietly(bare_index):
     process = start("-m", "tern", "serve", bare_index, "--port", 0)
     try:
         url = re.fullmatch(r"Serving 40 images at (http://127\.0\.0\.1:\d+/)\n", process.stderr.readline())[1]
+        assert process.stderr.readline().startswith("Running on ")
         assert httpx.get(f"{url}api/info", timeout=120, trust_env=False).json()["images"] == 40
     finally:
         process.send_signal(signal.SIGINT)
