@@ -8,6 +8,7 @@ share of the device's rate for one large matrix product in the same precision. I
 """
 
 import argparse
+import importlib.util
 import os
 import subprocess
 import sys
@@ -177,6 +178,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if (on_gpu := arguments.device.type == "cuda") and not torch.cuda.is_available():
         sys.exit('PyTorch finds no GPU. To rehearse without one: make gpu KIT="--device cpu --small"')
+    if not importlib.util.find_spec("pytest"):
+        sys.exit("The CUDA tests need pytest. Where there is a network, run: pip install pytest")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)

@@ -19,6 +19,7 @@ from tern.evaluation.results import check_results_folder, write_results
 from tern.evaluation.settings import EvaluateSettings
 from tern.language.spacy_model import find_spacy_model
 from tern.models.run import SavedRun, find_model
+from tern.runtime.placement import is_follower
 
 if TYPE_CHECKING:
     from tern.evaluation.reranking import GraphRankings
@@ -68,7 +69,9 @@ def run_evaluation(settings: EvaluateSettings) -> dict[str, Any] | None:
     return evaluation.summary
 
 
-def _of_embeddings(settings: EvaluateSettings, whole: Collection, collection: Collection) -> _Outputs:
+def _of_embeddings(settings: EvaluateSettings, whole: Collection, collection: Collection) -> _Outputs | None:
+    if is_follower():  # there is nothing to share
+        return None
     file = settings.embeddings
     assert file is not None
     if settings.protocol == "i2i":

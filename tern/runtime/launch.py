@@ -1,10 +1,11 @@
 """Gives each command its device, and starts or joins its group of processes."""
 
 import atexit
+import logging
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
@@ -19,6 +20,8 @@ from tern.runtime.lifeline import failing_together
 from tern.runtime.placement import Placement, launched, warn_of_idle_nodes
 from tern.runtime.rendezvous import Rendezvous
 from tern.runtime.settings import Hardware
+
+log = logging.getLogger(__name__)
 
 # The others wait while the first rank alone computes relevances or trains FAISS. A failure does not wait for this.
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)
@@ -36,12 +39,12 @@ def on_devices(devices: int | None) -> Iterator[torch.device]:
 
 @contextmanager
 def process_group(
-    hardware: Hardware, precision: str = "32-true", for_less_memory: str = _FOR_LESS_MEMORY
+    hardware: Hardware, precision: str = "32-true", for_less_memory: Callable[[int], str] | None = None
 ) -> Iterator[torch.device]:
     """Run the block on every rank, and yield this rank's device.
 
     Under torchrun or srun the processes exist already. Otherwise this program is started again for each further
-    device.
+    device. `for_less_memory` gives, from the number of ranks, the advice for a GPU that runs out of memory.
     """
     gpus, given = usable_gpus(hardware.accelerator), launched(hardware.num_nodes)
     place = given.with_devices(hardware, gpus)
@@ -52,8 +55,18 @@ def process_group(
     log_devices(device, resolve_precision(precision, device), place.ranks, place.nodes)
     if place.nodes == 1:
         warn_of_idle_nodes()
-    with _together(given, place, device), explaining_memory(for_less_memory), tf32(False):
+    if place.launcher == "srun" and gpus == 1 < place.local_ranks:
+        _do_without_peer_access()
+    advice = for_less_memory(place.ranks) if for_less_memory else _FOR_LESS_MEMORY
+    with _together(given, place, device), explaining_memory(advice), tf32(False):
         yield device
+
+
+def _do_without_peer_access() -> None:
+    """NCCL fails when it opens the memory of a GPU that Slurm hides from this task."""
+    if "NCCL_P2P_DISABLE" not in os.environ:
+        os.environ["NCCL_P2P_DISABLE"] = "1"
+        log.warning("Each task sees only its own GPU, so they talk through the host. --gres=gpu:N is faster.")
 
 
 class _Group:
@@ -83,6 +96,7 @@ class _Group:
 
     def disband(self) -> None:
         _destroy_process_group()
+        self.rendezvous.close()
         for process in self.started:
             process.wait()
         if self.shares_cores:
@@ -91,7 +105,8 @@ class _Group:
 
     def _start(self, local_rank: int) -> subprocess.Popen:
         own = replace(self.place, rank=self.place.rank + local_rank, local_rank=local_rank)
-        environment = os.environ | own.variables() | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        environment = os.environ | own.variables() | self.rendezvous.variables()
+        environment |= {"PYTHONPATH": os.pathsep.join(sys.path)}
         arguments = ["-P", "-m", "tern", *placement.command] if placement.command else sys.orig_argv[1:]
         return subprocess.Popen([sys.executable, *arguments], env=environment)
 

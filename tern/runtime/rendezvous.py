@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import cache
 
 import torch.distributed as dist
 
@@ -18,22 +19,28 @@ _SECONDS_TO_REPORT = 45
 class Rendezvous:
     """A key-value store that all ranks share. The first rank hosts it, unless torchrun does."""
 
-    was_opened = False  # by this process
+    is_open = False  # in this process
+    job = int(os.environ.get("TERN_JOB", 0))  # of a sweep, whose jobs meet at one port, each under keys of its own
 
     def __init__(self, place: Placement, seconds: float = PATIENCE_SECONDS) -> None:
-        Rendezvous.was_opened = True
+        Rendezvous.is_open = True
         hosts = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         try:
-            store = dist.TCPStore(
-                place.address, place.port, None, hosts, timedelta(seconds=seconds), False, multi_tenant=True
-            )
+            store = _store(place.address, place.port, hosts, seconds)
         except dist.DistError as error:
             raise TernError(
                 f"The ranks cannot meet at port {place.port} of {place.address}: {str(error).splitlines()[0]} "
                 "Set MASTER_ADDR and MASTER_PORT to the first node's address and a free port."
             ) from error
         self.place, self.seconds = replace(place, port=store.port), seconds
-        self.store = dist.PrefixStore(f"tern/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        self.store = dist.PrefixStore(f"tern/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{self.job}", store)
+
+    def variables(self) -> dict[str, str]:
+        """The environment that brings a new process to this job."""
+        return {"TERN_JOB": str(self.job)}
+
+    def close(self) -> None:
+        Rendezvous.is_open, Rendezvous.job = False, self.job + 1
 
     def wait_for_all(self) -> None:
         """Return when every rank has come. Raises the message of one that failed on its way."""
@@ -60,9 +67,14 @@ class Rendezvous:
         return arrived
 
 
+@cache  # so it stays up between a sweep's jobs, since another node may begin the next one first
+def _store(address: str, port: int, hosts: bool, seconds: float) -> dist.TCPStore:
+    return dist.TCPStore(address, port, None, hosts, timedelta(seconds=seconds), False, multi_tenant=True)
+
+
 def report_early_failure(place: Placement, message: str) -> None:
     """Tell the other ranks, which would wait for this one, that it has failed before meeting them."""
-    if not Rendezvous.was_opened:
+    if not Rendezvous.is_open:
         with suppress(TernError, dist.DistError):  # they have ended already
             rendezvous = Rendezvous(place, _SECONDS_TO_REPORT)
             rendezvous.store.set("failure", message.encode(errors="replace").decode())

@@ -1,6 +1,7 @@
 """The data module: the splits of one or more stores, and their loaders."""
 
 import logging
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -70,6 +71,8 @@ class RetrievalData(pl.LightningDataModule):
         workers = _WORKERS_FOR_A_GPU * self.on_gpu if workers is None else workers
         loading: dict[str, Any] = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": self.on_gpu}
         loading["worker_init_fn"] = obey_only_the_parent
+        if workers and sys.platform == "linux":  # from Python 3.14, the default would pickle the model for each
+            loading["multiprocessing_context"] = "fork"
         return DataLoader(_Reader(self.batches), batch_size=None, sampler=_RestOfEpoch(self), **loading)
 
     def val_dataloader(self) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,6 @@ from tern.models.run import LAST_CHECKPOINT
 from tern.runtime.devices import resolve_precision
 from tern.runtime.distributed import from_leader, is_leader, world_size
 from tern.runtime.launch import process_group
-from tern.runtime.placement import launched
 from tern.runtime.targets import foreign_targets, instantiate, make
 from tern.training.api import Run
 from tern.training.best_weights import BestWeights
@@ -44,7 +44,7 @@ def fit(settings: TrainSettings) -> Run:
     """Train into `settings.out`, continuing the run there if there is one."""
     stores, out = [Store(Path(path)) for path in settings.data.path], Path(settings.out)
     quieten_lightning()
-    group = process_group(settings.trainer, settings.trainer.precision, _for_less_memory(settings))
+    group = process_group(settings.trainer, settings.trainer.precision, partial(_for_less_memory, settings))
     with group as device, ExitStack() as stack:
         from_leader(lambda: stack.enter_context(sole_writer(out)))
         torch.manual_seed(settings.seed)
@@ -78,8 +78,8 @@ def fit(settings: TrainSettings) -> Run:
         return Run(out, best.best)
 
 
-def _for_less_memory(settings: TrainSettings) -> str:
-    chunk = max((settings.trainer.chunk_size or settings.data.batch_size // launched().ranks) // 2, 1)
+def _for_less_memory(settings: TrainSettings, ranks: int) -> str:
+    chunk = max((settings.trainer.chunk_size or settings.data.batch_size // ranks) // 2, 1)
     return (
         f"Give trainer.chunk_size={chunk} or less, which changes no result and continues the run, or lower "
         "data.batch_size. If it happened during validation, lower validation.images."

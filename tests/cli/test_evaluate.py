@@ -45,6 +45,13 @@ def test_the_authors_figures(name, folds, shared, tern, tmp_path):
     assert f"{expected['t2i/ndcg_rouge_l']:.3f}" in printed
 
 
+def test_only_the_first_task_evaluates_embeddings(evaluate, tmp_path, monkeypatch):
+    monkeypatch.setenv("NODE_RANK", "1")
+    with pytest.raises(FileNotFoundError, match=r"metrics\.json"):
+        evaluate(PAIR, **PERFECT)
+    assert not (tmp_path / "out").exists()
+
+
 def test_shuffled_rows_are_matched_by_id(evaluate):
     captions = {
         image: [f"{image} {n}" for n in range(count)] for image, count in zip("wxyz", (5, 7, 1, 6), strict=True)

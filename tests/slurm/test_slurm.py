@@ -116,6 +116,7 @@ def on_gpus(text_model, store, train, tmp_path):
         said = slurm("srun", f"-n{tasks}", "sh", "-c", script, status=status, GPU_LOG=str(log))
         if status:
             return said
+        assert ("sees only its own GPU" in said) == (visible == "$SLURM_LOCALID")
         train(*ONE_STEP)
         assert_same_first_step(tmp_path / "job", tmp_path / "run")
         return sorted(file.name for file in log.iterdir())
