@@ -17,8 +17,9 @@ import numpy as np
 import torch
 from measure import print_table, run_tern
 
+from tern.data.scores import Matrix
 from tern.data.store import Store
-from tern.evaluation.metrics import checked_folds, intervals, mean_metrics
+from tern.evaluation.metrics import bootstrap, intervals, mean_metrics, rank_folds
 from tern.evaluation.relevance import METRICS, relevance
 from tern.models.inference import encode_captions, encode_store, score_collection
 from tern.models.saving import load_model
@@ -56,11 +57,11 @@ def figures(run: Path, store: Store, split: str) -> dict[str, dict]:
             for parts in (encode_captions(model, collection.captions), encode_store(model, store, collection))
         )
         scores = {SINGLE: (captions @ images.T).numpy()} | scores
-    relevances = {name: relevance(name, collection).matrix for name in METRICS}
+    relevances = {name: relevance(name, collection) for name in METRICS}
     found = {}
     for scoring, matrix in scores.items():
-        folds = checked_folds(matrix, collection.caption_images, relevances, 1, "exponential")
-        found[scoring] = mean_metrics(folds) | {"interval": intervals(folds)["rsum"]}
+        folds = rank_folds(Matrix(matrix), collection.caption_images, relevances)
+        found[scoring] = mean_metrics(folds) | {"interval": intervals(bootstrap(folds))["rsum"]}
     return found
 
 

@@ -51,7 +51,10 @@ def images(store: Store, model: DualEncoder, ratings: Path, true: Path | None) -
 
     def cells(scores: np.ndarray, pair_scores: np.ndarray | None = None) -> list[str]:
         ndcg, spearman = task.measures(scores, pair_scores).values()
-        return ["{:.3f} ({:.2f} to {:.2f})".format(spearman.value, *spearman.interval()), f"{ndcg.value:.4f}"]
+        return [
+            "{:.3f} ({:.2f} to {:.2f})".format(spearman.value, *np.percentile(spearman.samples(), [2.5, 97.5])),
+            f"{ndcg.value:.4f}",
+        ]
 
     def blended(graphs: np.ndarray, weight: float | np.ndarray = IMAGE_WEIGHT) -> list[str]:
         # Pairs from all folds are ranked together, so each weight's scores are first put on one scale, without labels.

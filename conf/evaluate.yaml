@@ -2,16 +2,21 @@ defaults:
   - _self_
   - command
 
+# One of checkpoint, embeddings and scores. A list, [A,B], is an ensemble: the mean of their scores.
 checkpoint: null  # a run or its last.ckpt; or siglip2, or any CLIP or SigLIP model
 trust_code: false  # let the run import the classes outside tern that it names
-embeddings: null  # or any model's embeddings.npz
+pretrained: true  # also evaluate the model that the run started as, if there is one
+embeddings: null  # any model's vectors, as .npz or .parquet
+pooling: null  # for their words and regions: MrSw, MwSr, Symm or MrAVGw; cls for the single vectors
+scores: null  # any model's [captions, images] matrix, or its transpose, as .npy
+scores_rows: null  # for a square one: captions or images
 data:
-  path: ???  # a store; with embeddings, any caption file or data set will do
+  path: ???  # a store; with embeddings or scores, any caption file or data set will do
   images: null  # the photos for the report's thumbnails, where data.path does not lead to them
   image_field: null  # for a caption file: a field's name, or a path into a record
   caption_field: null
   split_field: null
-out: ???  # the folder for metrics.json and report.html
+out: ???  # the folder for metrics.json, report.html and queries.csv
 
 split: test  # train, val, test or all
 protocol: full  # full, COCO's 1k or 5k, or i2i: images ranked by a query image

@@ -8,23 +8,22 @@ import typer
 from typer import Argument, Option
 
 from tern import __version__
-from tern.cli import programs
+from tern.cli import export, index, programs, serve
+from tern.cli.options import (
+    Boxes,
+    CaptionField,
+    Devices,
+    ImageField,
+    Source,
+    Split,
+    SplitField,
+    WithGraphs,
+)
 from tern.cli.terminal import log, printable, reporting
 from tern.errors import TernError, check_choice, check_exists
 from tern.runtime.placement import running_command
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-Source = Annotated[Path, Argument(help="A caption file or a data set's folder.")]
-Run = Annotated[Path, Option(metavar="RUN", help="A run, or siglip2, or a CLIP or SigLIP model's name.")]
-Split = Annotated[str, Option(help="train, val, test or all.")]
-Devices = Annotated[int | None, Option(min=1, help="So many GPUs or CPU processes a node. By default every GPU.")]
-WithGraphs = Annotated[bool, Option("--graphs", help="Also keep each photo's Attribute-Graph, for reranking.")]
-Boxes = Annotated[Path | None, Option(metavar="FILE", help="Make the graphs from true boxes in COCO's format.")]
-ImageField = Annotated[str | None, Option(metavar="NAME", help="The field, or JMESPath, with the photo or its id.")]
-CaptionField = Annotated[str | None, Option(metavar="NAME", help="The field, or JMESPath, with the captions.")]
-SplitField = Annotated[str | None, Option(metavar="NAME", help="The field, or JMESPath, with the split.")]
-TrustCode = Annotated[bool, Option("--trust-code", help="Let a run import the classes outside tern that it names.")]
 
 
 def main() -> None:
@@ -146,8 +145,31 @@ def train(context: typer.Context) -> None:
 
 @app.command(**_HYDRA)  # type: ignore[arg-type]
 def evaluate(context: typer.Context) -> None:
-    """Measure a run, or any model's embeddings."""
+    """Measure a run, or any model's embeddings or scores."""
     _run_hydra_program("evaluate", context.args)
+
+
+@app.command()
+def compare(
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Evaluations, or folders that hold a sweep's.")],
+    form: Annotated[str, Option("--format", help="terminal, markdown, latex or csv.")] = "terminal",
+    published: Annotated[bool, Option("--published", help="Add the papers' rows for this protocol.")] = False,
+    metric: Annotated[
+        list[str] | None, Option(metavar="KEY", help="A column, such as t2i/r1; may be repeated.")
+    ] = None,
+    name: Annotated[list[str] | None, Option(metavar="TEXT", help="A row's name; once for each row.")] = None,
+) -> None:
+    """Print several evaluations as one table."""
+    from tern.cli.metrics_table import print_comparison
+    from tern.evaluation import comparison
+    from tern.evaluation.comparison_text import FORMATS
+
+    check_choice("--format", form, ("terminal", *FORMATS))
+    compared = comparison.compare(folders, metric or (), name or (), published=published)
+    if form == "terminal":
+        print_comparison(compared)
+    else:
+        print(printable(FORMATS[form](compared)), end="")
 
 
 @app.command()
@@ -193,116 +215,5 @@ def import_(
     log.info("Wrote %s.", out)
 
 
-@app.command()
-def export(
-    store: Path,
-    model: Run,
-    out: Annotated[Path, Option(metavar="FILE.npz")],
-    split: Split = "test",
-    devices: Devices = None,
-    trust_code: TrustCode = False,
-) -> None:
-    """Write a split's image and caption vectors."""
-    from tern.data.store import STORE
-    from tern.io.files import check_suffix
-    from tern.models.run import find_model
-
-    check_suffix(out, ".npz")
-    check_choice("split", split, ("train", "val", "test", "all"))
-    STORE.check(store)
-    find_model(model)
-
-    from tern.evaluation.export import export_embeddings
-    from tern.runtime.launch import on_devices
-
-    with on_devices(devices) as device:
-        export_embeddings(store, model, out, split, device, trust_code)
-
-
-@app.command()
-def index(
-    source: Annotated[Path, Argument(help="A folder of photos, a store, or an exported .npz file.")],
-    out: Annotated[Path, Option(metavar="INDEX")],
-    model: Annotated[
-        Path | None,
-        Option(metavar="RUN", help="A run, or a CLIP or SigLIP model. By default siglip2, or the index's own."),
-    ] = None,
-    factory: Annotated[str | None, Option(help="A FAISS factory string, in place of the choice by size.")] = None,
-    recall: Annotated[float, Option(help="What an approximate index is tuned to reach.")] = 0.95,
-    graphs: WithGraphs = False,
-    boxes: Boxes = None,
-    devices: Devices = None,
-    trust_code: TrustCode = False,
-) -> None:
-    """Make images searchable, or update an index."""
-    from tern.models.run import find_model
-
-    check_exists("SOURCE", source)
-    check_exists("--boxes", boxes)
-    if model:
-        find_model(model)
-
-    from tern.cli.search import print_index
-    from tern.index.build import IndexOptions, build_index
-    from tern.runtime.launch import on_devices
-
-    options = IndexOptions(factory=factory, recall=recall, graphs=graphs, boxes=boxes, trust_code=trust_code)
-    with on_devices(devices) as device:
-        print_index(out, build_index(source, out, model, options, device))
-
-
-@app.command()
-def search(
-    index: Path,
-    texts: Annotated[list[str] | None, Argument(help="What to look for; each in quotes.")] = None,
-    image: Annotated[list[Path] | None, Option(metavar="FILE", help="Search by a photo; may be repeated.")] = None,
-    queries: Annotated[Path | None, Option(metavar="FILE", help="Search by each line of a file.")] = None,
-    captions: Annotated[bool, Option("--captions", help="Find a photo's captions instead of images.")] = False,
-    k: Annotated[int, Option("-k", min=1, help="How many results.")] = 10,
-    rerank: Annotated[
-        str | None, Option(help="graph blends in the Attribute-Graph score; graph-only ranks by it alone.")
-    ] = None,
-    graph: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE", help="Set its alpha, beta, without or weight; may be repeated.")
-    ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print a list of {id, score, path}.")] = False,
-    trust_code: TrustCode = False,
-) -> None:
-    """Find images by a sentence or a photo."""
-    if sum(map(bool, (texts, image, queries))) != 1:
-        raise TernError("Give either a sentence or --image FILE or --queries FILE.")
-    from tern.cli.search import graph_settings, print_hits, read_queries
-    from tern.index.format import INDEX
-    from tern.io.packed import holder
-
-    INDEX.check(index)
-    for photo in image or ():
-        check_exists("--image", holder(photo))
-    asked = read_queries(queries) if queries else texts or image or []
-
-    from tern.index.api import Index
-    from tern.runtime.devices import default_device, log_devices
-
-    log_devices(default_device())
-    opened = Index.open(index, trust_code=trust_code)
-    results = opened.search_batch(asked, k, captions=captions, rerank=rerank, graph=graph_settings(graph))
-    print_hits(asked, results, as_json=as_json, batched=bool(queries) or len(asked) > 1)
-
-
-@app.command()
-def serve(
-    index: Path,
-    port: Annotated[int, Option(min=0, max=65535)] = 8000,
-    host: Annotated[
-        str, Option(help="The address to listen on. There is no login, so widen it with care.")
-    ] = "127.0.0.1",
-    trust_code: TrustCode = False,
-) -> None:
-    """Search an index from the browser, or over HTTP."""
-    from tern.index.format import INDEX
-
-    INDEX.check(index)
-
-    from tern.web.server import serve
-
-    serve(index, host, port, trust_code)
+for command in (export.export, index.index, index.search, serve.serve):
+    app.command()(command)

@@ -1,6 +1,7 @@
-"""What `tern evaluate` prints."""
+"""What `tern evaluate` and `tern compare` print."""
 
 from collections.abc import Iterable
+from itertools import chain, groupby
 from typing import Any
 
 from rich import box
@@ -10,8 +11,11 @@ from rich.text import Text
 
 from tern.cli.terminal import printable
 from tern.evaluation import tables
+from tern.evaluation.comparison import Comparison
+from tern.evaluation.comparison_text import Cell, lines, notes
 
 _PLAIN: dict[str, Any] = {"box": box.SIMPLE_HEAD, "pad_edge": False, "padding": (0, 0, 0, 1)}
+_UNLIMITED = 10_000  # columns
 
 
 def print_metrics(summary: dict[str, Any]) -> None:
@@ -21,9 +25,15 @@ def print_metrics(summary: dict[str, Any]) -> None:
         table = _figures(tables.DIRECTION_LABELS.values(), tables.metric_rows(summary))
         table.add_row("rsum, both ways", *_cells([tables.figure(summary, "rsum")]), style="bold")
         console.print(table)
+    if extended := tables.metric_rows(summary, extended=True):
+        console.print(tables.extended_note(summary))
+        console.print(_figures(tables.DIRECTION_LABELS.values(), extended))
     if "reranked" in summary or summary["protocol"] == "i2i":
         headings, compared = tables.ranking_rows(summary)
         console.print(_figures(headings, compared, intervals=len(headings) < 3))  # three pairs outgrow a terminal
+    if "pretrained" in summary:
+        console.print(f"Beside {printable(summary['pretrained']['model']['path'])}, which the run started as:")
+        console.print(_figures(*tables.gain_rows(summary)))
     if "folds" in summary:
         headings, rows = tables.fold_rows(summary)
         folds = Table("fold", *headings, **_PLAIN)
@@ -34,14 +44,48 @@ def print_metrics(summary: dict[str, Any]) -> None:
         console.print(f"{tables.RELEVANCE_LABELS[name]}: {printable(variant)}", style="dim", soft_wrap=True)
 
 
+def print_comparison(comparison: Comparison) -> None:
+    """A terminal that is too narrow for all columns gets them in several parts, one below the other."""
+    console, each = Console(markup=False, highlight=False), list(lines(comparison))
+    console.width = console.width if console.is_terminal else _UNLIMITED
+    headings = [tables.heading(key, comparison.summary) for key in comparison.columns]
+    groups = [[*own] for _, own in groupby(range(len(headings)), lambda place: headings[place][0])]
+
+    def table_of(places: list[int]) -> Table:
+        table = Table("", **_PLAIN)
+        for place in places:
+            group, label = headings[place]
+            above = group.replace(" nDCG", "\nnDCG") if any(own[0] == place for own in groups) else ""
+            table.add_column(f"{above}\n{label}".strip(), justify="right")
+        for line in each:
+            label = Text(f"  {line.label}", "dim") if line.is_difference else Text(printable(line.label))
+            table.add_row(label, *(_compared(line.cells[place]) for place in places))
+        return table
+
+    parts, roomy = [groups[0]], console.options.update_width(_UNLIMITED)
+    for group in groups[1:]:
+        fits = console.measure(table_of(parts[-1] + group), options=roomy).maximum <= console.width
+        parts[-1:] = [parts[-1] + group] if fits else [parts[-1], group]
+    for part in parts:
+        console.print(table_of(part))
+    console.print(printable(notes(comparison)), style="dim", soft_wrap=True)
+
+
+def _compared(cell: Cell) -> Text:
+    rest = f" ± {cell.deviation}" * bool(cell.deviation) + f"\n{cell.interval}" * bool(cell.interval)
+    return Text.assemble((cell.value, "bold" if cell.is_best else ""), (rest, "dim"))
+
+
 def _figures(headings: Iterable[str], rows: dict[str, list[tables.Figure]], *, intervals: bool = True) -> Table:
     table = Table("", **_PLAIN)
-    for heading in headings:
+    shown = [intervals and any(figure.interval for figure in column) for column in zip(*rows.values(), strict=True)]
+    for heading, has_interval in zip(headings, shown, strict=True):
         table.add_column(heading, justify="right")
-        if intervals:
+        if has_interval:
             table.add_column("95%", header_style="dim")
     for label, figures in rows.items():
-        table.add_row(label, *_cells(figures)[:: 1 if intervals else 2])
+        cells = (_cells([figure])[: 1 + has_interval] for figure, has_interval in zip(figures, shown, strict=True))
+        table.add_row(label, *chain.from_iterable(cells))
     return table
 
 

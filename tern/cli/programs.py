@@ -37,4 +37,4 @@ def evaluate(config: Any, _: list[str]) -> None:
 
     if summary := run_evaluation(settings):
         print_metrics(summary)
-        log.info("Wrote metrics.json and report.html in %s.", settings.out)
+        log.info("Wrote metrics.json, report.html and queries.csv in %s.", settings.out)

@@ -58,6 +58,11 @@ class Collection:
             digest.update(json.dumps([image.id, image.split, image.captions]).encode())
         return digest.hexdigest()
 
+    @cached_property
+    def captions_digest(self) -> str:
+        """A SHA-256 of each image's captions, or of its id if it has none: equal for two sources of the same data."""
+        return hashlib.sha256(json.dumps([image.captions or image.id for image in self.images]).encode()).hexdigest()
+
     @property
     def has_splits(self) -> bool:
         return any(image.split for image in self.images)

@@ -1,55 +1,61 @@
-"""`embeddings.npz`: any model's single vectors for a collection's images and captions."""
+"""Any model's vectors for a collection's images and captions, as a file. See docs/formats.md."""
 
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
-from tern.data.collection import Collection
 from tern.errors import TernError, abridge
-from tern.io.files import replacing_file
 from tern.io.npy import ARCHIVE_DAMAGE, ArrayHeader, read_header
+from tern.runtime.batching import batches_of
 
-_ROWS_AT_ONCE = 2048
+TOKEN_OF = {"image": "region", "caption": "word"}
+ROWS_AT_ONCE = 2048
 
 
-def write_embeddings(
-    file: Path, images: np.ndarray, captions: np.ndarray, collection: Collection, model_hash: str
-) -> None:
-    """Save `images`, [images, width], and `captions`, [captions, width], which are in the collection's order."""
-    ids = {"image_ids": np.array(collection.image_ids), "caption_ids": np.array(collection.caption_ids)}
-    with replacing_file(file) as draft, draft.open("wb") as stream:
-        np.savez(stream, images=images, captions=captions, model_sha256=model_hash, allow_pickle=False, **ids)
+def open_embeddings(path: Path) -> "EmbeddingsFile":
+    if path.suffix == ".parquet":
+        from tern.data.embeddings_parquet import ParquetEmbeddings
+
+        return ParquetEmbeddings(path)
+    return NpzEmbeddings(path)
 
 
 class EmbeddingsFile:
-    """Reads the vectors of one `kind`, "image" or "caption", a block at a time."""
+    """Reads the vectors of one `kind`, "image" or "caption". A subclass writes the methods that raise."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with self._archive() as archive:
-            self._names = {name.removesuffix(".npy") for name in archive.namelist()}
-        self.model_hash = str(self._array("model_sha256")) if "model_sha256" in self._names else None
+    path: Path
+
+    def setting(self, name: str) -> Any:
+        """`model_sha256`, `pooling` or `floor_regions`; None where the file does not say."""
+        raise NotImplementedError
 
     def holds(self, kind: str) -> bool:
-        return f"{kind}s" in self._names
+        raise NotImplementedError
+
+    def holds_tokens(self, kind: str) -> bool:
+        raise NotImplementedError
 
     def shape(self, kind: str) -> tuple[int, ...]:
-        with self._vectors(kind) as (_, header):
-            return header.shape
+        raise NotImplementedError
+
+    def tokens(self, kind: str) -> tuple[np.ndarray, np.ndarray]:
+        """All regions or words end to end, [tokens, width], and how many each image or caption has."""
+        raise NotImplementedError
+
+    def _ids(self, kind: str) -> list[str] | None:
+        raise NotImplementedError
+
+    def _blocks(self, kind: str) -> Iterator[np.ndarray]:
+        raise NotImplementedError
 
     def ids(self, kind: str) -> list[str] | None:
-        if f"{kind}_ids" not in self._names:
-            return None
-        array, count = self._array(f"{kind}_ids"), self.shape(kind)[0]
-        if array.shape != (count,):
-            raise TernError(f"{self.path} has {count:,} {kind}s but `{kind}_ids` of shape {array.shape}.")
-        ids: list[str] = array.astype(str).tolist()
+        ids = self._ids(kind)
         if repeated := [item for item, times in Counter(ids).items() if times > 1]:
             raise TernError(
                 f"`{kind}_ids` in {self.path} repeats {abridge(repeated)}. Give each {kind} its own id, once."
@@ -59,24 +65,67 @@ class EmbeddingsFile:
     def unit_blocks(self, kind: str, ids: list[str] | None = None) -> Iterator[tuple[list[str], np.ndarray]]:
         """Ids with their vectors, [rows, width] in fp64 and of unit length. The ids default to the file's, or else
         to row numbers."""
-        ids = ids or self.ids(kind) or [str(row) for row in range(self.shape(kind)[0])]
+        count, start = self.shape(kind)[0], 0
+        if len(ids := ids or self.ids(kind) or [str(row) for row in range(count)]) != count:
+            raise TernError(f"{self.path} has {count:,} {kind}s but {len(ids):,} `{kind}_ids`.")
+        for block in self._blocks(kind):
+            own, block, start = ids[start : start + len(block)], block.astype(np.float64), start + len(block)
+            lengths = np.linalg.norm(block, axis=1, keepdims=True)
+            if (broken := np.flatnonzero(~np.isfinite(lengths) | (lengths == 0))).size:
+                raise TernError(f"In {self.path}, the vector of {kind} {own[broken[0]]} is all zero, NaN or infinite.")
+            yield own, block / lengths
+
+
+class NpzEmbeddings(EmbeddingsFile):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._archive() as archive:
+            self._names = {name.removesuffix(".npy") for name in archive.namelist()}
+        self.setting("model_sha256")  # so that a pickle there is refused at once
+
+    def setting(self, name: str) -> Any:
+        return self._array(name).squeeze().tolist() if name in self._names else None
+
+    def holds(self, kind: str) -> bool:
+        return f"{kind}s" in self._names
+
+    def holds_tokens(self, kind: str) -> bool:
+        return {f"{TOKEN_OF[kind]}s", f"{TOKEN_OF[kind]}_counts"} <= self._names
+
+    def shape(self, kind: str) -> tuple[int, ...]:
+        with self._vectors(kind) as (_, header):
+            return header.shape
+
+    def tokens(self, kind: str) -> tuple[np.ndarray, np.ndarray]:
+        noun = TOKEN_OF[kind]
+        values, counts = self._array(f"{noun}s"), self._array(f"{noun}_counts")
+        if counts.ndim != 1 or not counts.size or counts.dtype.kind not in "iu" or counts.min() < 1:
+            raise TernError(f"`{noun}_counts` in {self.path} must hold a whole number of at least 1 for each {kind}.")
+        if values.ndim == 3 and len(values) == len(counts) and counts.max() <= values.shape[1]:
+            values = values[np.arange(values.shape[1]) < counts[:, None]]
+        if values.ndim != 2 or len(values) != counts.sum() or values.dtype.kind not in "fiu":
+            raise TernError(
+                f"`{noun}s` in {self.path} has shape {values.shape}. For its `{noun}_counts`, it must hold numbers of "
+                f"shape [{counts.sum()}, width], or padded as [{len(counts)}, {counts.max()} or more, width]."
+            )
+        return values, counts.astype(np.int64)
+
+    def _ids(self, kind: str) -> list[str] | None:
+        if f"{kind}_ids" not in self._names:
+            return None
+        if (array := self._array(f"{kind}_ids")).ndim != 1:
+            raise TernError(f"`{kind}_ids` in {self.path} has shape {array.shape}. Give one id for each {kind}.")
+        return list(array.astype(str).tolist())
+
+    def _blocks(self, kind: str) -> Iterator[np.ndarray]:
         with self._vectors(kind) as (stream, header):
-            (count, width), dtype = header.shape, header.dtype
-            whole = self._array(f"{kind}s") if header.fortran_order else None
-            for start in range(0, count, _ROWS_AT_ONCE):
-                own = ids[start : start + _ROWS_AT_ONCE]
-                if whole is None:
-                    values = stream.read(len(own) * width * dtype.itemsize)
-                    block = np.frombuffer(values, dtype).reshape(len(own), width)
-                else:
-                    block = whole[start : start + _ROWS_AT_ONCE]
-                block = block.astype(np.float64)
-                lengths = np.linalg.norm(block, axis=1, keepdims=True)
-                if (broken := np.flatnonzero(~np.isfinite(lengths) | (lengths == 0))).size:
-                    raise TernError(
-                        f"In {self.path}, the vector of {kind} {own[broken[0]]} is all zero, NaN or infinite."
-                    )
-                yield own, block / lengths
+            if header.fortran_order:
+                yield from batches_of(self._array(f"{kind}s"), ROWS_AT_ONCE)
+                return
+            count, width = header.shape
+            for rows in batches_of(range(count), ROWS_AT_ONCE):
+                values = stream.read(len(rows) * width * header.dtype.itemsize)
+                yield np.frombuffer(values, header.dtype).reshape(len(rows), width)
 
     @contextmanager
     def _archive(self) -> Iterator[zipfile.ZipFile]:
@@ -119,45 +168,3 @@ class EmbeddingsFile:
             if len(header.shape) != 2 or 0 in header.shape or header.dtype.kind not in "fiu":
                 raise refusal
             yield stream, header
-
-
-def score_embeddings(path: Path, split: Collection, evaluated: Collection) -> np.ndarray:
-    """[captions, images]: cosine similarities for `evaluated`, which is `split` or a protocol's subset of it."""
-    file = EmbeddingsFile(path)
-    images = _aligned(file, "image", evaluated.image_ids, split.image_ids)
-    captions = _aligned(file, "caption", evaluated.caption_ids, split.caption_ids)
-    if images.shape[1] != captions.shape[1]:
-        raise TernError(f"In {path}, images have width {images.shape[1]} but captions {captions.shape[1]}.")
-    return _cosines(captions, images)
-
-
-def score_image_embeddings(path: Path, split: Collection) -> np.ndarray:
-    """[query images, images]: the cosine similarities between the split's images."""
-    images = _aligned(EmbeddingsFile(path), "image", split.image_ids, split.image_ids)
-    return _cosines(images, images)
-
-
-def _cosines(queries: np.ndarray, images: np.ndarray) -> np.ndarray:
-    # Summed in fp64, so that equal vectors get equal scores wherever they fall in a matrix product.
-    scores = np.empty((len(queries), len(images)), dtype=np.float32)
-    for start in range(0, len(queries), _ROWS_AT_ONCE):
-        scores[start : start + _ROWS_AT_ONCE] = queries[start : start + _ROWS_AT_ONCE] @ images.T
-    return scores
-
-
-def _aligned(file: EmbeddingsFile, kind: str, wanted: list[str], in_split: list[str]) -> np.ndarray:
-    """[wanted, width]: the unit vectors of the `wanted` ids, matched by the file's ids or else by its row order."""
-    (count, width), ids = file.shape(kind), file.ids(kind)
-    if ids is None and count not in (len(wanted), len(in_split)):
-        raise TernError(
-            f"{file.path} has {count:,} {kind}s, but the split has {len(wanted):,}. "
-            f"Choose the right split, or add `{kind}_ids` to the file."
-        )
-    ids = ids or (wanted if count == len(wanted) else in_split)
-    places = {item: place for place, item in enumerate(wanted)}
-    if missing := sorted(places.keys() - ids, key=places.__getitem__):
-        raise TernError(f"`{kind}_ids` in {file.path} lacks {len(missing):,} of the split's: {abridge(missing)}.")
-    vectors = np.empty((len(wanted), width))
-    for own, block in file.unit_blocks(kind, ids):
-        vectors[[places[item] for item in own if item in places]] = block[[item in places for item in own]]
-    return vectors

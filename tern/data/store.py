@@ -17,6 +17,7 @@ from tern.errors import TernError
 from tern.io.arrays import map_array, release_pages, spans
 from tern.io.files import relative_path
 from tern.io.manifest import FolderFormat
+from tern.runtime.batching import batches_of
 
 _CONTENTS = ("images.jsonl", "counts.npy", "features.npy", "boxes.npy", "whole.npy", "graph_*.npy")
 STORE = FolderFormat(kind="store", version=1, made_by="`tern prepare`", contents=_CONTENTS)
@@ -113,6 +114,16 @@ class Store:
             if getattr(self, name) is not None:
                 with (self.folder / f"{name}.npy").open("rb") as stream:
                     hashlib.file_digest(stream, lambda: digest)
+        return digest.hexdigest()
+
+    def rows_digest(self, rows: np.ndarray) -> str:
+        """Changes when any feature or box of these images does."""
+        digest = hashlib.sha256(self.counts[rows].tobytes())
+        for part in batches_of(rows, 64):
+            regions = self.region_rows(part)
+            for array, own in ((self.features, regions), (self.boxes, regions), (self.whole, part)):
+                digest.update(b"" if array is None else array[own].tobytes())
+            self.release()
         return digest.hexdigest()
 
     def release(self) -> None:

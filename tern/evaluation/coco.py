@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections import defaultdict
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
@@ -10,12 +11,11 @@ import numpy as np
 
 from tern.data.collection import Collection
 from tern.evaluation.metrics import RECALL_DEPTHS
-from tern.evaluation.ranking import first_right_ranks, top_items
+from tern.evaluation.ranking import TopByColumn, top_items
 
 log = logging.getLogger(__name__)
 
 _FILES = {"t2i": "caption_to_image", "i2t": "image_to_caption"}
-_QUERIES_AT_ONCE = 256
 
 
 def is_coco_test(collection: Collection) -> bool:
@@ -28,48 +28,75 @@ def is_in_published_order(collection: Collection) -> bool:
     return list(map(_number, collection.image_ids)) == list(_test_captions())
 
 
-def extended_metrics(scores: np.ndarray, collection: Collection) -> dict[str, float]:
-    """ECCV Caption's mAP@R, R-precision and R@1, and CxC's recalls, as percentages over all 5,000 images."""
-    rows = _caption_rows(collection)
-    if rows is None:
-        log.warning("No ECCV Caption or CxC figures: the images are COCO's test split, but the captions are not.")
-        return {}
-    columns = {_number(image_id): column for column, image_id in enumerate(collection.image_ids)}
-    sides = {"t2i": (scores, rows, columns), "i2t": (scores.T, columns, rows)}
-    metrics = {}
-    for direction, (matrix, queries, gallery) in sides.items():
-        for name, measure in (("eccv", _precisions), ("cxc", _recalls)):
-            positives = list(_read(f"{name}_{_FILES[direction]}").items())
-            places = {item: place for place, item in enumerate(gallery)}
-            items = np.array(list(gallery.values()))
-            parts = []
-            for start in range(0, len(positives), _QUERIES_AT_ONCE):
-                part = positives[start : start + _QUERIES_AT_ONCE]
-                right = np.zeros((len(part), len(gallery)), dtype=bool)
-                for row, (_, answers) in enumerate(part):
-                    right[row, [places[item] for item in answers if item in places]] = True
-                block = matrix[[queries[query] for query, _ in part]][:, items]
-                # R counts every listed answer, as the package does, though two of them are not in the split.
-                parts.append(measure(block, right, np.array([len(answers) for _, answers in part])))
-            for key in parts[0]:
-                metrics[f"{direction}/{name}_{key}"] = 100 * float(np.concatenate([p[key] for p in parts]).mean())
-    return metrics
+class ExtendedMetrics:
+    """ECCV Caption's mAP@R, R-precision and R@1, and CxC's recalls, over all 5,000 images, from blocks of rows."""
+
+    def __init__(self, collection: Collection) -> None:
+        self.sides: dict[str, _Side] = {}
+        if not is_coco_test(collection):
+            return
+        if (rows := _caption_rows(collection)) is None:
+            log.warning("No ECCV Caption or CxC figures: the images are COCO's test split, but the captions are not.")
+            return
+        columns = {_number(image_id): column for column, image_id in enumerate(collection.image_ids)}
+        self.is_ranked = np.isin(np.arange(len(collection.captions)), list(rows.values()))
+        self.sides = {f"{way}/{name}": _Side(name, way, rows, columns) for way in _FILES for name in ("eccv", "cxc")}
+
+    def add(self, rows: np.ndarray, scores: np.ndarray) -> None:
+        """`scores` is [rows, images]."""
+        for side in self.sides.values():
+            side.add(rows[self.is_ranked[rows]], scores if self.is_ranked[rows].all() else scores[self.is_ranked[rows]])
+
+    def result(self) -> dict[str, float]:
+        """As percentages. Empty for other data than COCO's test split."""
+        each = {f"{key}_{name}": own for key, side in self.sides.items() for name, own in side.measures().items()}
+        return {key: 100 * float(values.mean()) for key, values in each.items()}
 
 
-def _precisions(scores: np.ndarray, right: np.ndarray, answers: np.ndarray) -> dict[str, np.ndarray]:
-    """mAP@R, R-precision and R@1, [queries] each, from [queries, items] and each query's number of positives, R."""
-    depths = np.arange(1, answers.max() + 1)
-    hits = np.take_along_axis(right, top_items(scores, right, len(depths)), axis=1) & (depths <= answers[:, None])
-    return {
-        "map_at_r": (hits * hits.cumsum(axis=1) / depths).sum(axis=1) / answers,
-        "rprecision": hits.sum(axis=1) / answers,
-        "r1": hits[:, 0],
-    }
+class _Side:
+    """One set of positives, in one direction. `rows` and `columns` give the place of each COCO id in the matrix."""
 
+    def __init__(self, name: str, direction: str, rows: dict[int, int], columns: dict[int, int]) -> None:
+        self.name, self.by_text = name, direction == "t2i"
+        queries, gallery = (rows, columns) if self.by_text else (columns, rows)
+        listed = {queries[query]: answers for query, answers in _read(f"{name}_{_FILES[direction]}").items()}
+        self.queries = np.array(sorted(listed))
+        # R counts every listed answer, as the package does, though two of them are not in the split.
+        self.counts = np.array([len(listed[query]) for query in self.queries])
+        self.right = defaultdict[int, list[int]](list)  # by caption, its right columns among those that are ranked
+        for place, query in enumerate(self.queries):
+            for item in (gallery[answer] for answer in listed[query] if answer in gallery):
+                self.right[query if self.by_text else item].append(item if self.by_text else place)
+        depth = int(self.counts.max()) if name == "eccv" else max(RECALL_DEPTHS)
+        self.hits, self.top = np.zeros((len(self.queries), depth), bool), TopByColumn(len(self.queries), depth)
 
-def _recalls(scores: np.ndarray, right: np.ndarray, _: np.ndarray) -> dict[str, np.ndarray]:
-    ranks = first_right_ranks(scores, right)
-    return {f"r{k}": ranks < k for k in RECALL_DEPTHS}
+    def add(self, rows: np.ndarray, scores: np.ndarray) -> None:
+        if self.by_text:
+            asked = np.isin(rows, self.queries)
+            rows, scores = rows[asked], scores[asked]
+        else:
+            scores = scores.take(self.queries, axis=1)
+        right = np.zeros(scores.shape, bool)
+        for place, row in enumerate(rows):
+            right[place, self.right[row]] = True
+        if not self.by_text:
+            self.top.add(rows, scores, right)
+        elif len(rows):
+            best = top_items(scores, right, self.hits.shape[1])
+            self.hits[np.searchsorted(self.queries, rows)] = np.take_along_axis(right, best, axis=1)
+
+    def measures(self) -> dict[str, np.ndarray]:
+        """[queries] each."""
+        hits = self.hits if self.by_text else self.top.result().worth
+        if self.name == "cxc":
+            return {f"r{k}": hits[:, :k].any(axis=1) for k in RECALL_DEPTHS}
+        depths = np.arange(1, hits.shape[1] + 1)
+        hits = hits & (depths <= self.counts[:, None])
+        return {
+            "map_at_r": (hits * hits.cumsum(axis=1) / depths).sum(axis=1) / self.counts,
+            "rprecision": hits.sum(axis=1) / self.counts,
+            "r1": hits[:, 0],
+        }
 
 
 def _caption_rows(collection: Collection) -> dict[int, int] | None:

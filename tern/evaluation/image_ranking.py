@@ -1,18 +1,19 @@
 """Image-to-image evaluation: nDCG, and Spearman's correlation with people's ratings."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.stats import spearmanr
 
 from tern.data.collection import Collection
 from tern.errors import TernError
 from tern.evaluation.judgements import JudgedPairs
-from tern.evaluation.protocols import Ranking, Scored
-from tern.evaluation.ranking import ndcg
+from tern.evaluation.metrics import intervals, paired_intervals
+from tern.evaluation.outcomes import TOP_RESULTS, Top
+from tern.evaluation.protocols import Setup
+from tern.evaluation.ranking import ndcg, top_items
 from tern.runtime.batching import batches_of
 
 _RESAMPLES = 1000
@@ -52,9 +53,19 @@ class Measure:
     def value(self) -> float:
         return self.over(np.arange(self.units))
 
-    def interval(self) -> list[float]:
-        samples = np.random.default_rng(0).integers(max(self.units, 1), size=(_RESAMPLES, self.units))
-        return np.percentile([self.over(sample) for sample in samples], [2.5, 97.5]).tolist()
+    def samples(self) -> np.ndarray:
+        """The draws depend on the units alone, so two models' samples are paired."""
+        draws = np.random.default_rng(0).integers(max(self.units, 1), size=(_RESAMPLES, self.units))
+        return np.array([self.over(draw) for draw in draws])
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Other scores for the same queries, such as reranked ones, to report beside the model's own."""
+
+    scores: np.ndarray  # [queries, images]
+    facts: dict[str, Any]  # how it was made
+    pair_scores: np.ndarray | None = None  # for listed pairs, where only each query's best were ranked again
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,27 +102,50 @@ class ImageTask:
         return measures
 
 
-@dataclass(frozen=True, kw_only=True)
-class ImageEvaluation(Scored):
+@dataclass(frozen=True)
+class ImageEvaluation:
+    setup: Setup
     task: ImageTask
+    scores: np.ndarray  # [query images, images]
+    pretrained: Ranking | None = None  # the model that the run started as
+    others: dict[str, Ranking] = field(default_factory=dict)
 
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The contents of `metrics.json`."""
-        summary = self.header(self.task.depth)
+        figures, samples = self._figures(Ranking(self.scores, {}))
+        summary = self.setup.header(self.task.depth) | figures
         listed = {"judged_pairs": self.task.judgements, "rated_pairs": self.task.ratings}
         summary["counts"] |= {name: len(pairs.values) for name, pairs in listed.items() if pairs}
-        others = {name: ranking.facts | self._figures(ranking) for name, ranking in self.others.items()}
-        return summary | self._figures(Ranking(self.scores, {})) | others
+        if self.pretrained:
+            figures, at_the_start = self._figures(self.pretrained)
+            summary["pretrained"] = figures | {"gains": paired_intervals(samples, at_the_start)}
+        others = {name: self._figures(ranking)[0] for name, ranking in self.others.items()}
+        return summary | others | {"published": None, "origin": self.setup.origin}
 
-    def _figures(self, ranking: Ranking) -> dict[str, Any]:
+    @property
+    def ndcgs(self) -> dict[str, np.ndarray]:
+        """[query images] for each relevance."""
+        task = self.task
+        return {name: query_ndcgs(self.scores, own, task.depth, task.gain) for name, own in task.relevances.items()}
+
+    @staticmethod
+    def top(scores: np.ndarray) -> Top:
+        """Each query's first results, without itself."""
+        others = _without_self(scores)
+        items = top_items(others, np.zeros(others.shape, bool), min(TOP_RESULTS, others.shape[1]))
+        return Top(items + (items >= np.arange(len(items))[:, None]), np.take_along_axis(others, items, axis=1))
+
+    def _figures(self, ranking: Ranking) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Its section of `metrics.json`, and its bootstrap samples."""
         measures = self.task.measures(ranking.scores, ranking.pair_scores)
-        return {
-            "metrics": {key: measure.value for key, measure in measures.items()},
-            "intervals": {key: measure.interval() for key, measure in measures.items()},
-        }
+        samples = {key: measure.samples() for key, measure in measures.items()}
+        metrics = {key: measure.value for key, measure in measures.items()}
+        return ranking.facts | {"metrics": metrics, "intervals": intervals(samples)}, samples
 
 
 def _spearman(one: np.ndarray, other: np.ndarray) -> float:
     """Spearman's rank correlation; 0 if either side is constant."""
+    from scipy.stats import spearmanr  # takes a second to import
+
     return float(spearmanr(one, other).statistic) if np.ptp(one) and np.ptp(other) else 0.0

@@ -1,16 +1,23 @@
-"""Each query's rank and nDCG, from which every metric, interval and curve is derived."""
+"""Each query's rank, nDCG and top results, from which every metric, interval and curve is derived."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from tern.evaluation.ranking import first_right_ranks, ndcg
+from tern.evaluation.ranking import TopByColumn, first_right_ranks, ndcg, ndcg_of, top_items
 from tern.evaluation.settings import NDCG_DEPTH
-from tern.io.arrays import release_pages
 
 DIRECTIONS = ("t2i", "i2t")
-_BLOCK_CELLS = 1 << 21
+TOP_RESULTS = 10
+
+
+class Top(NamedTuple):
+    """Each query's first results, best first. Both are [queries, results]."""
+
+    items: np.ndarray  # their columns (t2i) or rows (i2t) in the whole score matrix
+    scores: np.ndarray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,50 +25,77 @@ class Outcomes:
     """The per-query results of one direction in one fold."""
 
     queries: np.ndarray  # [queries]: their rows (t2i) or columns (i2t) in the whole score matrix
-    gallery: np.ndarray  # [items]: likewise, what they were ranked against
     images: np.ndarray  # [queries]: the image that each belongs to, counted within the fold
     ranks: np.ndarray  # [queries]: the 0-based rank of the first right answer
     ndcg: dict[str, np.ndarray]  # per relevance, [queries, NDCG_DEPTH]; NaN where a query is left out
+    top: Top
 
 
 Fold = dict[str, Outcomes]  # by direction
 
 
-def rank_queries(
-    scores: np.ndarray,
-    caption_images: np.ndarray,
-    relevance: Mapping[str, np.ndarray],
-    gain: str,
-    direction: str,
-    fold: slice,
-) -> Outcomes:
-    """Rank one direction's queries among the images in `fold`. The matrices are [captions, images]."""
-    images = np.arange(fold.start, fold.stop)
-    captions = np.flatnonzero((fold.start <= caption_images) & (caption_images < fold.stop))
-    by_text = direction == "t2i"
-    queries, gallery = (captions, images) if by_text else (images, captions)
-    query_images, gallery_images = (caption_images[captions], images) if by_text else (images, caption_images[captions])
+class FoldRanker:
+    """Ranks both directions among the images in `fold`, from blocks of whole rows that may come in any order.
 
-    def block(matrix: np.ndarray, part: slice) -> np.ndarray:
-        """[queries of this part, gallery], cut from a [captions, images] matrix."""
-        cells = matrix[captions[part], fold] if by_text else matrix[:, fold][captions, part].T
-        release_pages(matrix)
-        return np.ascontiguousarray(cells)
+    `own_scores`, [captions], holds each caption's score with its own image.
+    """
 
-    ranks, curves = [], {name: list[np.ndarray]() for name in relevance}
-    step = max(1, _BLOCK_CELLS // len(gallery))
-    for start in range(0, len(queries), step):
-        part = slice(start, start + step)
-        part_scores = block(scores, part)
-        ranks.append(first_right_ranks(part_scores, query_images[part, None] == gallery_images))
-        for name, matrix in relevance.items():
-            curve = ndcg(part_scores, block(matrix, part), NDCG_DEPTH, gain)
+    def __init__(
+        self, fold: slice, caption_images: np.ndarray, own_scores: np.ndarray, relevances: Iterable[str], gain: str
+    ) -> None:
+        self.fold, self.gain, self.owners = fold, gain, caption_images - fold.start
+        self.images = np.arange(fold.stop - fold.start)
+        self.is_inside = (self.owners >= 0) & (self.owners < len(self.images))
+        self.captions = np.flatnonzero(self.is_inside)
+        self.best_own = np.full(len(self.images), -np.inf)
+        np.maximum.at(self.best_own, self.owners[self.captions], own_scores[self.captions])
+
+        shape = len(self.captions), min(TOP_RESULTS, len(self.images))
+        self.text_ranks, self.text_top = np.empty(shape[0], int), Top(np.empty(shape, int), np.empty(shape))
+        self.text_ndcg = {name: np.empty((shape[0], NDCG_DEPTH)) for name in relevances}
+        self.image_ranks, self.image_top = np.zeros_like(self.images), TopByColumn(len(self.images), TOP_RESULTS)
+        self.found = {name: TopByColumn(len(self.images), NDCG_DEPTH) for name in self.text_ndcg}
+        self.ideal = {name: np.empty((len(self.images), 0), np.float32) for name in self.text_ndcg}
+
+    def add(self, rows: np.ndarray, scores: np.ndarray, relevances: Mapping[str, np.ndarray]) -> None:
+        """The matrices are [rows, all images]."""
+        if not (inside := self.is_inside[rows]).any():
+            return
+        cut = slice(None) if inside.all() else inside, self.fold
+        rows, scores = rows[inside], np.ascontiguousarray(scores[cut])
+        places, right = np.searchsorted(self.captions, rows), self.owners[rows, None] == self.images
+
+        self.text_ranks[places] = first_right_ranks(scores, right)
+        items = top_items(scores, right, self.text_top.items.shape[1])
+        self.text_top.items[places] = self.fold.start + items
+        self.text_top.scores[places] = np.take_along_axis(scores, items, axis=1)
+        self.image_ranks += ((scores >= self.best_own.astype(scores.dtype)) & ~right).sum(axis=0, dtype=np.int32)
+        self.image_top.add(rows, scores, right)
+        for name, whole in relevances.items():
+            relevance = np.ascontiguousarray(whole[cut])
             # As in the papers, a query with nothing relevant counts as 0 for a text and is left out for an image.
-            curves[name].append(np.nan_to_num(curve) if by_text else curve)
-    return Outcomes(
-        queries=queries,
-        gallery=gallery,
-        images=query_images - fold.start,
-        ranks=np.concatenate(ranks),
-        ndcg={name: np.concatenate(parts) for name, parts in curves.items()},
-    )
+            self.text_ndcg[name][places] = np.nan_to_num(ndcg(scores, relevance, NDCG_DEPTH, self.gain))
+            self.found[name].add(rows, scores, relevance)
+            ideal = np.concatenate([self.ideal[name], relevance.T], axis=1)
+            ideal.partition(-min(NDCG_DEPTH, ideal.shape[1]), axis=1)
+            self.ideal[name] = ideal[:, -NDCG_DEPTH:].copy()
+
+    def outcomes(self) -> Fold:
+        """Once all rows have been added."""
+        curves = {n: ndcg_of(own.result().worth, self.ideal[n], NDCG_DEPTH, self.gain) for n, own in self.found.items()}
+        top, images, captions = self.image_top.result(), self.images, self.captions
+        by_text = Outcomes(
+            queries=captions,
+            images=self.owners[captions],
+            ranks=self.text_ranks,
+            ndcg=self.text_ndcg,
+            top=self.text_top,
+        )
+        by_image = Outcomes(
+            queries=self.fold.start + images,
+            images=images,
+            ranks=self.image_ranks,
+            ndcg=curves,
+            top=Top(top.items, top.scores),
+        )
+        return {"t2i": by_text, "i2t": by_image}

@@ -1,114 +1,160 @@
-"""`tern evaluate`: from a run or a file of embeddings to metrics.json and report.html."""
+"""`tern evaluate`: from runs, embeddings or scores to a folder of results."""
 
-import hashlib
-import logging
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tern.data.captions import FieldNames
 from tern.data.collection import Collection
-from tern.data.embeddings import score_embeddings, score_image_embeddings
+from tern.data.scores import Ensemble, Matrix, Scores
 from tern.data.sources import open_collection
 from tern.data.store import Store
-from tern.evaluation.image_ranking import ImageEvaluation, ImageTask, image_relevance
+from tern.evaluation.image_ranking import ImageEvaluation, ImageTask, Ranking, image_relevance
 from tern.evaluation.judgements import read_pairs
-from tern.evaluation.protocols import Evaluation, Protocol, available_relevances
+from tern.evaluation.models import Model, file_origin
+from tern.evaluation.models.embeddings import Embeddings
+from tern.evaluation.models.score_file import ScoreFile
+from tern.evaluation.origin import origin_of
+from tern.evaluation.protocols import Evaluation, Protocol, Setup, available_relevances
 from tern.evaluation.relevance import Relevance, RelevanceOptions
 from tern.evaluation.results import check_results_folder, write_results
 from tern.evaluation.settings import EvaluateSettings
 from tern.language.spacy_model import find_spacy_model
-from tern.models.run import SavedRun, find_model
 from tern.runtime.placement import is_follower
 
 if TYPE_CHECKING:
-    from tern.evaluation.reranking import GraphRankings
-
-log = logging.getLogger(__name__)
+    from tern.evaluation.reranking import GraphRankings, SplitScores
 
 _GRADES = (0, 3)
 _VALIDATION_IMAGES = 1000
-
-
-class _Outputs(NamedTuple):
-    scores: np.ndarray  # [captions or images, images]
-    model: dict[str, str]
-    relevances: dict[str, Relevance]
-    validation: tuple[Collection, np.ndarray] | None = None  # to choose the graph's weight on
+# Up to here, which takes in COCO 5K, a run's matrix is held. Beyond, its captions are encoded twice instead.
+_MOST_HELD_CELLS = 1 << 27
 
 
 def run_evaluation(settings: EvaluateSettings) -> dict[str, Any] | None:
     """Write the results, and return the contents of metrics.json; None on all ranks but the first."""
-    protocol = Protocol(name=settings.protocol, split=settings.split, folds=settings.folds, gain=settings.gain)
-    check_results_folder(settings.out)
-    # All input is read before the scores, which can take long: a wrong file should not waste them.
-    data = settings.data
-    whole = open_collection(data.path, data.images, FieldNames(data.image_field, data.caption_field, data.split_field))
-    collection = protocol.select(whole)
-    judgements = read_pairs(settings.judgements, collection, _GRADES) if settings.judgements else None
-    ratings = read_pairs(settings.ratings, collection) if settings.ratings else None
-    reranker = _reranker(settings)
-    scored = (_of_run if settings.checkpoint else _of_embeddings)(settings, whole, collection)
-    if scored is None:
+    job = _Job(settings)
+    with ExitStack() as stack:
+        if not job.load(stack):
+            return None
+        evaluation = job.by_images() if settings.protocol == "i2i" else job.by_texts()
+    if not job.is_leader:
         return None
-    own = collection, scored.scores
-    common: dict[str, Any] = {"protocol": protocol, "collection": collection, "scores": scored.scores}
-    common |= {"model": scored.model, "relevances": scored.relevances}
-    evaluation: Evaluation | ImageEvaluation
-    if protocol.name == "i2i":
-        relevances = {name: image_relevance(found.matrix, collection) for name, found in scored.relevances.items()}
-        task = ImageTask(
-            relevances=relevances, judgements=judgements, ratings=ratings, depth=settings.depth, gain=settings.gain
-        )
-        others = reranker.for_images(own, scored.validation, task) if reranker else {}
-        evaluation = ImageEvaluation(**common, task=task, others=others)
-    else:
-        others = reranker.for_texts(own, scored.validation, protocol.fold_count) if reranker else {}
-        evaluation = Evaluation(**common, others=others)
-    write_results(evaluation, settings.out, save_scores=settings.save_scores)
+    evaluation = job.reranked(evaluation)
+    write_results(evaluation, settings.out, job.matrix if settings.save_scores else None)
     return evaluation.summary
 
 
-def _of_embeddings(settings: EvaluateSettings, whole: Collection, collection: Collection) -> _Outputs | None:
-    if is_follower():  # there is nothing to share
-        return None
-    file = settings.embeddings
-    assert file is not None
-    if settings.protocol == "i2i":
-        scores = score_image_embeddings(file, collection)
-    else:
-        scores = score_embeddings(file, whole.split(settings.split), collection)
-    with file.open("rb") as stream:
-        identity = {"path": str(file), "sha256": hashlib.file_digest(stream, "sha256").hexdigest()}
-    return _Outputs(scores, identity, _relevances(settings, collection))
+class _Job:
+    """All input is read before the scores, which can take long: a wrong file should not waste them."""
 
+    def __init__(self, settings: EvaluateSettings) -> None:
+        self.settings, data = settings, settings.data
+        self.protocol = Protocol(name=settings.protocol, split=settings.split, folds=settings.folds, gain=settings.gain)
+        check_results_folder(settings.out)
+        chosen = FieldNames(data.image_field, data.caption_field, data.split_field)
+        self.whole = open_collection(data.path, data.images, chosen)
+        self.collection = self.protocol.select(self.whole)
+        self.judgements = read_pairs(settings.judgements, self.collection, _GRADES) if settings.judgements else None
+        self.ratings = read_pairs(settings.ratings, self.collection) if settings.ratings else None
+        self.reranker, self.is_leader = _reranker(settings), True
+        self.matrix = np.empty(0)  # the scores, where they are asked for
+        self.validation: SplitScores | None = None  # to choose the graph's weight on
 
-def _of_run(settings: EvaluateSettings, whole: Collection, collection: Collection) -> _Outputs | None:
-    # Imported here, so that embeddings are evaluated without loading torch.
-    from tern.models.inference import score_collection, score_images
-    from tern.models.saving import load_model, model_identity
-    from tern.runtime.distributed import from_leader, is_leader
-    from tern.runtime.launch import process_group
+    def load(self, stack: ExitStack) -> bool:
+        """Open the models and relevances, and join the other ranks. False on a rank that has nothing to do."""
+        settings, split, relevances = self.settings, self.whole.split(self.settings.split), dict[str, Relevance]()
+        listed = {"judgements": settings.judgements, "ratings": settings.ratings}
+        data = {"path": str(settings.data.path), "captions": self.collection.captions_digest}
+        data |= {name: file_origin(file)["sha256"] for name, file in listed.items() if file}
+        if settings.checkpoint:
+            # Imported here, so that files are evaluated without loading torch.
+            from tern.evaluation.models.run import Run
+            from tern.runtime.distributed import from_leader, is_leader
+            from tern.runtime.launch import process_group
 
-    run, store = settings.checkpoint, Store(settings.data.path)
-    assert run is not None
-    if not whole.has_splits and isinstance(saved := find_model(run), SavedRun) and saved.was_trained_on(whole):
-        log.warning(
-            "This data has no splits and the model was trained on it, so these figures flatter it. "
-            "For fair ones, give the captions a `split` column of train, val and test."
+            device, store = stack.enter_context(process_group(settings.trainer)), Store(settings.data.path)
+            self.models: list[Model] = [Run(path, store, device, settings.trust_code) for path in settings.checkpoint]
+            self.is_leader = is_leader()
+            from_leader(lambda: relevances.update(_relevances(settings, self.collection)))
+            data["extractor"] = str(store.spec.extractor)
+            data["features"] = from_leader(lambda: store.rows_digest(store.rows(self.collection.images)))
+        elif is_follower():
+            return False
+        else:
+            self.models = [Embeddings(file, split, settings.pooling) for file in settings.embeddings]
+            self.models += [ScoreFile(file, split, settings.scores_rows) for file in settings.scores]
+            relevances = _relevances(settings, self.collection)
+        self.setup = Setup(self.protocol, self.collection, relevances, origin_of(self.models, data))
+        return True
+
+    def by_texts(self) -> Evaluation:
+        self._score_validation()
+        scores = _text_scores(self.models, self.collection)
+        if self.settings.save_scores or self.reranker:
+            self.matrix = (scores := scores.held()).values
+        evaluation = Evaluation(self.setup, self.setup.rank(_held_if_cheaper(scores)))
+        del scores
+        if len(self.models) == 1:
+            evaluation = replace(evaluation, model=self.models[0])
+        if start := self._pretrained():
+            ranked = self.setup.rank(_held_if_cheaper(start.text_scores(self.collection)))
+            evaluation = replace(evaluation, pretrained=replace(ranked, facts=_identity(start)))
+        return evaluation
+
+    def by_images(self) -> ImageEvaluation | None:
+        self._score_validation()
+        self.matrix, start = _image_scores(self.models, self.collection), self._pretrained()
+        pretrained = start and Ranking(start.image_scores(self.collection), _identity(start))
+        if not self.is_leader:
+            return None
+        relevances = {name: image_relevance(own.matrix, self.collection) for name, own in self.setup.relevances.items()}
+        depth, gain = self.settings.depth, self.settings.gain
+        task = ImageTask(
+            relevances=relevances, judgements=self.judgements, ratings=self.ratings, depth=depth, gain=gain
         )
-    score = score_images if settings.protocol == "i2i" else score_collection
-    with process_group(settings.trainer) as device:
-        model, relevances, validation = load_model(run, device, trust_code=settings.trust_code), {}, None
-        model.check_accepts(store.spec, store.folder)
-        identity = model_identity(run, model)
-        from_leader(lambda: relevances.update(_relevances(settings, collection)))
-        scores = score(model, store, collection)
-        has_other_val = settings.split not in ("val", "all") and sum(i.split == "val" for i in whole.images) > 1
-        if settings.rerank and settings.graph.weight is None and has_other_val:
-            val = whole.split("val").head(_VALIDATION_IMAGES)
-            validation = val, score(model, store, val)
-        return _Outputs(scores, identity, relevances, validation) if is_leader() else None
+        return ImageEvaluation(self.setup, task, self.matrix, pretrained)
+
+    def reranked(self, evaluation: Evaluation | ImageEvaluation | None) -> Evaluation | ImageEvaluation:
+        assert evaluation is not None
+        if self.reranker is None:
+            return evaluation
+        own = self.collection, self.matrix
+        if isinstance(evaluation, ImageEvaluation):
+            return replace(evaluation, others=self.reranker.for_images(own, self.validation, evaluation.task))
+        ranking = self.reranker.for_texts(own, self.validation, self.protocol.fold_count)
+        return replace(evaluation, reranked=replace(self.setup.rank(Matrix(ranking.scores)), facts=ranking.facts))
+
+    def _pretrained(self) -> Model | None:
+        return self.models[0].as_it_came() if self.settings.pretrained and len(self.models) == 1 else None
+
+    def _score_validation(self) -> None:
+        settings = self.settings
+        has_other_val = settings.split not in ("val", "all") and sum(i.split == "val" for i in self.whole.images) > 1
+        if settings.checkpoint and settings.rerank and settings.graph.weight is None and has_other_val:
+            val, by_image = self.whole.split("val").head(_VALIDATION_IMAGES), settings.protocol == "i2i"
+            scores = _image_scores(self.models, val) if by_image else _text_scores(self.models, val).held().values
+            self.validation = val, scores
+
+
+def _text_scores(models: list[Model], collection: Collection) -> Scores:
+    members = [model.text_scores(collection) for model in models]
+    return Ensemble(members) if len(members) > 1 else members[0]
+
+
+def _image_scores(models: list[Model], collection: Collection) -> np.ndarray:
+    first, *others = (model.image_scores(collection) for model in models)
+    return sum(others, first) / len(models) if others else first
+
+
+def _held_if_cheaper(scores: Scores) -> Scores:
+    return scores.held() if scores.is_costly and scores.shape[0] * scores.shape[1] <= _MOST_HELD_CELLS else scores
+
+
+def _identity(model: Model) -> dict[str, Any]:
+    return {"model": {key: model.origin[key] for key in ("path", "sha256")}}
 
 
 def _reranker(settings: EvaluateSettings) -> "GraphRankings | None":

@@ -10,9 +10,12 @@ import numpy as np
 
 from tern import __version__
 from tern.data.collection import Collection
+from tern.data.scores import Scores
 from tern.errors import TernError
 from tern.evaluation import coco
-from tern.evaluation.metrics import check_folds, checked_folds, intervals, mean_metrics
+from tern.evaluation.metrics import bootstrap, check_folds, intervals, mean_metrics, paired_intervals, rank_folds
+from tern.evaluation.models import Model
+from tern.evaluation.origin import identity_of
 from tern.evaluation.outcomes import NDCG_DEPTH, Fold
 from tern.evaluation.relevance import ParserUnavailable, Relevance, RelevanceOptions, relevance
 
@@ -68,24 +71,37 @@ def available_relevances(
 
 
 @dataclass(frozen=True)
-class Ranking:
-    """Other scores for the same queries, such as reranked ones, to report beside the model's own."""
+class Ranked:
+    """How one set of scores ranks from text to image, and from image to text."""
 
-    scores: np.ndarray  # [queries, images]
-    facts: dict[str, Any]  # how it was made
-    pair_scores: np.ndarray | None = None  # for listed pairs, where only each query's best were ranked again
+    folds: list[Fold]
+    extended: dict[str, float]  # ECCV Caption's and CxC's metrics
+    facts: dict[str, Any] = field(default_factory=dict)  # how the scores were made, if not by the model alone
+
+    @cached_property
+    def samples(self) -> dict[str, np.ndarray]:
+        return bootstrap(self.folds)
+
+    def figures(self, prefix: str = "") -> dict[str, Any]:
+        both: dict[str, dict[str, Any]] = {"metrics": mean_metrics(self.folds) | self.extended}
+        both["intervals"] = intervals(self.samples)
+        return self.facts | {name: {k: own[k] for k in own if k.startswith(prefix)} for name, own in both.items()}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Scored:
-    """A model's scores for the queries of a protocol."""
+@dataclass(frozen=True)
+class Setup:
+    """What is evaluated, on what."""
 
     protocol: Protocol
     collection: Collection
-    scores: np.ndarray  # [captions or query images, images]
     relevances: dict[str, Relevance]
-    model: dict[str, str]  # the identity of what made the scores
-    others: dict[str, Ranking] = field(default_factory=dict)
+    origin: dict[str, Any]
+
+    def rank(self, scores: Scores) -> Ranked:
+        protocol, extended = self.protocol, coco.ExtendedMetrics(self.collection)
+        owners = self.collection.caption_images
+        folds = rank_folds(scores, owners, self.relevances, protocol.fold_count, protocol.gain, extended.add)
+        return Ranked(folds, extended.result())
 
     def header(self, depth: int) -> dict[str, Any]:
         """How `metrics.json` begins."""
@@ -97,44 +113,43 @@ class Scored:
             "protocol": protocol.name,
             "split": protocol.split,
             "counts": {"images": len(collection), "captions": len(collection.captions), "folds": protocol.fold_count},
-            "model": self.model,
+            "model": identity_of(self.origin),
             "relevance": {name: found.variant for name, found in self.relevances.items()},
             "ndcg": {"depth": depth, "gain": protocol.gain},
         }
 
+    @property
+    def published_protocol(self) -> str | None:
+        """`1k` or `5k` if the papers' figures are for these very images and folds."""
+        if self.protocol.name not in ("1k", "5k") or not coco.is_coco_test(self.collection):
+            return None
+        return self.protocol.name if self.protocol.name == "5k" or coco.is_in_published_order(self.collection) else None
 
-class Evaluation(Scored):
-    """Text to image, and image to text. Any `others` rank images by text."""
 
-    @cached_property
+@dataclass(frozen=True)
+class Evaluation:
+    """Text to image, and image to text."""
+
+    setup: Setup
+    own: Ranked
+    pretrained: Ranked | None = None  # the model that the run started as
+    reranked: Ranked | None = None  # of which only text to image counts
+    model: Model | None = None  # unless it is an ensemble
+
+    @property
     def folds(self) -> list[Fold]:
-        return self._folds(self.scores)
+        return self.own.folds
 
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The contents of `metrics.json`."""
-        metrics = mean_metrics(self.folds)
-        extended = coco.extended_metrics(self.scores, self.collection) if coco.is_coco_test(self.collection) else {}
-        summary = self.header(NDCG_DEPTH) | {"metrics": metrics | extended, "intervals": intervals(self.folds)}
+        summary = self.setup.header(NDCG_DEPTH) | self.own.figures()
         if len(self.folds) > 1:
             each = [mean_metrics([fold]) for fold in self.folds]
             summary["folds"] = each
-            summary["fold_std"] = {key: float(np.std([fold[key] for fold in each], ddof=1)) for key in metrics}
-        return summary | {name: other.facts | self._text_figures(other.scores) for name, other in self.others.items()}
-
-    @property
-    def published_protocol(self) -> str | None:
-        """`1k` or `5k` if the papers' figures are for these very images and folds."""
-        if not coco.is_coco_test(self.collection) or self.protocol.name == "full":
-            return None
-        return self.protocol.name if self.protocol.name == "5k" or coco.is_in_published_order(self.collection) else None
-
-    def _folds(self, scores: np.ndarray) -> list[Fold]:
-        matrices = {name: found.matrix for name, found in self.relevances.items()}
-        protocol = self.protocol
-        return checked_folds(scores, self.collection.caption_images, matrices, protocol.fold_count, protocol.gain)
-
-    def _text_figures(self, scores: np.ndarray) -> dict[str, Any]:
-        folds = self._folds(scores)
-        both: dict[str, dict[str, Any]] = {"metrics": mean_metrics(folds), "intervals": intervals(folds)}
-        return {name: {key: own[key] for key in own if key.startswith("t2i/")} for name, own in both.items()}
+            summary["fold_std"] = {key: float(np.std([fold[key] for fold in each], ddof=1)) for key in each[0]}
+        if start := self.pretrained:
+            summary["pretrained"] = start.figures() | {"gains": paired_intervals(self.own.samples, start.samples)}
+        if self.reranked:
+            summary["reranked"] = self.reranked.figures("t2i/")
+        return summary | {"published": self.setup.published_protocol, "origin": self.setup.origin}

@@ -1,10 +1,11 @@
-"""`report.html`: one file with the metrics, their curves, and the best and worst queries."""
+"""`report.html`: one file with the metrics, their curves, the best and worst queries, and what words matched."""
 
 import base64
 import io
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
@@ -13,11 +14,12 @@ from tern.data.photos import read_photo
 from tern.errors import TernError
 from tern.evaluation import tables
 from tern.evaluation.image_ranking import ImageEvaluation
+from tern.evaluation.origin import flattened
 from tern.evaluation.outcomes import DIRECTIONS, NDCG_DEPTH, Outcomes
 from tern.evaluation.protocols import Evaluation
-from tern.evaluation.ranking import top_items
 
 _EXAMPLES, _HITS = 4, 5
+_MOST_WORDS = 24
 _THUMBNAIL_PIXELS = 220
 
 
@@ -46,44 +48,63 @@ class Example:
     hits: list[int]
 
 
+class Thumbnail(NamedTuple):
+    url: str
+    aspect: float  # width over height
+
+
 def render_report(evaluation: Evaluation | ImageEvaluation) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    collection = evaluation.collection
+    collection = evaluation.setup.collection
 
     @cache
-    def thumbnail(image: int) -> str | None:
+    def thumbnail(image: int) -> Thumbnail | None:
         try:
             photo = read_photo(collection, collection.images[image])
         except TernError:  # the page shows the image's id in its place
             return None
         photo.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
         photo.save(buffer := io.BytesIO(), "JPEG", quality=80)
-        return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+        return Thumbnail(
+            "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode(), photo.width / photo.height
+        )
+
+    @cache
+    def word_matches(caption: int, image: int) -> list[Any]:
+        """Empty without a photo to draw on, and for a model that matches no words."""
+        assert isinstance(evaluation, Evaluation)
+        matches = (
+            evaluation.model.word_matches(collection, caption, image) if evaluation.model and thumbnail(image) else []
+        )
+        return [match for match in matches if any(map(str.isalnum, match.word))][:_MOST_WORDS]
 
     common = {"summary": evaluation.summary, "tables": tables, "collection": collection, "thumbnail": thumbnail}
+    common["flattened"] = flattened
     if isinstance(evaluation, ImageEvaluation):
         return environment.get_template("report_images.html.jinja").render(common, examples=_samples(evaluation))
     return environment.get_template("report.html.jinja").render(
         common,
-        published=tables.PUBLISHED.get(evaluation.published_protocol or ""),
+        published=tables.PUBLISHED.get(evaluation.summary["published"]),
         charts=_charts(evaluation),
         examples={direction: best_and_worst(evaluation, direction) for direction in DIRECTIONS},
+        spaced_captions=_evenly_spaced(len(collection.captions)),
+        word_matches=word_matches,
     )
 
 
+def _evenly_spaced(count: int) -> list[int]:
+    return np.unique(np.linspace(0, count - 1, _EXAMPLES).astype(int)).tolist()
+
+
 def _samples(evaluation: ImageEvaluation) -> dict[int, dict[str, list[int]]]:
-    """Evenly spaced query images, with each ranking's first results. Without a relevance, graphs have scored
-    only the listed pairs."""
-    others = evaluation.others if evaluation.relevances else {}
+    """Some query images, with each ranking's first results. Without a relevance, graphs have scored only the listed
+    pairs."""
+    others = evaluation.others if evaluation.setup.relevances else {}
     rankings = {"model": evaluation.scores} | {name: other.scores for name, other in others.items()}
-    return {
-        query: {
-            tables.RANKING_LABELS[name]: [hit for hit in np.argsort(-scores[query]).tolist() if hit != query][:_HITS]
-            for name, scores in rankings.items()
-        }
-        for query in np.linspace(0, len(evaluation.scores) - 1, _EXAMPLES).astype(int).tolist()
-    }
+    tops = {tables.RANKING_LABELS[name]: evaluation.top(scores).items for name, scores in rankings.items()}
+    queries = _evenly_spaced(len(evaluation.scores))
+    return {query: {label: top[query, :_HITS].tolist() for label, top in tops.items()} for query in queries}
 
 
 def _charts(evaluation: Evaluation) -> list[Chart]:
@@ -95,7 +116,7 @@ def _charts(evaluation: Evaluation) -> list[Chart]:
 
     folds = evaluation.folds
     charts = [Chart("Recall@k", {way: np.mean([recalls(fold[way]) for fold in folds], 0) for way in DIRECTIONS}, 100)]
-    for name in evaluation.relevances:
+    for name in evaluation.setup.relevances:
         curves = {way: np.mean([ndcgs(fold[way], name) for fold in folds], 0) for way in DIRECTIONS}
         charts.append(Chart(f"nDCG@k, {tables.RELEVANCE_LABELS[name]}", curves, 1))
     return charts
@@ -106,19 +127,15 @@ def best_and_worst(evaluation: Evaluation, direction: str) -> dict[str, list[Exa
     sides = [fold[direction] for fold in evaluation.folds]
     ranks = np.concatenate([side.ranks for side in sides])
     queries = np.concatenate([side.queries for side in sides])
-    fold_of = np.repeat(np.arange(len(sides)), [len(side.ranks) for side in sides])
+    hits = [own for side in sides for own in side.top.items[:, :_HITS]]
     merit = np.zeros(len(ranks))
-    for name in evaluation.relevances:
+    for name in evaluation.setup.relevances:
         merit += np.nan_to_num(np.concatenate([side.ndcg[name][:, -1] for side in sides]))
-    owners = evaluation.collection.caption_images
+    owners = evaluation.setup.collection.caption_images
     images = owners[queries] if direction == "t2i" else queries
 
     def example(place: int) -> Example:
-        query, gallery = queries[place], sides[fold_of[place]].gallery
-        scores = evaluation.scores[query, gallery] if direction == "t2i" else evaluation.scores[gallery, query]
-        right = (gallery if direction == "t2i" else owners[gallery]) == images[place]
-        hits = gallery[top_items(scores[None], right[None], min(_HITS, len(gallery)))[0]]
-        return Example(int(query), int(ranks[place]) + 1, hits.tolist())
+        return Example(int(queries[place]), int(ranks[place]) + 1, hits[place].tolist())
 
     def leading(order: np.ndarray) -> list[Example]:
         firsts = np.sort(np.unique(images[order], return_index=True)[1])

@@ -10,10 +10,9 @@ import numpy as np
 from tern.data.collection import Collection
 from tern.data.store import Store
 from tern.errors import TernError
-from tern.evaluation.image_ranking import ImageTask, image_relevance, query_ndcgs
+from tern.evaluation.image_ranking import ImageTask, Ranking, image_relevance, query_ndcgs
 from tern.evaluation.judgements import JudgedPairs
 from tern.evaluation.metrics import RECALL_DEPTHS, evaluate
-from tern.evaluation.protocols import Ranking
 from tern.evaluation.relevance import relevance
 from tern.rerank.reranker import CANDIDATES, IMAGE_WEIGHT, TEXT_WEIGHT, GraphQuery, Reranker
 from tern.rerank.settings import GraphSettings
@@ -80,13 +79,13 @@ class GraphRankings:
         if self.store.graphs is None:
             raise TernError(f"{self.store.folder} holds no graphs. Run `tern prepare` again with --graphs.")
 
-    def for_texts(self, scored: SplitScores, validation: SplitScores | None, folds: int) -> dict[str, Ranking]:
+    def for_texts(self, scored: SplitScores, validation: SplitScores | None, folds: int) -> Ranking:
         def recalls(collection: Collection, scores: np.ndarray) -> float:
             metrics = evaluate(scores, collection.caption_images)
             return sum(metrics[f"t2i/r{k}"] for k in RECALL_DEPTHS)
 
         facts = self._weight(validation, self.rerank_texts, recalls, TEXT_WEIGHTS, TEXT_WEIGHT)
-        return {"reranked": Ranking(self.rerank_texts(*scored, folds)(facts["weight"]), facts)}
+        return Ranking(self.rerank_texts(*scored, folds)(facts["weight"]), facts)
 
     def for_images(self, scored: SplitScores, validation: SplitScores | None, task: ImageTask) -> dict[str, Ranking]:
         def rouge_ndcg(collection: Collection, scores: np.ndarray) -> float:

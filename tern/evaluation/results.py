@@ -9,30 +9,38 @@ import numpy as np
 from tern.errors import TernError
 from tern.evaluation.image_ranking import ImageEvaluation
 from tern.evaluation.protocols import Evaluation
+from tern.evaluation.query_table import is_query_table, write_queries
 from tern.evaluation.report import render_report
 from tern.io.files import replacing_file
 from tern.io.manifest import FolderFormat
 
-_RESULTS = FolderFormat(kind="metrics", version=1, made_by="`tern evaluate`")
-_FILES = ("metrics.json", "report.html", "scores.npy")
+RESULTS = FolderFormat(kind="metrics", version=1, made_by="`tern evaluate`")
+QUERIES = "queries.csv"
+_FILES = ("metrics.json", "report.html", QUERIES, "scores.npy")
 
 
 def check_results_folder(out: Path) -> None:
     """Refuse an `out` where results would replace files that tern did not write. Other files may lie in it."""
     if out.is_file():
         raise TernError(f"{out} is a file. Give `out` a folder.")
-    if not _RESULTS.holds(out) and (foreign := [name for name in _FILES if (out / name).exists()]):
-        raise TernError(f"{out / foreign[0]} was not written by tern. Choose another folder.")
+    # tern 0.1 wrote no table, so one beside its results is the user's.
+    theirs = [QUERIES] if (out / QUERIES).exists() and not is_query_table(out / QUERIES) else []
+    if not RESULTS.holds(out):
+        theirs += [name for name in _FILES if name != QUERIES and (out / name).exists()]
+    if theirs:
+        raise TernError(f"{out / theirs[0]} was not written by tern. Choose another folder.")
 
 
-def write_results(evaluation: Evaluation | ImageEvaluation, out: Path, *, save_scores: bool) -> None:
-    """Write metrics.json, report.html and, if asked, scores.npy. All are complete before any replaces an old one."""
-    metrics, report, scores = (out / name for name in _FILES)
+def write_results(evaluation: Evaluation | ImageEvaluation, out: Path, matrix: np.ndarray | None) -> None:
+    """Write the files, with scores.npy if there is a `matrix`. All are complete before any replaces an old one."""
+    metrics, report, queries, scores = (out / name for name in _FILES)
     with ExitStack() as stack:
-        if save_scores:
+        if matrix is not None:
             with stack.enter_context(replacing_file(scores)).open("wb") as stream:
-                np.save(stream, evaluation.scores)
-        stack.enter_context(replacing_file(report)).write_text(render_report(evaluation), encoding="utf-8")
+                np.save(stream, matrix.astype(np.float32, copy=False))
+        write_queries(evaluation, stack.enter_context(replacing_file(queries)))
+        page = render_report(evaluation)
+        stack.enter_context(replacing_file(report)).write_text(page, encoding="utf-8", errors="backslashreplace")
         stack.enter_context(replacing_file(metrics)).write_text(json.dumps(evaluation.summary, indent=2) + "\n")
-    if not save_scores:
+    if matrix is None:
         scores.unlink(missing_ok=True)  # an earlier evaluation's would pass for this one's

@@ -1,9 +1,9 @@
 """The settings of `tern evaluate`. conf/evaluate.yaml explains each one and holds the defaults."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
 from tern.errors import TernError, check_exists
 from tern.models.run import find_model
@@ -11,6 +11,15 @@ from tern.rerank.settings import GraphSettings
 from tern.runtime.settings import Count, Flag, Hardware, Relevances, Settings
 
 NDCG_DEPTH = 25
+
+Pooling = Literal["cls", "MrSw", "MwSr", "Symm", "MrAVGw", "fused"]
+
+
+def _listed(given: object) -> object:
+    return given if isinstance(given, list | tuple) else [given] * (given is not None)
+
+
+Paths = Annotated[tuple[Path, ...], BeforeValidator(_listed)]  # none, one, or an ensemble
 
 
 class DataSettings(Settings):
@@ -22,8 +31,12 @@ class DataSettings(Settings):
 
 
 class EvaluateSettings(Settings):
-    checkpoint: Path | None
-    embeddings: Path | None
+    checkpoint: Paths
+    embeddings: Paths
+    scores: Paths = ()
+    scores_rows: Literal["captions", "images"] | None = None
+    pooling: Pooling | None = None
+    pretrained: Flag = True
     trust_code: Flag = False
     data: DataSettings
     out: Path
@@ -46,8 +59,12 @@ class EvaluateSettings(Settings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if (self.checkpoint is None) == (self.embeddings is None):
-            raise TernError("Give either checkpoint=RUN or embeddings=FILE.npz.")
+        if sum(map(bool, (self.checkpoint, self.embeddings, self.scores))) != 1:
+            raise TernError("Give either checkpoint=RUN or embeddings=FILE.npz or scores=FILE.npy.")
+        if self.pooling and not self.embeddings:
+            raise TernError("pooling scores a file's words and regions, so it has no effect without embeddings=FILE.")
+        if self.scores_rows and (not self.scores or self.protocol == "i2i"):
+            raise TernError("scores_rows has no effect without scores=FILE.npy of captions and images.")
         if self.protocol != "i2i" and (self.judgements or self.ratings or self.depth != NDCG_DEPTH):
             raise TernError("judgements, ratings and depth measure images against images. Add protocol=i2i.")
         if self.protocol == "i2i" and not (self.relevance or self.judgements or self.ratings):
@@ -56,10 +73,13 @@ class EvaluateSettings(Settings):
             raise TernError("The graph settings have no effect without rerank=graph.")
         if self.protocol != "i2i":
             self.graph.check_for_texts()
-        for name in ("embeddings", "rouge_l_file", "spice_file", "judgements", "ratings"):
+        for name in ("rouge_l_file", "spice_file", "judgements", "ratings"):
             check_exists(name, getattr(self, name))
         check_exists("data.path", self.data.path)
         check_exists("data.images", self.data.images)
-        if self.checkpoint:
-            find_model(self.checkpoint)
+        for name in ("embeddings", "scores"):
+            for file in getattr(self, name):
+                check_exists(name, file)
+        for run in self.checkpoint:
+            find_model(run)
         return self

@@ -1,13 +1,16 @@
 """The metrics as rows of text, for the terminal and the report."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
+from tern.evaluation.metrics import RECALL_DEPTHS
 from tern.evaluation.outcomes import DIRECTIONS
 
 DIRECTION_LABELS = {"t2i": "text → image", "i2t": "image → text"}
 RELEVANCE_LABELS = {"rouge_l": "ROUGE-L", "spice": "SPICE"}
 RANKING_LABELS = {"model": "the model", "graph": "graph alone", "reranked": "reranked"}
+_GROUPS = DIRECTION_LABELS | {"i2i": "image → image"}
 _LABELS = {
     "r1": "R@1",
     "r5": "R@5",
@@ -23,6 +26,29 @@ _LABELS = {
     "cxc_r1": "CxC R@1",
     "cxc_r5": "CxC R@5",
     "cxc_r10": "CxC R@10",
+}
+
+_RECALLS = [f"{direction}/r{k}" for direction in DIRECTIONS for k in RECALL_DEPTHS]
+_NDCGS = [f"{direction}/ndcg_{name}" for direction in _GROUPS for name in RELEVANCE_LABELS]
+PAPER_COLUMNS = (*_RECALLS, "rsum", *_NDCGS, "i2i/ndcg_judged", "i2i/spearman")
+
+# A line for each term, by the start of its metrics' names.
+TERMS = {
+    "r1": ("R@K", "the share of queries with a right answer among the first K results."),
+    "rsum": ("rsum", "the sum of R@1, R@5 and R@10 in both directions; 600 at best."),
+    "medr": ("rank", "the place of a query's first right answer; 1 at best."),
+    "ndcg": (
+        "nDCG",
+        "how well the first results are ordered when near misses earn part of the credit; 1 at best. "
+        "ROUGE-L gives that credit by shared words, and SPICE by shared objects, attributes and relations.",
+    ),
+    "spearman": ("Spearman", "the rank correlation of the scores with people's ratings of pairs; 1 at best."),
+    "eccv": (
+        "ECCV",
+        "ECCV Caption marks many further pairs as right for some queries. With R right answers, R-precision is their "
+        "share of the first R results, and mAP@R also rewards their coming early.",
+    ),
+    "cxc": ("CxC", "R@K when the pairs that people rated as matching in Crisscrossed Captions count as right too."),
 }
 
 # Text to image on COCO's test split: R@1, then nDCG@25 by ROUGE-L and by SPICE (Messina et al., 2020 and 2021).
@@ -51,22 +77,57 @@ class Figure:
     interval: str  # empty where none is computed
 
 
-def number(key: str, value: float | None) -> str:
-    return "" if value is None else f"{value:.3f}" if "ndcg" in key or "spearman" in key else f"{value:.1f}"
+def number(key: str, value: float | None, sign: str = "") -> str:
+    return "" if value is None else f"{value:{sign}z.{3 if 'ndcg' in key or 'spearman' in key else 1}f}"
+
+
+def unit(key: str) -> str:
+    return "%" * bool(re.fullmatch(r"r\d+|(eccv|cxc)_.*", key.rpartition("/")[2]))
+
+
+def heading(key: str, summary: dict[str, Any]) -> tuple[str, str]:
+    """A column's group, and its short name there."""
+    direction, _, name = key.rpartition("/")
+    if name.startswith("ndcg_"):
+        kind = name.removeprefix("ndcg_")
+        return f"{_GROUPS[direction]} nDCG@{summary['ndcg']['depth']}", RELEVANCE_LABELS.get(kind, kind)
+    return _GROUPS.get(direction, ""), _LABELS.get(name, name)
 
 
 def figure(summary: dict[str, Any], key: str) -> Figure:
     bounds = summary["intervals"].get(key, ())
-    return Figure(number(key, summary["metrics"][key]), " to ".join(number(key, bound) for bound in bounds))
+    return Figure(number(key, summary["metrics"][key]) + unit(key), " to ".join(number(key, own) for own in bounds))
 
 
-def metric_rows(summary: dict[str, Any]) -> dict[str, list[Figure]]:
-    """Each metric's label, with its figure in both directions."""
+def metric_rows(summary: dict[str, Any], *, extended: bool = False) -> dict[str, list[Figure]]:
+    """Each metric's label, with its figure in both directions. The `extended` ones are ECCV Caption's and CxC's."""
     return {
         label.format(**summary["ndcg"]): [figure(summary, f"{direction}/{name}") for direction in DIRECTIONS]
         for name, label in _LABELS.items()
-        if f"t2i/{name}" in summary["metrics"]
+        if f"t2i/{name}" in summary["metrics"] and name.startswith(("eccv", "cxc")) == extended
     }
+
+
+def extended_note(summary: dict[str, Any]) -> str:
+    size = summary["counts"]["images"] // summary["counts"]["folds"]
+    harder = f", not within folds of {size:,}, so they are lower than the recalls above and do not compare with them"
+    return f"ECCV Caption and CxC count more pairs as right. They rank among all 5,000 images{harder * (size < 5000)}."
+
+
+def gain_rows(summary: dict[str, Any]) -> tuple[list[str], dict[str, list[Figure]]]:
+    """Column headings, and the main figures before and after training, with the gain's paired interval."""
+    start, rows = summary["pretrained"], {}
+    for key in (key for key in PAPER_COLUMNS if key in start["gains"]):
+        before, after = (own["metrics"][key] for own in (start, summary))
+        bounds = " to ".join(number(key, bound, "+") for bound in start["gains"][key])
+        both = [Figure(number(key, value) + unit(key), "") for value in (before, after)]
+        rows[" ".join(heading(key, summary)).strip()] = [*both, Figure(number(key, after - before, "+"), bounds)]
+    return ["as it came", "trained", "gain"], rows
+
+
+def terms(summary: dict[str, Any]) -> dict[str, str]:
+    names = [key.rpartition("/")[2] for key in summary["metrics"]]
+    return dict(line for start, line in TERMS.items() if any(name.startswith(start) for name in names))
 
 
 def ranking_rows(summary: dict[str, Any]) -> tuple[list[str], dict[str, list[Figure]]]:
@@ -87,7 +148,7 @@ def fold_rows(summary: dict[str, Any]) -> tuple[list[str], dict[str, list[str]]]
     short = {"r1": "R@1", **{f"ndcg_{name}": label for name, label in RELEVANCE_LABELS.items()}}
     headings = [" ".join(short.get(part, part) for part in key.split("/")) for key in keys]
     rows = {str(place): fold for place, fold in enumerate(summary["folds"], 1)} | {"std": summary["fold_std"]}
-    return headings, {label: [number(key, row[key]) for key in keys] for label, row in rows.items()}
+    return headings, {label: [number(key, row[key]) + unit(key) for key in keys] for label, row in rows.items()}
 
 
 def headline(summary: dict[str, Any]) -> str:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from tern.backbones.pretrained import DEFAULT_MODEL
-from tern.data.embeddings import EmbeddingsFile
+from tern.data.embeddings import open_embeddings
 from tern.data.graphs import graph_origin, had_graphs
 from tern.data.store import STORE, Store, record_folder
 from tern.errors import TernError
@@ -61,7 +61,7 @@ def shortlist_length(model: DualEncoder) -> int:
 
 def build_index(path: Path, out: Path, run: Path | None, options: IndexOptions, device: torch.device) -> dict[str, Any]:
     """Index photos, a store or exported embeddings, and return the manifest. An update keeps the index's model."""
-    if run is None and path.is_file() and not INDEX.holds(out) and EmbeddingsFile(path).model_hash is None:
+    if run is None and path.is_file() and not INDEX.holds(out) and not open_embeddings(path).setting("model_sha256"):
         raise TernError(f"{path} does not say which model made its vectors. Give that model with --model.")
     run = run or (out / "model" if INDEX.holds(out) else Path(DEFAULT_MODEL))
     model = load_model(run, device, trust_code=options.trust_code)

@@ -12,7 +12,7 @@ import torch
 
 from tern.backbones.image import Photos
 from tern.data.collection import CaptionedImage, Collection
-from tern.data.embeddings import EmbeddingsFile
+from tern.data.embeddings import EmbeddingsFile, open_embeddings
 from tern.data.graphs import Graphs
 from tern.data.photos import photo_stamp, read_photos, survey_photos
 from tern.data.store import STORE, Store
@@ -54,7 +54,7 @@ def open_source(
     if path.is_file():
         if graphs:
             raise TernError(f"Graphs are made from photos, and {path} holds only vectors. Index the store or photos.")
-        return _EmbeddingsSource(EmbeddingsFile(path), model, model_hash)
+        return _EmbeddingsSource(open_embeddings(path), model, model_hash)
     if path.is_dir():
         photos = survey_photos(path).after_warnings()
         return _PhotosSource(photos, model, GraphSource(photos, boxes, model.device, earlier) if graphs else None)
@@ -114,10 +114,8 @@ class _EmbeddingsSource:
                     f"{file.path} has vectors of width {width}, but the model's have {model.width}. "
                     "Give the model that made them with --model."
                 )
-        if file.model_hash not in (None, model_hash):
-            raise TernError(
-                f"{file.path} was exported by the model {file.model_hash:.12}, not by this one, {model_hash:.12}."
-            )
+        if (own := file.setting("model_sha256")) not in (None, model_hash):
+            raise TernError(f"{file.path} was exported by the model {own!s:.12}, not by this one, {model_hash:.12}.")
         self.file = file
 
     def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:

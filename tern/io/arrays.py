@@ -13,6 +13,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
+_MAPPED_BYTES_AT_ONCE = 1 << 27
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
@@ -81,6 +82,22 @@ def write_at(file: Path, offset: int, parts: Iterable[np.ndarray], *, is_shared:
 def map_array(path: Path) -> np.ndarray:
     """A read-only view of a `.npy` file, whose rows are read when they are used."""
     return np.asarray(np.load(path, mmap_mode="r"))
+
+
+def read_cells(matrix: np.ndarray, rows: np.ndarray, columns: np.ndarray | None = None) -> np.ndarray:
+    """A copy of some rows of a matrix, by default with all their columns. A mapped one is not left in memory."""
+    if abs(matrix.strides[0]) >= abs(matrix.strides[1]):
+        cells = matrix[rows] if columns is None else matrix[np.ix_(rows, columns)]
+        release_pages(matrix)
+        return cells
+    # It lies column by column, so a row touches pages all over the file.
+    wanted = np.arange(matrix.shape[1]) if columns is None else columns
+    cells = np.empty((len(rows), len(wanted)), matrix.dtype)
+    step = max(1, _MAPPED_BYTES_AT_ONCE // abs(matrix.strides[1]))
+    for start in range(0, len(wanted), step):
+        cells[:, start : start + step] = matrix.T[np.ix_(wanted[start : start + step], rows)].T
+        release_pages(matrix)
+    return cells
 
 
 def release_pages(*arrays: np.ndarray | None) -> None:

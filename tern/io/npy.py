@@ -1,4 +1,4 @@
-"""Reads .npy data piece by piece, without unpickling, memory-mapping, or trusting the size that a header states."""
+"""Reads .npy data piece by piece, without unpickling or trusting the size that a header states."""
 
 import lzma
 import math
@@ -6,7 +6,8 @@ import tokenize
 import zipfile
 import zlib
 from dataclasses import dataclass
-from typing import IO
+from pathlib import Path
+from typing import IO, Literal
 
 import numpy as np
 
@@ -47,6 +48,21 @@ def read_header(stream: IO[bytes], *, or_text: bool = False) -> ArrayHeader:
     if dtype.kind not in ("fiuSU" if or_text else "fiu"):
         raise ValueError(f"it holds {dtype} of shape {shape}, not numbers")
     return ArrayHeader(shape, fortran_order, dtype, data_offset=stream.tell())
+
+
+def map_matrix(file: Path) -> np.ndarray:
+    """A file's read-only array of numbers with two axes. Raises ValueError for anything else."""
+    with file.open("rb") as stream:
+        if stream.read(np.lib.format.MAGIC_LEN)[:-2] != np.lib.format.MAGIC_PREFIX:
+            raise ValueError("it is no .npy file")
+        stream.seek(0)
+        header = read_header(stream)
+    if len(header.shape) != 2 or 0 in header.shape:
+        raise ValueError(f"it has shape {header.shape}, and is no matrix")
+    if file.stat().st_size < header.file_bytes:
+        raise ValueError("it is cut short")
+    order: Literal["F", "C"] = "F" if header.fortran_order else "C"
+    return np.asarray(np.memmap(file, header.dtype, "r", header.data_offset, header.shape, order))
 
 
 def read_values(stream: IO[bytes], dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:

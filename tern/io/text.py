@@ -67,3 +67,12 @@ def separator_of(row: str, candidates: str) -> str:
         return sniffer.sniff(re.sub(r"\"[^\"]*\"|[\"']", "x", row), candidates).delimiter
     except csv.Error:  # a single column
         return candidates[0]
+
+
+def spreadsheet_text(text: str) -> str:
+    """A cell that no spreadsheet takes for a formula: one that might be gets an apostrophe before it.
+
+    >>> spreadsheet_text("=SUM(A1)"), spreadsheet_text("a dog")
+    ("'=SUM(A1)", 'a dog')
+    """
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@", "'")) else text

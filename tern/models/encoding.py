@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tern.data.ragged import Ragged
+from tern.data.ragged import Ragged, on_device
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,9 @@ class Encoding:
     def __len__(self) -> int:
         return len(self.vectors)
 
-    def __getitem__(self, rows: slice) -> "Encoding":
-        return Encoding(self.vectors[rows], self.tokens and self.tokens[rows], self.boxes and self.boxes[rows])
+    def __getitem__(self, rows: slice | np.ndarray) -> "Encoding":
+        vectors = self.vectors[rows if isinstance(rows, slice) else on_device(rows, self.vectors.device)]
+        return Encoding(vectors, self.tokens and self.tokens[rows], self.boxes and self.boxes[rows])
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Encoding":
         tokens, boxes = (part and part.map(change) for part in (self.tokens, self.boxes))

@@ -1,24 +1,26 @@
 """Encodes and scores whole collections in batches, shared between ranks."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from tern.data.collection import Collection
 from tern.data.ragged import Ragged
+from tern.data.scores import ROWS_AT_ONCE, Scores, first_occurrences
 from tern.data.store import Store
 from tern.io.arrays import release_heap
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
 from tern.models.inputs import ImageInputs, TextInputs
+from tern.models.scorer import Scorer
 from tern.runtime.batching import batches_of
-from tern.runtime.distributed import sharded_map, world_size
+from tern.runtime.distributed import sharded_map
 from tern.runtime.progress import progress
 
 _CPU = torch.device("cpu")
 _IMAGE_BATCH = 56  # of 36 regions each, these fill one block of cosines
-_TEXT_BATCH = 256
 
 
 def encode_store(model: DualEncoder, store: Store, collection: Collection) -> Iterator[Encoding]:
@@ -38,62 +40,64 @@ def encode_store(model: DualEncoder, store: Store, collection: Collection) -> It
 
 
 def encode_captions(model: DualEncoder, captions: Sequence[str]) -> Iterator[Encoding]:
-    """The captions, batch by batch, on the CPU."""
+    """The captions, batch by batch, on the CPU. Equal ones are encoded once, so that rounding cannot tell them apart."""
     if not captions:
-        return iter(())
+        return
     texts = TextInputs(model, list(captions))
     encode = torch.no_grad()(lambda rows: texts.encode(texts.read(rows)).to(_CPU))
-    return _encoded("Encoding captions", encode, np.arange(len(captions)), _TEXT_BATCH)
+    originals = _originals(texts.ids)
+    distinct, last_use = np.unique(originals), np.zeros_like(originals)
+    np.maximum.at(last_use, originals, np.arange(len(originals)))
+    ends = [*distinct[ROWS_AT_ONCE::ROWS_AT_ONCE], len(originals)]
+    held, kept = distinct[:0], list[Encoding]()  # the originals of captions that are yet to come
+    encodings = _encoded("Encoding captions", encode, distinct, ROWS_AT_ONCE)
+    for batch, end, encoding in zip(batches_of(distinct, ROWS_AT_ONCE), ends, encodings, strict=True):
+        held, encoding = np.concatenate([held, batch]), Encoding.cat([*kept, encoding])
+        for part in batches_of(originals[batch[0] : end], ROWS_AT_ONCE):
+            yield encoding[np.searchsorted(held, part)]
+        needed = np.flatnonzero(last_use[held] >= end)
+        held, kept = held[needed], [encoding[needed]] if len(needed) else []
 
 
-class CaptionScores:
-    """Fills a collection's [captions, images] `matrix`, one of its `batches` of captions at a time.
+class CaptionScores(Scores):
+    """A model's scores for a collection. Captions are scored as they are encoded, so only the images are held."""
 
-    Captions are scored as they are encoded, so only the images' encodings are ever held whole.
-    """
+    is_costly = True
 
     def __init__(self, model: DualEncoder, collection: Collection) -> None:
         self.model, self.collection, self.texts = model, collection, TextInputs(model, collection.captions)
-        # Equal captions are scored once: rounding must not break a tie that counts against the model.
-        self.originals = _first_occurrences(self.texts.ids)
-        self.batches = batches_of(np.unique(self.originals), _TEXT_BATCH)
+        self.shape, self.originals = (len(collection.captions), len(collection)), _originals(self.texts.ids)
 
-    def start(self, store: Store) -> None:
+    def start(self, store: Store) -> Self:
         """Encode the images with the model as it is now."""
         self.images = _encode_all(self.model, store, self.collection)
-        self.matrix = np.empty((len(self.originals), len(self.images)), dtype=np.float32)
-        self.is_filled = np.zeros(len(self.originals), dtype=bool)
-
-    def fill(self, batches: Sequence[np.ndarray]) -> None:
-        """Score these of its `batches`. The ranks share the work, and each gets all of the scores."""
-        for rows, block in zip(batches, sharded_map(self._score, batches), strict=True):
-            alike = np.flatnonzero(np.isin(self.originals, rows))
-            self.matrix[alike], self.is_filled[alike] = block[np.searchsorted(rows, self.originals[alike])], True
+        return self
 
     @torch.no_grad()
-    def _score(self, rows: np.ndarray) -> np.ndarray:
+    def cells(self, rows: np.ndarray, columns: np.ndarray | None = None) -> np.ndarray:
         captions = self.texts.encode(self.texts.read(rows))
         release_heap()
-        return self.model.scorer.score(captions, self.images).cpu().numpy()
+        return self.model.scorer.score(captions, self.images if columns is None else self.images[columns]).cpu().numpy()
+
+    def share(self, function: Callable[[Any], Any], batches: Sequence[Any]) -> Iterator[Any]:
+        return sharded_map(function, batches)
 
 
 def score_collection(model: DualEncoder, store: Store, collection: Collection) -> np.ndarray:
     """[captions, images]"""
-    scores = CaptionScores(model, collection)
-    scores.start(store)
-    with progress("Scoring", sum(map(len, scores.batches))) as advance:
-        for batches in batches_of(scores.batches, world_size()):
-            scores.fill(batches)
-            advance(sum(map(len, batches)))
-    return scores.matrix
+    return CaptionScores(model, collection).start(store).held().values
 
 
 @torch.no_grad()
 def score_images(model: DualEncoder, store: Store, collection: Collection) -> np.ndarray:
     """[query images, images]"""
-    images = _encode_all(model, store, collection)
+    return score_among(model.scorer, _encode_all(model, store, collection))
+
+
+def score_among(scorer: Scorer, images: Encoding) -> np.ndarray:
+    """[query images, images]"""
     batches = batches_of(images, _IMAGE_BATCH)
-    return np.concatenate(list(sharded_map(lambda own: model.scorer.score_images(own, images).cpu().numpy(), batches)))
+    return np.concatenate(list(sharded_map(lambda own: scorer.score_images(own, images).cpu().numpy(), batches)))
 
 
 def _encoded(label: str, encode: Callable[[np.ndarray], Encoding], rows: np.ndarray, size: int) -> Iterator[Encoding]:
@@ -119,8 +123,6 @@ def _encode_all(model: DualEncoder, store: Store, collection: Collection) -> Enc
     return Encoding(torch.cat(vectors), tokens).to(model.device)
 
 
-def _first_occurrences(ids: Ragged) -> np.ndarray:
+def _originals(ids: Ragged) -> np.ndarray:
     """[sequences]: the first row that holds the same tokens."""
-    seen: dict[bytes, int] = {}
-    sequences = np.split(ids.values.numpy(), ids.starts[1:])
-    return np.array([seen.setdefault(tokens.tobytes(), row) for row, tokens in enumerate(sequences)])
+    return first_occurrences(tokens.tobytes() for tokens in np.split(ids.values.numpy(), ids.starts[1:]))

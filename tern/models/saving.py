@@ -18,7 +18,7 @@ from tern.errors import TernError
 from tern.io.files import replacing_file
 from tern.models.architecture import build_model
 from tern.models.dual_encoder import DualEncoder
-from tern.models.run import RUN, TEXT_FILES, WEIGHTS, SavedRun, find_model
+from tern.models.run import LAST_CHECKPOINT, RUN, TEXT_FILES, WEIGHTS, SavedRun, find_model
 from tern.models.settings import ZERO_SHOT
 from tern.models.version_1 import renamed
 from tern.runtime.targets import check_trusted
@@ -35,11 +35,12 @@ def write_manifest(folder: Path, model: DualEncoder, origin: dict[str, Any]) -> 
     RUN.write(folder, fields | {"pretrained": record_weights(model.pretrained, folder)})
 
 
-def save_weights(folder: Path, model: DualEncoder) -> None:
+def save_weights(folder: Path, model: DualEncoder, step: int | None = None) -> None:
     # Copied, because safetensors refuses the tied embeddings that some text models have.
     weights = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in model.state_dict().items()}
+    content = safetensors.torch.save(weights, None if step is None else {"step": str(step)})
     with replacing_file(folder / WEIGHTS) as file:
-        file.write_bytes(safetensors.torch.save(weights))  # not by safetensors itself, so a full disk is an OSError
+        file.write_bytes(content)  # not by safetensors itself, so a full disk is an OSError
 
 
 def load_model(path: Path, device: torch.device, *, trust_code: bool = False) -> DualEncoder:
@@ -72,6 +73,17 @@ def read_weights(run: SavedRun) -> dict[str, Tensor]:
 def read_checkpoint(folder: Path, file: Path) -> dict[str, Any]:
     with RUN.opening(folder, RuntimeError, pickle.UnpicklingError):  # how torch reports a torn file
         return dict(torch.load(file, map_location="cpu", weights_only=True, mmap=True))
+
+
+def step_of(run: SavedRun) -> int | None:
+    """After how many steps the run's weights were saved, if it says."""
+    if run.weights.name != WEIGHTS:
+        return int(read_checkpoint(run.folder, run.weights)["global_step"])
+    with safetensors.safe_open(run.weights, "pt") as file:
+        if step := (file.metadata() or {}).get("step"):
+            return int(step)
+    last = run.folder / LAST_CHECKPOINT  # which alone knows it for a run of tern 0.1
+    return read_checkpoint(run.folder, last)["callbacks"]["Validation"]["best_step"] if last.exists() else None
 
 
 def model_identity(path: Path, model: DualEncoder) -> dict[str, str]:

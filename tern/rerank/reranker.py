@@ -49,7 +49,8 @@ class Reranker:
         if isinstance(query, CaptionGraph):
             words = self.match_caption(query, rows)
             # Between images every model scores by a cosine, but its scores for a text have a scale of their own.
-            bonuses, default = float(scores[:CANDIDATES].std()) * words.scores, TEXT_WEIGHT
+            spread = float(np.ma.masked_invalid(scores[:CANDIDATES]).std() or 0)  # masked pairs score -inf
+            bonuses, default = spread * words.scores, TEXT_WEIGHT
             explain = partial(explain_text, query, words)
         else:
             objects = self.match(query, rows, settings)

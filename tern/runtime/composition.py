@@ -1,5 +1,7 @@
 """What `tern train`, `tern evaluate` and `tern.train` share of Hydra: paths without quoting, and plain settings."""
 
+import glob
+import os
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,9 +11,19 @@ from omegaconf.errors import OmegaConfBaseException
 
 from tern.errors import TernError
 
-_PATH_KEYS = {"out", "checkpoint", "embeddings", "data.path", "data.images", "model.text_model", "hydra.sweep.dir"}
+_PATH_KEYS = {
+    "out",
+    "checkpoint",
+    "embeddings",
+    "scores",
+    "data.path",
+    "data.images",
+    "model.text_model",
+    "hydra.sweep.dir",
+}
 _PATH_KEYS |= {"init_from", "rouge_l_file", "spice_file", "spacy_model", "judgements", "ratings"}
 _PATH_KEYS |= {"data.image_field", "data.caption_field", "data.split_field"}
+_LIST_KEYS = {"data.path", "checkpoint", "embeddings", "scores"}
 _HINGE_KEYS = {"loss.margin", "loss.warmup_epochs"}  # released commands give them with any loss
 
 
@@ -31,11 +43,9 @@ def hydra_override(argument: str, is_sweep: bool = False) -> str:
     is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     if key.lstrip("+") not in _PATH_KEYS or is_quoted or value == "null":
         return argument
-    if key == "data.path" and value.startswith("[") and value.endswith("]") and not Path(value).exists():
-        swept = value[1:-1].split("],[")
-        lists = [[path.strip(" '\"") for path in own.split(",")] for own in swept]
-        return f"{key}=" + ",".join(f"[{_quoted(paths)}]" for paths in lists)
-    return f"{key}={_quoted(value.split(',') if is_sweep and key != 'out' and not Path(value).exists() else [value])}"
+    if key in _LIST_KEYS and value.startswith("[") and value.endswith("]") and not Path(value).exists():
+        return f"{key}=" + ",".join(f"[{_quoted(_paths(key, own))}]" for own in value[1:-1].split("],["))
+    return f"{key}={_quoted(_paths(key, value) if is_sweep and key != 'out' else [value])}"
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
@@ -46,6 +56,30 @@ def resolved(config: DictConfig) -> dict[str, Any]:
         return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
     except OmegaConfBaseException as error:
         raise TernError(f"Cannot resolve a setting: {str(error).splitlines()[0]}") from error
+
+
+def _paths(key: str, listed: str) -> list[str]:
+    """Split at the commas that are not within the name of something that exists, such as `runs/model=tern,seed=0`.
+
+    Among stores, runs and files to evaluate, a `*` stands for any part of a name.
+    """
+    may_match = key in _LIST_KEYS
+
+    def existing(text: str) -> list[str]:
+        """Not by `Path.exists`, which fails on a name that is too long."""
+        path = text.strip(" '\"")
+        if os.path.exists(path) or not (may_match and "*" in path):  # noqa: PTH110
+            return [path] * os.path.exists(path)  # noqa: PTH110
+        return sorted(glob.glob(glob.escape(path).replace("[*]", "*")))  # noqa: PTH207
+
+    pieces, paths = listed.split(","), list[str]()
+    while pieces:
+        count = next((n for n in range(len(pieces), 0, -1) if existing(",".join(pieces[:n]))), 1)
+        text, pieces = ",".join(pieces[:count]), pieces[count:]
+        if may_match and "*" in text and not existing(text):
+            raise TernError(f"{key}: nothing matches {text}.")
+        paths += existing(text) or [text.strip(" '\"")]
+    return paths
 
 
 def _quoted(paths: list[str]) -> str:

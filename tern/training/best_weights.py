@@ -50,7 +50,7 @@ class BestWeights(pl.Callback):
             self._save()
 
     def _save(self) -> None:
-        from_leader(lambda: save_weights(Path(self.module.settings.out), self.module.model))
+        from_leader(lambda: save_weights(Path(self.module.settings.out), self.module.model, self.module.global_step))
 
     def _merit(self, metrics: dict[str, float]) -> float:
         """rsum, or an nDCG summed over both directions."""

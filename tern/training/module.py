@@ -59,11 +59,15 @@ class RetrievalModule(pl.LightningModule):
     def on_validation_epoch_start(self) -> None:
         if self.global_step:
             self.model.architecture.calibrate(self.model, self.data.store, self.data.train)
-        self.data.val_scores.start(self.data.store)
+        shape = self.data.val_scores.start(self.data.store).shape
+        self.val_matrix, self.is_scored = np.empty(shape, np.float32), np.zeros(shape[0], bool)
 
     def validation_step(self, batches: list[np.ndarray]) -> None:
         with torch.autocast(self.device.type, enabled=False):  # as in `tern evaluate`, so that both report the same
-            self.data.val_scores.fill(batches)
+            scores = self.data.val_scores
+            for batch, block in zip(batches, scores.share(scores.cells, batches), strict=True):
+                rows, places = scores.copies(batch)
+                self.val_matrix[rows], self.is_scored[rows] = block[places], True
 
     def on_validation_epoch_end(self) -> None:
         self.metrics = from_leader(self._measure)
@@ -100,10 +104,12 @@ class RetrievalModule(pl.LightningModule):
 
     def _measure(self) -> dict[str, float]:
         """The metrics of the captions that were scored: all, unless the trainer limits validation."""
-        scores, val = self.data.val_scores, self.data.val
-        images, columns = np.unique(val.caption_images[scores.is_filled], return_inverse=True)
-        cells = ... if scores.is_filled.all() else np.ix_(scores.is_filled, images)
+        val = self.data.val
+        images, columns = np.unique(val.caption_images[self.is_scored], return_inverse=True)
+        cells = ... if self.is_scored.all() else np.ix_(self.is_scored, images)
         if cells is ...:
             for logger in self.loggers:
-                log_retrievals(logger, scores.matrix, val, self.global_step)
-        return evaluate(scores.matrix[cells], columns, relevance={n: own[cells] for n, own in self.relevances.items()})
+                log_retrievals(logger, self.val_matrix, val, self.global_step)
+        return evaluate(
+            self.val_matrix[cells], columns, relevance={n: own[cells] for n, own in self.relevances.items()}
+        )

@@ -11,6 +11,7 @@ import yaml
 
 from tern.data.store import Store
 from tern.errors import TernError
+from tern.evaluation.origin import flattened
 from tern.io.files import replacing_file, replacing_folder
 from tern.models.dual_encoder import DualEncoder
 from tern.models.run import CONFIG, LAST_CHECKPOINT, NOT_SAVED_YET, RUN, SavedRun
@@ -94,8 +95,5 @@ def _upgraded(saved: dict[str, Any], run: SavedRun) -> dict[str, Any]:
     return saved | {"model": saved["model"] | {TARGET: run.model[TARGET]}, "loss": loss}
 
 
-def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return {key: value for key, value in flat.items() if not key.endswith("._partial_")}
+def _flatten(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flattened(settings).items() if not key.endswith("._partial_")}

@@ -117,7 +117,7 @@ def test_results_replace_only_results(evaluate, tmp_path):
     evaluate(PAIR, "save_scores=true", **PERFECT)
     assert np.load(tmp_path / "out" / "scores.npy").tolist() == [[1, 0], [0, 1]]
     evaluate(PAIR, **PERFECT)
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["metrics.json", "report.html"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["metrics.json", "queries.csv", "report.html"]
     (tmp_path / "out" / "metrics.json").write_text('{"mine": 1}')
     assert "not written by tern" in evaluate(PAIR, status=1, **PERFECT)
     assert (tmp_path / "out" / "metrics.json").read_text() == '{"mine": 1}'

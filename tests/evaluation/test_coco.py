@@ -6,9 +6,10 @@ import pytest
 
 from tern.data.captions import read_captions
 from tern.data.collection import CaptionedImage, Collection
+from tern.data.scores import Matrix
 from tern.evaluation import coco
-from tern.evaluation.protocols import Evaluation, Protocol
-from tern.evaluation.report import render_report
+from tern.evaluation.protocols import Evaluation, Protocol, Setup
+from tern.evaluation.results import write_results
 
 pytestmark = pytest.mark.filterwarnings("ignore:failed to import")
 
@@ -42,7 +43,9 @@ def scores(oracle, split):
 
 @pytest.fixture(scope="module")
 def evaluation(split, scores):
-    return Evaluation(protocol=Protocol(name="1k"), collection=split, scores=scores, relevances={}, model={"path": "x"})
+    origin = {"models": [{"path": "x", "sha256": "0"}], "data": {"captions": "0"}, "versions": {}}
+    setup = Setup(Protocol(name="1k"), split, {}, origin)
+    return Evaluation(setup, setup.rank(Matrix(scores)))
 
 
 def ranked(scores, queries, items):
@@ -63,19 +66,22 @@ def test_eccv_and_cxc_equal_the_packages(oracle, split, scores, evaluation):
     assert {key: evaluation.summary["metrics"][key] for key in expected} == pytest.approx(expected, abs=1e-6)
 
 
-def test_1k_reports_each_fold_beside_the_papers(evaluation):
+def test_1k_reports_each_fold_beside_the_papers(evaluation, scores, tern, tmp_path):
     summary = evaluation.summary
     recalls = [fold["t2i/r1"] for fold in summary["folds"]]
-    assert recalls[1] == pytest.approx(
-        100 * np.mean(evaluation.scores[5000:10000, 1000:2000].argmax(1) == np.arange(5000) // 5)
-    )
+    assert recalls[1] == pytest.approx(100 * np.mean(scores[5000:10000, 1000:2000].argmax(1) == np.arange(5000) // 5))
     assert summary["metrics"]["t2i/r1"] == pytest.approx(np.mean(recalls))
     assert summary["fold_std"]["t2i/r1"] == pytest.approx(np.std(recalls, ddof=1))
-    assert "<td>51.9</td>" in render_report(evaluation)
+    write_results(evaluation, tmp_path, None)
+    page = (tmp_path / "report.html").read_text()
+    assert "<td>51.9%</td>" in page
+    assert "not within folds of 1,000" in page
+    table = tern("compare", tmp_path, "--published", "--format", "markdown").out
+    assert "| TERAN MrSw (published) | 65.0 |" in table.replace("**", "")
 
 
 def test_folds_in_another_order_are_not_the_papers(evaluation, split):
-    backwards = replace(evaluation, collection=Collection(images=split.images[::-1]))
+    backwards = replace(evaluation.setup, collection=Collection(images=split.images[::-1]))
     assert backwards.published_protocol is None
     assert replace(backwards, protocol=Protocol(name="5k")).published_protocol == "5k"
 

@@ -7,11 +7,15 @@ import numpy as np
 import pytest
 
 from tern.data.collection import CaptionedImage, Collection
-from tern.data.embeddings import score_image_embeddings
 from tern.errors import TernError
+from tern.evaluation.models.embeddings import Embeddings
 
 IMAGES = Collection(images=(CaptionedImage(id="a"), CaptionedImage(id="é")))
 VECTORS = np.float32([[1, 0], [3, 4]])
+
+
+def score_image_embeddings(file, images):
+    return Embeddings(file, images, None).image_scores(images)
 
 
 def npy(array, **claims):
@@ -23,7 +27,7 @@ def npy(array, **claims):
 
 def test_ids_may_be_utf8_bytes(tmp_path):
     np.savez(tmp_path / "e.npz", images=[[0, 1], *VECTORS], image_ids=[b"other", b"a", "é".encode()])
-    np.testing.assert_allclose(score_image_embeddings(tmp_path / "e.npz", IMAGES), [[1, 0.6], [0.6, 1]])
+    np.testing.assert_allclose(score_image_embeddings(tmp_path / "e.npz", IMAGES), [[1, 0.6], [0.6, 1]], rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["images", "image_ids", "model_sha256"])

@@ -3,11 +3,12 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from sklearn.metrics import ndcg_score
 
 import tern
-from tern.evaluation import outcomes
-from tern.evaluation.metrics import _weighted_median, checked_folds, intervals
+from tern.data.scores import Matrix, Scores
+from tern.evaluation.metrics import _weighted_median, bootstrap, intervals, paired_intervals, rank_folds
 
 
 @pytest.mark.parametrize(("name", "folds"), [("full", 1), ("five_folds", 5)])
@@ -49,9 +50,9 @@ def test_a_duplicate_caption_of_another_image_costs_the_rank_but_ones_own_does_n
 
 
 @pytest.mark.parametrize("gain", ["exponential", "linear"])
-@pytest.mark.parametrize("block", [1, 1 << 21])
+@pytest.mark.parametrize("block", [1, 7, 256])
 def test_ndcg_equals_scikit_learns(gain, block, monkeypatch):
-    monkeypatch.setattr(outcomes, "_BLOCK_CELLS", block)
+    monkeypatch.setattr("tern.data.scores.ROWS_AT_ONCE", block)
     random = np.random.default_rng(0)
     scores, relevance = random.normal(size=(90, 40)), random.random((90, 40))
     metrics = tern.evaluate(scores, random.permutation(90) % 40, relevance={"x": relevance}, gain=gain)
@@ -75,6 +76,60 @@ def test_the_order_of_captions_changes_nothing():
     )
 
 
+@pytest.mark.parametrize("block", [3, 32])
+def test_blocks_give_what_sorting_each_query_gives_among_many_ties(block, monkeypatch):
+    monkeypatch.setattr("tern.data.scores.ROWS_AT_ONCE", block)
+    random = np.random.default_rng(0)
+    owners, relevance = random.permutation(300) % 30, random.integers(0, 3, (300, 30)) / 2
+    scores = random.choice([-np.inf, 0, 1, 2, 3], (300, 30), p=[0.5, 0.3, 0.1, 0.06, 0.04])
+    metrics, right = tern.evaluate(scores, owners, relevance={"x": relevance}), owners[:, None] == np.arange(30)
+    for way, turn in (("t2i", np.asarray), ("i2t", np.transpose)):
+        ranks, ndcgs = [], []
+        for own, is_right, worth in zip(turn(scores), turn(right), turn(relevance), strict=True):
+            ranks.append([hit for _, hit in sorted(zip(-own, is_right, strict=True))].index(True) + 1)
+            found, ideal = [gain for _, gain in sorted(zip(-own, worth, strict=True))], sorted(worth, reverse=True)
+            dcg = [sum((2**g - 1) / math.log2(n + 2) for n, g in enumerate(order[:25])) for order in (found, ideal)]
+            ndcgs.append(dcg[0] / dcg[1])
+        assert (metrics[f"{way}/meanr"], metrics[f"{way}/ndcg_x"]) == pytest.approx((np.mean(ranks), np.mean(ndcgs)))
+
+
+def test_scores_that_round_otherwise_each_time_still_tie_for_equal_captions(monkeypatch):
+    """Captions 0 and 2 are equal, and belong to two images."""
+
+    class Unsteady(Scores):
+        shape, originals, random = (4, 2), np.array([0, 1, 0, 3]), np.random.default_rng(0)
+
+        def cells(self, rows, columns=None):
+            values = np.array([[1, 1], [0, 0], [1, 1], [0, 0]])[rows] + 1e-9 * self.random.random((len(rows), 2))
+            return values if columns is None else values[:, columns]
+
+    monkeypatch.setattr("tern.data.scores.ROWS_AT_ONCE", 1)
+    for _ in range(10):
+        (fold,) = rank_folds(Unsteady(), np.array([0, 0, 1, 1]), {})
+        assert fold["i2t"].ranks.tolist() == [1, 1]
+
+
+def test_masked_pairs_rank_last():
+    metrics = tern.evaluate([[0.1, -np.inf], [-np.inf, -np.inf]], [0, 1])
+    assert (metrics["t2i/meanr"], metrics["i2t/meanr"]) == (1.5, 1.5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_tensors_are_taken_as_they_are(dtype):
+    scores = torch.tensor([[0.5, 0.25], [0.5, 0.25]], dtype=dtype, requires_grad=True)
+    metrics = tern.evaluate(scores, torch.arange(2), relevance={"x": torch.eye(2, dtype=dtype)})
+    assert (metrics["t2i/r1"], metrics["t2i/ndcg_x"]) == pytest.approx((50, (1 + 1 / math.log2(3)) / 2))
+
+
+def test_a_paired_interval_leaves_out_what_two_models_share():
+    """Each finds every second image, and the one finds 20 more: the gain varies as 20 of 400 do."""
+    owners = np.arange(400)
+    found = [owners % 2 == 1, (owners % 2 == 1) | (owners < 40)]
+    each = [bootstrap(rank_folds(Matrix(np.diag(np.where(own, 1.0, -1.0))), owners, {})) for own in found]
+    spread = 100 * 1.96 * math.sqrt(0.05 * 0.95 / 400)
+    assert paired_intervals(each[1], each[0])["t2i/r1"] == pytest.approx((5 - spread, 5 + spread), abs=0.4)
+
+
 def test_the_weighted_median_is_that_of_the_repeated_values():
     random = np.random.default_rng(2)
     values, counts = random.integers(0, 50, 12), random.integers(0, 4, (200, 12))
@@ -86,7 +141,7 @@ def test_intervals_count_images_and_not_captions(folds):
     """All five captions of half the images are found, so R@1 varies as 400 coin tosses do, not as 2,000."""
     owners = np.arange(2000) // 5
     scores = (owners[:, None] == np.arange(400)) * np.where(owners % 2, 1.0, -1.0)[:, None]
-    bounds = intervals(checked_folds(scores, owners, {}, folds, "exponential"))
+    bounds = intervals(bootstrap(rank_folds(Matrix(scores), owners, {}, folds)))
     assert bounds["t2i/r1"] == pytest.approx((50 - 1.96 * 2.5, 50 + 1.96 * 2.5), abs=0.6)
 
 
@@ -94,6 +149,8 @@ def test_intervals_count_images_and_not_captions(folds):
     ("changes", "message"),
     [
         ({"scores": [[1, 0], [0, math.nan]]}, "caption 1 and image 1 is nan"),
+        ({"scores": [[1, math.inf], [0, 1]]}, "caption 0 and image 1 is inf"),
+        ({"scores": [["a", "b"], ["c", "d"]]}, "array or a tensor of numbers"),
         ({"caption_images": [0, 0]}, "each of the 2 columns"),
         ({"caption_images": [0, 1, 1]}, r"\(2, 2\) and \(3,\)"),
         ({"relevance": {"x": np.ones((2, 3))}}, r"\(2, 3\).*\(2, 2\)"),

@@ -1,5 +1,6 @@
 """`experiment=siglip2`, on a tiny SigLIP."""
 
+import csv
 import json
 import shutil
 import signal
@@ -164,3 +165,23 @@ def test_what_it_cannot_start_from_is_refused(tune, store, scenes, tmp_path):
     manifest = json.loads((moved / "store.json").read_text()) | {"photo_folder": None}
     (moved / "store.json").write_text(json.dumps(manifest))
     assert "read each photo" in tune("model.unfrozen_layers=1", data=moved, status=1).err
+
+
+@pytest.mark.parametrize("protocol", ["full", "i2i"])
+def test_an_evaluation_shows_the_model_as_it_came(protocol, tune, tern, siglip, scenes, tmp_path):
+    def evaluated(model, out):
+        options = [f"data.path={scenes.folder}", f"protocol={protocol}", "relevance=[rouge_l]", f"out={tmp_path / out}"]
+        printed = tern("evaluate", f"checkpoint={model}", *options).out
+        return json.loads((tmp_path / out / "metrics.json").read_text()), printed
+
+    tune("optim.lr=0.3", "trainer.max_steps=6")
+    (trained, printed), (start, _) = evaluated(tmp_path / "run/last.ckpt", "trained"), evaluated(siglip, "start")
+    assert trained["pretrained"]["metrics"] == start["metrics"] != trained["metrics"]
+    assert "as it came" in printed
+    assert "pretrained" not in start
+    compared = tern("compare", tmp_path / "start", tmp_path / "trained", "--format", "csv").out
+    key, row = "i2i/ndcg_rouge_l" if protocol == "i2i" else "rsum", list(csv.DictReader(compared.splitlines()))[1]
+    assert [float(row[f"{key} {end}"]) for end in ("low", "high")] == pytest.approx(
+        trained["pretrained"]["gains"][key], abs=1e-6
+    )
+    assert ("Where each word matched" in (tmp_path / "trained/report.html").read_text()) == (protocol == "full")

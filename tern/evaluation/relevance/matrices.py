@@ -1,7 +1,8 @@
 """A collection's relevance matrix: from a file that the user names, from the cache, or computed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
@@ -13,13 +14,15 @@ from tern.errors import TernError, check_choice
 from tern.evaluation.relevance.cache import cached_matrix, digest
 from tern.evaluation.relevance.precomputed import read_matrix
 from tern.evaluation.relevance.rouge import rouge_l_rows
+from tern.evaluation.relevance.source import Relevance, Rows
 from tern.evaluation.relevance.spice.detailed import is_detailed_json, read_detailed_json
-from tern.evaluation.relevance.spice.graph import merge_tuples
+from tern.evaluation.relevance.spice.graph import Graph, merge_tuples
 from tern.evaluation.relevance.spice.scorer import spice_rows
 from tern.language.parser import parse_captions
 from tern.language.spacy_model import find_spacy_model
 
 METRICS = ("rouge_l", "spice")
+_MOST_CACHED_CELLS = 1 << 28  # a gigabyte
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,12 +42,6 @@ class RelevanceOptions:
             raise TernError("spacy_model has no effect on a spice_file. Leave out one of the two.")
 
 
-@dataclass(frozen=True)
-class Relevance:
-    matrix: np.ndarray  # float32 [captions, images], read-only
-    variant: str  # the definition, parser or file behind the numbers
-
-
 def relevance(metric: str, collection: Collection, options: RelevanceOptions = RelevanceOptions()) -> Relevance:
     """Score each caption against all captions of each image, itself included.
 
@@ -62,19 +59,17 @@ def relevance(metric: str, collection: Collection, options: RelevanceOptions = R
 
 def _rouge_l(collection: Collection, variant: str) -> Relevance:
     references = [image.captions for image in collection.images]
-    matrix = cached_matrix(
-        "ROUGE-L",
-        inputs=[variant, references],
-        shape=_shape(collection),
-        compute=lambda: rouge_l_rows(collection.captions, references, variant),
-    )
-    return Relevance(matrix, variant)
+
+    def compute(rows: np.ndarray) -> Iterator[np.ndarray]:
+        return rouge_l_rows([collection.captions[row] for row in rows], references, variant)
+
+    return _computed("ROUGE-L", variant, [variant, references], collection, compute)
 
 
 def _spice(collection: Collection, spacy_model: str | None) -> Relevance:
     model = find_spacy_model(spacy_model)
 
-    def compute() -> Iterator[np.ndarray]:
+    def graphs() -> tuple[list[Graph], list[Graph]]:
         captions = collection.captions
         tuples = dict(zip(captions, parse_captions(captions, model.load()), strict=True))
         candidates = [merge_tuples(tuples[caption]) for caption in captions]
@@ -82,28 +77,39 @@ def _spice(collection: Collection, spacy_model: str | None) -> Relevance:
             merge_tuples(chain.from_iterable(tuples[caption] for caption in image.captions))
             for image in collection.images
         ]
-        return spice_rows(candidates, references)
+        return candidates, references
 
     inputs = [model.name, digest(model.files), [image.captions for image in collection.images]]
-    matrix = cached_matrix("SPICE", inputs=inputs, shape=_shape(collection), compute=compute)
-    return Relevance(matrix, f"tern {__version__} rules on {model.name}")
+    return _computed("SPICE", f"tern {__version__} rules on {model.name}", inputs, collection, _spice_of(graphs))
 
 
 def _from_file(metric: str, collection: Collection, file: Path) -> Relevance:
     file_digest = digest([file])
     origin = f"file {file.name} (sha256 {file_digest[:12]})"
     if not is_detailed_json(file):
-        return Relevance(read_matrix(file, collection), origin)
+        return Relevance.of(origin, read_matrix(file, collection))
     if metric != "spice":
         raise TernError(f"{file} is JSON, and ROUGE-L needs a matrix. If SPICE wrote it, give it as spice_file.")
-    matrix = cached_matrix(
-        "SPICE",
-        inputs=[file_digest, [(image.id, len(image.captions)) for image in collection.images]],
-        shape=_shape(collection),
-        compute=lambda: spice_rows(*read_detailed_json(file, collection)),
+    inputs = [file_digest, [(image.id, len(image.captions)) for image in collection.images]]
+    compute = _spice_of(lambda: read_detailed_json(file, collection))
+    return _computed("SPICE", f"official parser, {origin}", inputs, collection, compute)
+
+
+def _spice_of(graphs: Callable[[], tuple[list[Graph], list[Graph]]]) -> Rows:
+    """`graphs` gives those of the captions and of the images."""
+    once = cache(graphs)
+    return lambda rows: spice_rows([once()[0][row] for row in rows], once()[1])
+
+
+def _computed(label: str, variant: str, inputs: object, collection: Collection, compute: Rows) -> Relevance:
+    """A large matrix is computed as it is read, and never written."""
+    shape = len(collection.captions), len(collection)
+
+    def whole() -> np.ndarray:
+        return cached_matrix(label, inputs=inputs, shape=shape, compute=lambda: compute(np.arange(shape[0])))
+
+    return (
+        Relevance(variant, whole, compute)
+        if shape[0] * shape[1] > _MOST_CACHED_CELLS
+        else Relevance.of(variant, whole())
     )
-    return Relevance(matrix, f"official parser, {origin}")
-
-
-def _shape(collection: Collection) -> tuple[int, int]:
-    return len(collection.captions), len(collection)

@@ -6,6 +6,7 @@ import numpy as np
 
 from tern.data.collection import Collection
 from tern.errors import TernError
+from tern.io.arrays import read_cells
 from tern.io.npy import read_header
 
 _MISSING = -1  # the authors' scripts start from a matrix of these
@@ -54,7 +55,7 @@ def _map_headerless(file: Path, shape: tuple[int, int]) -> np.ndarray:
 
 def _check_cells(matrix: np.ndarray, file: Path, collection: Collection) -> None:
     for start in range(0, len(matrix), _ROWS_PER_CHECK):
-        rows = matrix[start : start + _ROWS_PER_CHECK]
+        rows = read_cells(matrix, np.arange(start, min(start + _ROWS_PER_CHECK, len(matrix))))
         sound = np.isfinite(rows) & (rows >= 0)
         if not sound.all():
             row, column = divmod(start * len(collection) + int(sound.argmin()), len(collection))

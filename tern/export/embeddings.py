@@ -3,16 +3,27 @@
 import logging
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from tern.data.embeddings import write_embeddings
+from tern.data.collection import Collection
 from tern.data.store import Store
 from tern.errors import TernError
+from tern.io.files import replacing_file
 from tern.models.inference import encode_captions, encode_store
 from tern.models.saving import load_model, model_identity
 from tern.runtime.distributed import from_leader
 
 log = logging.getLogger(__name__)
+
+
+def write_embeddings(
+    file: Path, images: np.ndarray, captions: np.ndarray, collection: Collection, model_hash: str
+) -> None:
+    """Save `images`, [images, width], and `captions`, [captions, width], which are in the collection's order."""
+    ids = {"image_ids": np.array(collection.image_ids), "caption_ids": np.array(collection.caption_ids)}
+    with replacing_file(file) as draft, draft.open("wb") as stream:
+        np.savez(stream, images=images, captions=captions, model_sha256=model_hash, allow_pickle=False, **ids)
 
 
 def export_embeddings(

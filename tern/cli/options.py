@@ -1,0 +1,17 @@
+"""Arguments and options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Source = Annotated[Path, Argument(help="A caption file or a data set's folder.")]
+Run = Annotated[Path, Option(metavar="RUN", help="A run, or siglip2, or a CLIP or SigLIP model's name.")]
+Split = Annotated[str, Option(help="train, val, test or all.")]
+Devices = Annotated[int | None, Option(min=1, help="So many GPUs or CPU processes a node. By default every GPU.")]
+WithGraphs = Annotated[bool, Option("--graphs", help="Also keep each photo's Attribute-Graph, for reranking.")]
+Boxes = Annotated[Path | None, Option(metavar="FILE", help="Make the graphs from true boxes in COCO's format.")]
+ImageField = Annotated[str | None, Option(metavar="NAME", help="The field, or JMESPath, with the photo or its id.")]
+CaptionField = Annotated[str | None, Option(metavar="NAME", help="The field, or JMESPath, with the captions.")]
+SplitField = Annotated[str | None, Option(metavar="NAME", help="The field, or JMESPath, with the split.")]
+TrustCode = Annotated[bool, Option("--trust-code", help="Let a run import the classes outside tern that it names.")]

@@ -1,0 +1,1 @@
+"""Takes vectors and runs out of tern."""
