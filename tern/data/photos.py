@@ -8,17 +8,25 @@ from PIL import Image
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.reading import Reading
 from tern.data.regions import Unreadable
-from tern.errors import TernError
+from tern.errors import TernError, abridge
 from tern.io.packed import holder, is_present
-from tern.io.photo_files import require_photos
-from tern.io.photos import load_photo
+from tern.io.photo_files import stamp_of, visible_files, walk_photos
+from tern.io.photos import PHOTO_SUFFIXES, load_photo
 
 
 def survey_photos(folder: Path) -> Reading:
     """A folder's photos, without captions, each known by its relative path."""
-    files, others = require_photos(folder)
-    collection = Collection(images=tuple(CaptionedImage(id=file, file=file) for file in files), photo_folder=folder)
-    return Reading(collection, {"source": [str(folder)], "layout": ["photos without captions"]}, others)
+    walk = walk_photos(folder)
+    unreachable = [f"{path} ({reason})" for path, reason in walk.unreachable.items()]
+    if not walk.stamps:
+        files = [file for file in visible_files(folder) if file not in walk.unreachable]
+        found = f", only {abridge(files)}" if files else ""
+        closed = f" Cannot reach {abridge(unreachable)}." if unreachable else ""
+        raise TernError(f"{folder} holds no photos ({', '.join(sorted(PHOTO_SUFFIXES))}){found}.{closed}")
+    skipped = walk.others | ({"folders and files that cannot be reached": unreachable} if unreachable else {})
+    images = tuple(CaptionedImage(id=file, file=file) for file in walk.stamps)
+    facts = {"source": [str(folder)], "layout": ["photos without captions"]}
+    return Reading(Collection(images=images, photo_folder=folder), facts, skipped)
 
 
 def read_photo(collection: Collection, image: CaptionedImage) -> Image.Image:
@@ -45,5 +53,4 @@ def photo_stamp(collection: Collection, image: CaptionedImage) -> str:
     path = collection.photo(image)
     if path is None or not is_present(path):
         return "missing"
-    status = holder(path).stat()
-    return f"{status.st_size} {status.st_mtime_ns}"
+    return stamp_of(holder(path).stat())

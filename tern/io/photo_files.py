@@ -2,11 +2,13 @@
 
 import os
 import re
+import stat
 from collections import defaultdict
-from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
-from tern.errors import TernError, abridge
+from tern.errors import TernError
 from tern.io.photos import PHOTO_SUFFIXES, format_of
 
 _PHOTO_NAME = re.compile(rf"({'|'.join(map(re.escape, sorted(PHOTO_SUFFIXES)))})(\?\S*)?\s*$", re.IGNORECASE)
@@ -19,6 +21,15 @@ _SYSTEM_NAME = re.compile(
 _COMPANIONS = {".txt", ".caption", ".tags", ".json", ".jsonl", ".csv", ".tsv", ".md", ".xmp", ".aae", ".npy", ".npz"}
 # A camera's raw file passes for a TIFF, of which Pillow would read a small preview.
 _RAW = {".dng", ".cr2", ".nef", ".nrw", ".arw", ".sr2", ".srf", ".pef", ".srw", ".3fr", ".erf", ".iiq", ".dcr", ".kdc"}
+
+
+@dataclass(frozen=True)
+class Walk:
+    """What a folder holds. Paths are relative to it, and sorted."""
+
+    stamps: dict[str, str]  # by photo: text that changes when its file does
+    others: dict[str, list[str]]  # what was `passed_over`
+    unreachable: dict[str, str]  # why a subfolder, link or file could not be listed or followed
 
 
 def is_photo_name(value: object) -> bool:
@@ -35,20 +46,39 @@ def is_visible(name: str) -> bool:
     return not _SYSTEM_NAME.fullmatch(name)
 
 
+def stamp_of(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
+def walk_photos(folder: Path) -> Walk:
+    """A folder's photos, which may be none. Raises TernError only if the folder itself cannot be listed."""
+    stamps, others, unreachable = dict[str, str](), list[str](), dict[str, str]()
+    for file, entry in _walk(folder, None, unreachable):
+        try:
+            status = entry.stat()
+            if stat.S_ISREG(status.st_mode) and _is_photo(folder, file):
+                stamps[file] = stamp_of(status)
+                continue
+            if stat.S_ISREG(status.st_mode) and _suffix(file) not in _COMPANIONS:
+                os.close(os.open(entry.path, os.O_RDONLY))  # it may be a photo that we cannot look into
+            if _suffix(file) in PHOTO_SUFFIXES:
+                unreachable[file] = "Not a regular file"
+            else:
+                others.append(file)
+        except FileNotFoundError:
+            if entry.is_symlink():  # or else it was deleted just now
+                unreachable[file] = "The link's target is missing"
+        except OSError as error:
+            unreachable[file] = error.strerror or str(error)
+    if "" in unreachable:
+        raise TernError(f"Cannot list the photos in {folder}: {unreachable['']}.")
+    stamps = {file: stamps[file] for file in sorted(stamps)}
+    return Walk(stamps, passed_over(others, ()), dict(sorted(unreachable.items())))
+
+
 def visible_files(folder: Path, depth: int | None = None) -> list[str]:
-    """The sorted relative paths of the files up to `depth` folders down. Links are followed, each folder once."""
-    files, entered = list[str](), {folder.resolve()}
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        above = Path(parent).relative_to(folder).parts
-        # A folder comes before a link to it.
-        visible = sorted(filter(is_visible, folders), key=lambda name: (Path(parent, name).is_symlink(), name))
-        folders.clear()
-        for name in visible if len(above) != depth else ():
-            if (real := Path(parent, name).resolve()) not in entered:
-                entered.add(real)
-                folders.append(name)
-        files += ("/".join((*above, name)) for name in filter(is_visible, names))
-    return sorted(files)
+    """The sorted relative paths of the files up to `depth` folders down."""
+    return sorted(file for file, _ in _walk(folder, depth, {}))
 
 
 def find_photos(folder: Path, files: Iterable[str] | None = None) -> list[str]:
@@ -65,13 +95,40 @@ def passed_over(files: Iterable[str], photos: Iterable[str]) -> dict[str, list[s
     return others
 
 
-def require_photos(folder: Path) -> tuple[list[str], dict[str, list[str]]]:
-    """The folder's photos, of which there must be one, and what was `passed_over`."""
-    files = visible_files(folder)
-    if not (photos := find_photos(folder, files)):
-        found = f", only {abridge(files)}" if files else ""
-        raise TernError(f"{folder} holds no photos ({', '.join(sorted(PHOTO_SUFFIXES))}){found}.")
-    return photos, passed_over(files, photos)
+def _walk(folder: Path, depth: int | None, unlisted: dict[str, str]) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Each visible file with its relative path. Links are followed, each folder once.
+
+    `unlisted` gets the folders that could not be listed, with the reason.
+    """
+    waiting = [("", os.fspath(folder), os.path.realpath(folder))]
+    entered = {waiting[0][2]}
+    while waiting:
+        above, path, real = waiting.pop()
+        folders = []
+        try:
+            with os.scandir(path) as entries:
+                for entry in entries:
+                    if _SYSTEM_NAME.fullmatch(entry.name):
+                        continue
+                    try:
+                        is_folder = entry.is_dir()
+                    except OSError:  # a link that cannot be followed, which the file's reader will report
+                        is_folder = False
+                    if is_folder:
+                        folders.append(entry)
+                    else:
+                        yield above + entry.name, entry
+        except OSError as error:
+            unlisted[above.removesuffix("/")] = error.strerror or str(error)
+        below = []
+        # A folder comes before a link to it. Windows' junctions do not show as links.
+        for entry in sorted(folders, key=lambda own: (own.is_symlink(), own.name)) if above.count("/") != depth else ():
+            is_link = entry.is_symlink() or os.name == "nt"
+            target = os.path.realpath(entry.path) if is_link else os.path.join(real, entry.name)  # noqa: PTH118
+            if target not in entered:
+                entered.add(target)
+                below.append((f"{above}{entry.name}/", entry.path, target))
+        waiting += reversed(below)
 
 
 def _is_photo(folder: Path, file: str) -> bool:
@@ -81,4 +138,6 @@ def _is_photo(folder: Path, file: str) -> bool:
 
 
 def _suffix(file: str) -> str:
-    return PurePosixPath(file).suffix.lower()
+    """As pathlib's, which would take longer than the file's `stat`."""
+    dot = file.rfind(".")
+    return file[dot:].lower() if file.rfind("/") + 1 < dot < len(file) - 1 else ""

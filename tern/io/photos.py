@@ -4,7 +4,8 @@ import io
 import math
 import os
 import struct
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -17,7 +18,7 @@ from tern.io.packed import open_bytes
 
 register_heif_opener()
 
-Photo = str | os.PathLike[str] | Image.Image
+Photo = str | os.PathLike[str] | Image.Image | bytes | np.ndarray
 
 PHOTO_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".hif", ".bmp", ".gif", ".tif", ".tiff"}
@@ -49,32 +50,38 @@ PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugi
 
 
 def open_photo(photo: Photo) -> Image.Image:
-    """A file or a Pillow image as an upright RGB image; see `as_shown`."""
-    return as_shown(photo) if isinstance(photo, Image.Image) else load_photo(Path(photo))
-
-
-def load_photo(path: Path) -> Image.Image:
-    """Decode a file into an upright RGB image. Raises TernError if it is damaged or beyond the size limits."""
-    try:
-        with open_bytes(path) as stream:
-            return decode_photo(stream)
-    except (FileNotFoundError, NotADirectoryError):
-        raise TernError(f"{path} does not exist.") from None
-    except Image.DecompressionBombError:
-        limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
-        raise TernError(f"{path} has over {limit:,} pixels. Scale it down.") from None
-    except Image.UnidentifiedImageError:
+    """A file, its bytes, a Pillow image or a uint8 array as an upright RGB image; see `as_shown`."""
+    if isinstance(photo, str | os.PathLike):
+        return load_photo(Path(os.fsdecode(photo)))
+    if isinstance(photo, bytes | bytearray | memoryview):
+        with _decoding("The data"):
+            return decode_photo(io.BytesIO(photo))
+    image = _from_array(photo) if isinstance(photo, np.ndarray) else photo
+    if not isinstance(image, Image.Image):
         raise TernError(
-            f"{path} is not a readable photo (it is empty, or Pillow cannot identify its format)."
-        ) from None
-    except DECODING_ERRORS as error:
-        raise TernError(f"{path} is not a readable photo ({str(error).strip()}).") from error
+            f"A photo is a path, a file's bytes, a Pillow image or a uint8 NumPy array; got {type(photo).__name__}."
+        )
+    if not all(image.size):
+        raise TernError(f"The image is empty: it has {image.width} by {image.height} pixels.")
+    if getattr(image, "tile", None) and getattr(image, "fp", None) is None:
+        raise TernError("The image's file was closed before its pixels were read. Give its path instead.")
+    with _decoding(getattr(image, "filename", None) or "The image"):
+        return as_shown(image)
 
 
-def decode_photo(stream: IO[bytes], most_pixels: int = MAX_PIXELS) -> Image.Image:
+def load_photo(path: Path, side: int | None = None) -> Image.Image:
+    """Decode a file into an upright RGB image. Raises TernError if it is damaged or beyond the size limits.
+
+    With `side`, a JPEG is decoded at the smallest scale that leaves its longer side at least that long.
+    """
+    with _decoding(path), open_bytes(path) as stream:
+        return decode_photo(stream, side=side)
+
+
+def decode_photo(stream: IO[bytes], most_pixels: int = MAX_PIXELS, side: int | None = None) -> Image.Image:
     """Raises DecompressionBombError before it decodes too many pixels, and one of DECODING_ERRORS for damage."""
     try:
-        return _decode(stream, most_pixels)
+        return _decode(stream, most_pixels, side)
     except OSError as error:
         stream.seek(0)
         if "truncated" not in str(error) or stream.read(2) != b"\xff\xd8":
@@ -82,7 +89,8 @@ def decode_photo(stream: IO[bytes], most_pixels: int = MAX_PIXELS) -> Image.Imag
         # A JPEG that lacks only its end marker has all its pixels, so what comes before the marker changes none.
         stream.seek(0)
         data = stream.read().removesuffix(b"\xff")
-        one, other = (_decode(io.BytesIO(data + fill + _END_OF_JPEG), most_pixels) for fill in (b"", b"\xa5" * 4096))
+        mended = (io.BytesIO(data + fill + _END_OF_JPEG) for fill in (b"", b"\xa5" * 4096))
+        one, other = (_decode(own, most_pixels, side) for own in mended)
         if one.tobytes() != other.tobytes():
             raise
         return one
@@ -119,11 +127,38 @@ def as_shown(photo: Image.Image) -> Image.Image:
     return photo.reduce(factor) if (factor := _shrinkage(photo)) > 1 else photo
 
 
-def _decode(stream: IO[bytes], most_pixels: int) -> Image.Image:
+@contextmanager
+def _decoding(name: object) -> Iterator[None]:
+    """Report the many errors of a photo that cannot be read as one."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise TernError(f"{name} does not exist.") from None
+    except Image.DecompressionBombError:
+        limit = min(MAX_PIXELS, 2 * (Image.MAX_IMAGE_PIXELS or MAX_PIXELS))
+        raise TernError(f"{name} has over {limit:,} pixels. Scale it down.") from None
+    except Image.UnidentifiedImageError:
+        raise TernError(
+            f"{name} is not a readable photo (it is empty, or Pillow cannot identify its format)."
+        ) from None
+    except DECODING_ERRORS as error:
+        raise TernError(f"{name} is not a readable photo ({str(error).strip()}).") from error
+
+
+def _from_array(pixels: np.ndarray) -> Image.Image:
+    if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)) or not pixels.size:
+        raise TernError(
+            "A photo's array must be uint8, of [height, width] or [height, width, 3 or 4]; "
+            f"got {pixels.dtype} of {list(pixels.shape)}."
+        )
+    return Image.fromarray(pixels)
+
+
+def _decode(stream: IO[bytes], most_pixels: int, side: int | None) -> Image.Image:
     photo = Image.open(stream, formats=PHOTO_FORMATS)
     if photo.width * photo.height > most_pixels:
         raise Image.DecompressionBombError
-    photo.draft(None, _shrunk_size(photo))  # a JPEG can be decoded at a fraction of its size
+    photo.draft(None, _shrunk_size(photo, side))  # a JPEG can be decoded at a fraction of its size
     return as_shown(photo)
 
 
@@ -158,7 +193,9 @@ def _shrinkage(photo: Image.Image) -> int:
     return math.ceil(math.sqrt(photo.width * photo.height / _KEPT_PIXELS))
 
 
-def _shrunk_size(photo: Image.Image) -> tuple[int, int]:
-    """The size at which to decode a JPEG: the photo halved as often as needed to come within `_KEPT_PIXELS`."""
+def _shrunk_size(photo: Image.Image, side: int | None) -> tuple[int, int]:
+    """The size at which to decode a JPEG: halved until it is within `_KEPT_PIXELS`, and as far as `side` allows."""
     factor = 2 ** math.ceil(math.log2(_shrinkage(photo)))
+    while side and factor < 8 and math.ceil(max(photo.size) / (2 * factor)) >= side:
+        factor *= 2
     return max(photo.width // factor, 1), max(photo.height // factor, 1)

@@ -1,11 +1,15 @@
+import errno
+import io
+import os
+
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
 from tern.data.photos import survey_photos
 from tern.errors import TernError
-from tern.io.photo_files import find_photos
-from tern.io.photos import as_shown, load_photo
+from tern.io.photo_files import find_photos, walk_photos
+from tern.io.photos import as_shown, load_photo, open_photo
 
 
 @pytest.mark.parametrize(
@@ -89,3 +93,79 @@ def test_linked_folders_are_followed_once_and_other_formats_named(tmp_path, capl
     (tmp_path / "elsewhere/back").symlink_to(tmp_path / "photos")
     assert survey_photos(tmp_path / "photos").after_warnings().image_ids == ["a.jpg", "album/c.png"]
     assert ".jxl files, which are in no format that tern reads (1): b.JXL" in caplog.text
+
+
+def test_a_walk_stamps_the_photos_and_names_what_it_cannot_reach(tmp_path, monkeypatch, caplog):
+    assert walk_photos(tmp_path).stamps == {}
+    for name in ("z.jpg", "a/b.PNG", "a/b.txt", "a.mov", "closed/c.jpg"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(b"abc")
+        os.utime(tmp_path / name, ns=(0, 5 * 10**9))
+    (tmp_path / "drive").symlink_to(tmp_path / "offline")
+    (tmp_path / "a/loop.jpg").symlink_to(tmp_path / "a/loop.jpg")
+    os.mkfifo(tmp_path / "pipe.jpg")
+
+    def scandir(path, real=os.scandir):
+        if str(path).endswith("/closed"):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    walk = walk_photos(tmp_path)
+    assert list(walk.stamps.items()) == [("a/b.PNG", "3 5000000000"), ("z.jpg", "3 5000000000")]
+    assert list(walk.others.values()) == [["a.mov"]]
+    assert walk.unreachable == {
+        "a/loop.jpg": os.strerror(errno.ELOOP),
+        "closed": "Permission denied",
+        "drive": "The link's target is missing",
+        "pipe.jpg": "Not a regular file",
+    }
+    assert survey_photos(tmp_path).after_warnings().image_ids == ["a/b.PNG", "z.jpg"]
+    assert "closed (Permission denied)" in caplog.text
+    with pytest.raises(TernError, match=r"Cannot list .*closed: Permission denied"):
+        walk_photos(tmp_path / "closed")
+
+
+def encoded(photo, kind):
+    photo.save(stream := io.BytesIO(), kind)
+    return stream.getvalue()
+
+
+def test_a_photo_may_be_bytes_or_an_array():
+    pixels = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
+    np.testing.assert_array_equal(open_photo(encoded(Image.fromarray(pixels), "PNG")), pixels)
+    np.testing.assert_array_equal(open_photo(pixels[:, :, ::-1]), pixels[:, :, ::-1])
+    assert open_photo(pixels[:, :, 0]).getpixel((1, 0)) == (3, 3, 3)
+    assert open_photo(np.zeros((2, 2, 4), np.uint8)).getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_what_is_no_photo_is_refused(tmp_path):
+    (file := tmp_path / "a.jpg").write_bytes(data := encoded(Image.effect_noise((64, 64), 50), "JPEG"))
+    with Image.open(file) as closed:
+        pass
+    for photo, cause in (
+        (None, "got NoneType"),
+        ([file], "got list"),
+        (b"", "not a readable photo"),
+        (data[:900], "truncated"),
+        (Image.open(io.BytesIO(data[:900])), "truncated"),
+        (closed, "was closed"),
+        (Image.new("RGB", (0, 0)), "is empty"),
+        (np.zeros((4, 4, 3)), "got float64"),
+        (np.zeros((3, 8, 8), np.uint8), r"of \[3, 8, 8\]"),
+        (np.zeros((0, 8), np.uint8), r"of \[0, 8\]"),
+        (tmp_path, "not a readable photo"),
+    ):
+        with pytest.raises(TernError, match=cause):
+            open_photo(photo)
+
+
+@pytest.mark.parametrize(
+    ("side", "size"),
+    [(None, (300, 799)), (2000, (300, 799)), (401, (300, 799)), (400, (150, 400)), (101, (75, 200)), (8, (38, 100))],
+)
+def test_a_jpeg_is_decoded_no_larger_than_a_thumbnail_needs(side, size, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (799, 300)).save(tmp_path / "a.jpg", exif=exif)
+    assert load_photo(tmp_path / "a.jpg", side).size == size
