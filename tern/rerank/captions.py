@@ -1,5 +1,6 @@
 """A caption's partial graph of objects, attributes and relations, and how well images' graphs satisfy it."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +18,10 @@ from tern.rerank.words import ATTRIBUTE_WORDS, CLASS_WORDS, NUMBERS, PLACEMENT_W
 _ATTRIBUTE_COLUMNS = {name: column for column, name in enumerate(ATTRIBUTE_PROMPTS)}
 _DETAIL_WEIGHT = 0.5  # of an attribute or a relation, where an object has 1
 _NEAR = 0.3  # of the image's diagonal
+# The parser reads a bare "left of" as a verb and "right of" as an adverb, so every wording becomes the one it knows.
+_SIDE = re.compile(
+    r"\b(?<!what is )(?<!what's )(?:(?:to|on|at) (?:the )?|the )?(?:far )?(left|right)(?:[- ]hand)?(?: side)? of\b"
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,8 @@ class CaptionMatches:
 def caption_graphs(captions: Sequence[str], classes: Iterable[str], spacy_model: str | None) -> list[CaptionGraph]:
     """Parse each caption into a graph of the objects in `classes` or `CLASS_WORDS`. Other nouns are ignored."""
     known = {*classes, *CLASS_WORDS.values()}
-    return [graph_of(tuples, known) for tuples in parse_captions(captions, _parser(spacy_model))]
+    worded = [_SIDE.sub(r"to the \1 of", " ".join(caption.lower().split())) for caption in captions]
+    return [graph_of(tuples, known) for tuples in parse_captions(worded, _parser(spacy_model))]
 
 
 def graph_of(tuples: Sequence[SceneTuple], classes: set[str]) -> CaptionGraph:

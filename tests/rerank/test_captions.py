@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tern.rerank.captions import CaptionGraph, graph_of
+from tern.rerank.captions import CaptionGraph, caption_graphs, graph_of
 from tern.rerank.prompts import ATTRIBUTE_PROMPTS
 from tern.rerank.reranker import Reranker
 from tern.rerank.words import ATTRIBUTE_WORDS
@@ -21,6 +21,27 @@ CLASSES = {"person", "dog", "hot dog", "bench"}
 )
 def test_nouns_become_classes_with_counts(tuples, counts):
     assert graph_of(tuples, CLASSES).counts == counts
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_every_wording_of_a_side_counts(spacy_model, side):
+    wordings = [
+        "a person to the {} of a car",
+        "a person {} of a car",
+        "Person {} of car",
+        "the man is {} of the taxi",
+        "a woman standing {} of a car",
+        "a person just {} of a car",
+        "a person on the {} side of a car",
+        "a person on the {}-hand side of a car",
+    ]
+    graphs = caption_graphs([wording.format(side) for wording in wordings], [], None)
+    assert graphs == [CaptionGraph({"person": None, "car": None}, [], [("person", side, "car")])] * len(wordings)
+
+
+def test_other_senses_of_left_and_right_name_no_side(spacy_model):
+    graphs = caption_graphs(["a dog eats what is left of a cake", "a dog right next to a car"], [], None)
+    assert not {placement for graph in graphs for _, placement, _ in graph.relations} & {"left", "right"}
 
 
 def test_attribute_words_name_attributes():
