@@ -3,9 +3,10 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tern.data.collection import SPLITS, Collection
+from tern.data.columns import Row
 from tern.errors import abridge
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,7 @@ class Reading:
     collection: Collection
     facts: Mapping[str, list[str]]  # by heading, such as the layout and the fields
     skipped: Mapping[str, list[str]]  # by the reason
+    rows: Mapping[str, list[Row]] = field(default_factory=dict)  # of a catalogue, by image id
 
     def after_warnings(self) -> Collection:
         for reason, names in self.skipped.items():

@@ -2,22 +2,20 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tern.data.captions.fields import FieldNames
 from tern.data.captions.photo_search import PhotoSearch
 from tern.data.captions.splits import parse_split, split_by_folders, split_in_name
-from tern.data.collection import CaptionedImage
+from tern.data.collection import CaptionedImage, Collection
+from tern.data.columns import NOT_TEXT, Row
 from tern.data.reading import Reading
 from tern.errors import TernError, abridge
 
 MAX_CAPTION_CHARACTERS = 100_000
 MAX_NAME_CHARACTERS = 1_000
-
-# JSON's escapes can spell NUL and half a surrogate pair, which neither file systems nor tokenizers take.
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 @dataclass(slots=True)
@@ -35,13 +33,14 @@ class CollectionBuilder:
     def __init__(self, source: Path, chosen: FieldNames, photos: PhotoSearch) -> None:
         self._source, self.chosen, self.photos = source, chosen, photos
         self._entries: dict[str, _Entry] = {}
+        self._rows: defaultdict[str, list[Row]] = defaultdict(list)
         self._caption_ids: set[str] = set()
         self._facts: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self._skipped: defaultdict[str, list[str]] = defaultdict(list)
 
     def begin(self, layout: str, path: Path, *, has_fields: bool = True) -> None:
         """Say what is read next."""
-        if self.chosen and not has_fields:
+        if (self.chosen or self.chosen.id) and not has_fields:
             raise TernError(f"{path} holds {layout}, which has no fields to choose from. Leave out the fields' names.")
         self.note("source", str(path))
         self.note("layout", layout)
@@ -61,8 +60,12 @@ class CollectionBuilder:
         split: object = None,
         file: object = None,
         size: tuple[object, object] = (None, None),
+        row: Row | None = None,
     ) -> str:
-        """Add an image, or fill in the split, file or size of one that was added before. Returns its id."""
+        """Add an image, or fill in the split, file or size of one that was added before. Returns its id.
+
+        A catalogue also keeps the `row` that names it.
+        """
         name = _text(where, "image id", image_id)
         if not name:
             raise TernError(f"{where}: an image has no id. Give it one, or remove it.")
@@ -79,7 +82,12 @@ class CollectionBuilder:
         if entry.split and new.split and entry.split != new.split:
             raise TernError(f"{where}: image {name} is in both {entry.split} and {new.split}. Keep it in one split.")
         if entry.file and new.file and entry.file != new.file:
-            raise TernError(f"{where}: image {name} is both {entry.file} and {new.file}. Give each photo its own id.")
+            hint = f", or leave out --id-field and search with --group-by {self.chosen.id!r}" if self.chosen.id else ""
+            raise TernError(
+                f"{where}: image {name} is both {entry.file} and {new.file}. Give each photo its own id{hint}."
+            )
+        if row and self.chosen.catalogue:
+            self._rows[name].append(row)
         entry.split = entry.split or new.split
         entry.file, entry.size = entry.file or new.file, entry.size or new.size
         return name
@@ -92,7 +100,8 @@ class CollectionBuilder:
         if entry is None:
             self._skipped["captions that name no listed image"].append(f"{name or 'none'} ({where})")
         elif not text:
-            self._skipped["empty captions"].append(f"{name} ({where})")
+            if not self.chosen.catalogue:  # in which it is an empty cell like any other
+                self._skipped["empty captions"].append(f"{name} ({where})")
         else:
             own_id = _text(where, "caption id", caption_id) or f"{name}#{len(entry.captions)}"
             if own_id in self._caption_ids:
@@ -104,11 +113,11 @@ class CollectionBuilder:
     def build(self) -> Reading:
         """The usable images, in the order they were first listed, with their photos."""
         has_splits = any(entry.split for entry in self._entries.values())
-        images = []
+        images, keeps_all = [], self.chosen.catalogue
         for name, entry in self._entries.items():
-            if not entry.captions:
+            if not (entry.captions or keeps_all):
                 self._skipped["images without captions"].append(name)
-            elif has_splits and not entry.split:
+            elif has_splits and not (entry.split or keeps_all):
                 self._skipped["images that are in no split"].append(name)
             else:
                 captions, ids = tuple(entry.captions), tuple(entry.caption_ids)
@@ -116,12 +125,25 @@ class CollectionBuilder:
                 images.append(CaptionedImage(id=name, captions=captions, caption_ids=ids, **known))
         if not images:
             causes = "".join(f" Skipped {reason}: {abridge(names, 3)}." for reason, names in self._skipped.items())
-            raise TernError(f"{self._source} holds no image with a caption.{causes} Check that it is the right file.")
-        collection = self.photos.attach(tuple(images))
+            wanted = "image" if keeps_all else "image with a caption"
+            raise TernError(f"{self._source} holds no {wanted}.{causes} Check that it is the right file.")
+        collection = self._attach_shared(images) if keeps_all else self.photos.attach(tuple(images))
         # A file that is named for one split may well take photos from the folders of others, as COCO's restval does.
         if not any(split_in_name(Path(own).name) for own in self._facts["source"] if Path(own).is_file()):
             collection = split_by_folders(collection)
-        return Reading(collection, {heading: list(facts) for heading, facts in self._facts.items()}, self._skipped)
+        facts = {heading: list(own) for heading, own in self._facts.items()}
+        return Reading(collection, facts, self._skipped, self._rows)
+
+    def _attach_shared(self, images: list[CaptionedImage]) -> Collection:
+        """Several products may show one photo, which is looked for once: a name that is wanted twice finds nothing."""
+        keys = [(image.file, image.split) if image.file else image.id for image in images]
+        wanted = dict(zip(keys, images, strict=True))
+        found = self.photos.attach(tuple(wanted.values()))
+        if len(wanted) == len(images):
+            return found
+        files = {key: image.file for key, image in zip(wanted, found.images, strict=True)}
+        located = (replace(image, file=files[key]) for key, image in zip(keys, images, strict=True))
+        return replace(found, images=tuple(located))
 
 
 def _text(where: str, role: str, value: object, limit: int = MAX_NAME_CHARACTERS) -> str:
@@ -131,7 +153,7 @@ def _text(where: str, role: str, value: object, limit: int = MAX_NAME_CHARACTERS
         raise TernError(f"{where}: the {role} is a {type(value).__name__}. Write it as text.")
     if len(value) > limit:
         raise TernError(f"{where}: the {role} has {len(value):,} characters. Shorten it to {limit:,}.")
-    if not value.isprintable() and (stray := _NOT_TEXT.search(value)):
+    if not value.isprintable() and (stray := NOT_TEXT.search(value)):
         raise TernError(f"{where}: the {role} holds {stray[0]!a}, which is not text. Remove it.")
     return value.strip()
 

@@ -22,6 +22,7 @@ _FILE = (
 )
 _IMAGE_ID = ("imageid", "cocoid", "imgid", "photoid")
 _CAPTION = ("caption", "text", "sentence", "comment", "description", "raw")
+_SURELY_CAPTION = ("caption", "sentence")  # to a shop, the other names are plain fields
 _OF_LAST_RESORT = ("title", "txt", "alttext")
 _NOT_THE_PHOTO = re.compile(r"thumb|mask|preview|icon|avatar|logo", re.IGNORECASE)
 _SAMPLE = 50
@@ -34,6 +35,8 @@ class FieldNames:
     image: str | None = None
     caption: str | None = None
     split: str | None = None
+    id: str | None = None
+    catalogue: bool = False  # images need no captions, and the other fields are kept
 
     def __bool__(self) -> bool:
         return any((self.image, self.caption, self.split))
@@ -52,6 +55,7 @@ class PackedPhoto(NamedTuple):
 class Field(NamedTuple):
     label: str
     get: Callable[[Values], Any]
+    others: tuple[str, ...] = ()  # the names that it reads besides its label
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +67,7 @@ class Fields:
     split: Field | None
     unused_split: str | None  # a field that looks like one
     size: tuple[Field | None, Field | None]
+    used: frozenset[str]  # the names that a catalogue does not keep as fields
 
     def __str__(self) -> str:
         roles: list[list[Any]] = [[self.image_id], [self.file], self.captions, [self.split]]
@@ -102,31 +107,45 @@ def choose_fields(
     origin: str, records: Sequence[Values], chosen: FieldNames, are_on_disk: Callable[[list[str]], bool]
 ) -> Fields:
     """The fields that matter in the `records` of one source. `are_on_disk` says whether names lead to photos."""
-    table = _Table(origin, records)
+    table = _Table(origin, records, chosen.catalogue)
     captions = table.given("caption", chosen.caption) or table.captions()
-    image_id, file = (None, *table.given("image", chosen.image)) if chosen.image else table.image(captions, are_on_disk)
-    if not (captions and (image_id or file)):
-        lacking = [role for role, found in (("image", image_id or file), ("caption", captions)) if not found]
+    several = table.numbered_photos() if chosen.catalogue and not chosen.image and len(captions) < 2 else None
+    if chosen.image:
+        image_id, file = None, table.given("image", chosen.image)[0]
+    else:
+        image_id, file = (table.named(*_IMAGE_ID), several) if several else table.image(captions, are_on_disk)
+    if chosen.id:
+        image_id, file = table.given("id", chosen.id)[0], file or image_id
+    found = {"image": image_id or file, "caption": captions or chosen.catalogue}
+    if lacking := [role for role in found if not found[role]]:
         raise table.refusal(f"cannot tell which field is the {' and which the '.join(lacking)}", *lacking)
     if len(captions) > 1 and not chosen.caption and re.search(r"\d$", chosen.image or ""):
         raise table.refusal(f"the photos are numbered, so not all captions may be those of {chosen.image}", "caption")
     split = table.given("split", chosen.split)[0] if chosen.split else table.named("split")
+    if split and chosen.catalogue and not table.holds_only_splits(split):
+        split = None
+    caption_id = table.named("captionid", "sentid")
+    # A column that only leads to the photos, as a product's number may, is still worth keeping.
+    is_photo = file and (has_image([file.label], BY_NAME) or table.mostly(file, names_a_photo))
+    roles = [file if is_photo else None, image_id, split, *captions, caption_id if captions else None]
+    used = {name.replace("[]", "") for own in roles if own for name in (own.label, *own.others)}
     return Fields(
         image_id=image_id,
         file=file,
         captions=captions,
-        caption_id=table.named("captionid", "sentid"),
+        caption_id=caption_id,
         split=split,
         unused_split=None if split else table.holding_splits(),
         size=(table.named("width"), table.named("height")),
+        used=frozenset(used - ({image_id.label, *image_id.others} if image_id and chosen.id else set())),
     )
 
 
 class _Table:
     """The fields that a source's records have between them."""
 
-    def __init__(self, origin: str, records: Sequence[Values]) -> None:
-        self.origin, self.records = origin, records
+    def __init__(self, origin: str, records: Sequence[Values], is_catalogue: bool) -> None:
+        self.origin, self.records, self.is_catalogue = origin, records, is_catalogue
         self.shapes = list(dict.fromkeys(map(tuple, records)))  # JSON's records need not all have the same fields
         self.names = list(dict.fromkeys(name for shape in self.shapes for name in shape))
 
@@ -155,6 +174,7 @@ class _Table:
         """`captions` and `caption_2` count as `caption`."""
         kinds = {_kind(name) for name in self.names}
         present = [kind for kind in _CAPTION if kind in kinds] or [kind for kind in _OF_LAST_RESORT if kind in kinds]
+        present = [kind for kind in present if kind in _SURELY_CAPTION or not self.is_catalogue]
         together = [kind for kind in present if any({kind, present[0]} <= {*map(_kind, s)} for s in self.shapes)]
         if len(together) > 1 and together[0] != "caption":
             raise self.refusal(f"any of {abridge(together)} could be the caption", "caption")
@@ -167,12 +187,12 @@ class _Table:
         image_id, file, plain_id = self.named(*_IMAGE_ID), self.named(*_FILE), self.named("id")
         others = [name for name in self.names if name not in (own.label for own in captions)]
         photos = [self._field(name) for name in others if not _NOT_THE_PHOTO.search(name)]
-        photos = [field for field in photos if self._mostly(field, names_a_photo)]
-        if packed := [field for field in photos if self._mostly(field, lambda value: isinstance(value, PackedPhoto))]:
+        photos = [field for field in photos if self.mostly(field, names_a_photo)]
+        if packed := [field for field in photos if self.mostly(field, lambda value: isinstance(value, PackedPhoto))]:
             usual = [field for field in packed if _plain(field.label) in _FILE]
             named_file = self._first_of([f.label for f in photos if f not in packed and _plain(f.label) in _FILE])
             return image_id or named_file, self._only(usual or packed)
-        if file and self._mostly(file, lambda value: is_photo_name(value) and not is_url(value)):
+        if file and self.mostly(file, lambda value: is_photo_name(value) and not is_url(value)):
             return image_id, file
         if found := [field for field in photos if are_on_disk(self._sample(field))]:
             return image_id, file if file and file.label in (own.label for own in found) else self._only(found)
@@ -180,18 +200,31 @@ class _Table:
             return image_id or (None if file else plain_id), file
         if (own_id := image_id or plain_id) and are_on_disk(self._sample(own_id)):
             return own_id, None
-        local = [field for field in photos if not self._mostly(field, is_url)]
+        local = [field for field in photos if not self.mostly(field, is_url)]
         return (image_id, self._only(local)) if local else (image_id or plain_id, photos[0])
 
+    def numbered_photos(self) -> Field | None:
+        """`image`, `image_2` and so on as one list, unless another field is named like the photo."""
+        names = [name for name in self.names if _kind(name) in _FILE or _plain(name) in _FILE]
+        names = [name for name in names if any(is_photo_name(record.get(name)) for record in self.records)]
+        if len(names) < 2 or len({*map(_kind, names)}) > 1 or not any(name[-1].isdecimal() for name in names):
+            return None
+        return Field(names[0], lambda record: [record[name] for name in names if record.get(name)], tuple(names))
+
+    def holds_only_splits(self, field: Field) -> bool:
+        values = (own if isinstance(own, list) else [own] for own in map(field.get, self.records))
+        return all(value is None or value == "" or is_split(str(value).strip()) for own in values for value in own)
+
     def holding_splits(self) -> str | None:
-        return next((name for name in self.names if self._mostly(self._field(name), lambda v: is_split(str(v)))), None)
+        return next((name for name in self.names if self.mostly(self._field(name), lambda v: is_split(str(v)))), None)
 
     def refusal(self, cause: str, *roles: str) -> TernError:
         paths = dict.fromkeys(path for record in self.records[:_SAMPLE] for path in _paths(record))
         options = " and ".join(f"--{role}-field" for role in roles)
         keys = " and ".join(f"data.{role}_field" for role in roles)
         found = abridge([f"{path:.60}" for path in paths], 40)
-        return TernError(f"{self.origin}: {cause}. Its fields are {found}. Choose with {options} ({keys} in evaluate).")
+        elsewhere = "" if self.is_catalogue else f" ({keys} in evaluate)"
+        return TernError(f"{self.origin}: {cause}. Its fields are {found}. Choose with {options}{elsewhere}.")
 
     def _only(self, fields: list[Field]) -> Field:
         if len(fields) > 1 and any(self._sample(field) != self._sample(fields[0]) for field in fields):
@@ -209,13 +242,13 @@ class _Table:
         if any(_plain(name) == _plain(names[0]) for name in beside - {names[0]}):
             raise TernError(f"{self.origin}: two fields are named {names[0]!r}. Rename or remove one.")
         spellings = [names[0], *(name for name in names if name not in beside)]
-        return Field(names[0], lambda record: next((record[name] for name in spellings if name in record), None))
+        return Field(names[0], lambda own: next((own[name] for name in spellings if name in own), None), (*spellings,))
 
     def _sample(self, field: Field) -> list[Any]:
         values = (field.get(record) for record in self.records[:: max(1, len(self.records) // _SAMPLE)])
         return [own for value in values if value for own in (value[:_SAMPLE] if isinstance(value, list) else [value])]
 
-    def _mostly(self, field: Field, holds: Callable[[Any], bool]) -> bool:
+    def mostly(self, field: Field, holds: Callable[[Any], bool]) -> bool:
         values = self._sample(field)
         return 2 * sum(map(holds, values)) > len(values)
 

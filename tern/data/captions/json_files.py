@@ -1,26 +1,30 @@
 """Captions in JSON: Karpathy's layout, COCO's, and plain records."""
 
 import re
-from dataclasses import astuple
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tern.data.captions.builder import CollectionBuilder
-from tern.data.captions.fields import FieldNames
 from tern.data.captions.json_records import document_records, holds_objects, value_records
 from tern.data.captions.json_text import json_values, objects_under
 from tern.data.captions.records import Part, Record, add_records
 from tern.data.captions.sizes import listed_sizes
+from tern.data.columns import Notation, Row
 from tern.errors import TernError, abridge
 from tern.io.photo_files import is_photo_name
 
 
 def read_json(file: Path, part: Part, builder: CollectionBuilder) -> None:
-    values, records, chosen = list(json_values(file)), list[Record](), builder.chosen
+    records, chosen = list[Record](), builder.chosen
+    values = list(json_values(file, catalogue=chosen.catalogue))
     # `data[].image` and `data[].text` are read record by record. As two lists, they would slip at a gap.
     under = re.match(r"(\w+)\[\*?\]\.", chosen.image or "") if len(values) == 1 else None
     if under and isinstance(values[0][1], dict) and holds_objects(inner := values[0][1].get(under[1])):
-        values, chosen = [(1, inner)], FieldNames(*(path and path.removeprefix(under[0]) for path in astuple(chosen)))
+        paths: dict[str, Any] = {
+            role: path.removeprefix(under[0]) for role, path in vars(chosen).items() if isinstance(path, str)
+        }
+        values, chosen = [(1, inner)], replace(chosen, **paths)
     for line, value in values:
         images = value.get("images") if isinstance(value, dict) and not chosen.image else None
         if isinstance(images, list) and "annotations" in value and not any(map(is_photo_name, images[:1])):
@@ -33,6 +37,8 @@ def read_json(file: Path, part: Part, builder: CollectionBuilder) -> None:
             builder.begin("JSON records", file)
             is_document = len(values) == 1 and isinstance(value, dict)
             records += (document_records if is_document else value_records)(f"{file}, line {line}", value, part, chosen)
+    if len(records) == 1 and records[0].values is values[0][1] and file.suffix.lower() == ".json":
+        records = [records[0]._replace(by_column=True)]
     add_records(str(file), records, builder, chosen)
 
 
@@ -43,12 +49,14 @@ def _read_karpathy(file: Path, document: dict[str, Any], builder: CollectionBuil
     for (where, image), size in zip(images, sizes, strict=True):
         name, folder = image.get("filename"), image.get("filepath")
         # The published features go by COCO's id, and for Flickr by `imgid`.
+        key = next(filter(image.get, ("cocoid", "imgid")), "filename")
         image_id = builder.add_image(
             where,
-            image.get("cocoid") or image.get("imgid") or name,
+            _id_of(where, image, key, builder),
             split=image.get("split"),
             file=f"{folder}/{name}" if folder and name else name,
             size=(image["width"], image.get("height")) if "width" in image else size,
+            row=_row(where, image, {key, "filename", "filepath", "split", "sentences", "sentids"}, builder),
         )
         for place, sentence in objects_under(where, image, "sentences"):
             if "raw" not in sentence:
@@ -61,27 +69,43 @@ def _read_coco(file: Path, document: dict[str, Any], split: str | None, builder:
     annotations = list(objects_under(str(file), document, "annotations"))
     caption, split_field = builder.chosen.caption or "caption", builder.chosen.split or "split"
     if annotations and not any(caption in item for _, item in annotations):
-        raise TernError(
-            f"{file} has annotations but no {caption}s, only {abridge(list(annotations[0][1]), 20)}. "
-            "Use COCO's captions_*.json instead, or choose with --caption-field."
-        )
+        if builder.chosen.caption or not builder.chosen.catalogue:
+            raise TernError(
+                f"{file} has annotations but no {caption}s, only {abridge(list(annotations[0][1]), 20)}. "
+                "Use COCO's captions_*.json instead, or choose with --caption-field."
+            )
+        builder.skip("annotations that are not captions", *(where for where, _ in annotations))
+        annotations = []
+    ids = {}
     for where, image in objects_under(str(file), document, "images"):
-        add_coco_image(file, where, image | {"split": image.get(split_field)}, split, builder)
+        ids[str(image.get("id"))] = add_coco_image(
+            file, where, image | {"split": image.get(split_field)}, split, builder
+        )
     for where, annotation in annotations:
-        add_coco_caption(where, annotation | {"caption": annotation.get(caption)}, builder)
+        renamed = {"image_id": ids.get(str(annotation.get("image_id")))} if builder.chosen.id else {}
+        add_coco_caption(where, annotation | {"caption": annotation.get(caption)} | renamed, builder)
 
 
-def add_coco_image(
-    file: Path, where: str, image: dict[str, Any], split: str | None, builder: CollectionBuilder
-) -> None:
+def add_coco_image(file: Path, where: str, image: dict[str, Any], split: str | None, builder: CollectionBuilder) -> str:
     name = image.get("file_name")
     # COCO keeps the photos of captions_val2017.json in val2017/.
     official = re.fullmatch(r"captions_([a-z]+\d{4})\.json", file.name)
     if official and isinstance(name, str) and "/" not in name:
         name = f"{official[1]}/{name}"
     size = image.get("width"), image.get("height")
-    builder.add_image(where, image.get("id"), split=image.get("split") or split, file=name, size=size)
+    image_id, row = _id_of(where, image, "id", builder), _row(where, image, {"id", "file_name", "split"}, builder)
+    return builder.add_image(where, image_id, split=image.get("split") or split, file=name, size=size, row=row)
 
 
 def add_coco_caption(where: str, annotation: dict[str, Any], builder: CollectionBuilder) -> None:
     builder.add_caption(where, annotation.get("image_id"), annotation.get("caption"), annotation.get("id"))
+
+
+def _id_of(where: str, image: dict[str, Any], usual: str, builder: CollectionBuilder) -> Any:
+    if (key := builder.chosen.id) and key not in image:
+        raise TernError(f"{where} has no {key!r}. Its fields are {abridge(list(image), 40)}. Choose with --id-field.")
+    return image.get(key or usual)
+
+
+def _row(where: str, image: dict[str, Any], used: set[str], builder: CollectionBuilder) -> Row:
+    return Row(where, image, Notation.JSON, used - {builder.chosen.id})

@@ -22,6 +22,7 @@ def value_records(where: str, value: Any, part: Part, chosen: FieldNames) -> Ite
         yield Record(where, dict(zip(unnamed_fields(value, chosen), value, strict=False)), part)
     else:
         for number, item in enumerate(value if isinstance(value, list) else [value], start=1):
+            item = {"image": item} if chosen.catalogue and is_photo_name(item) else item
             if not (isinstance(item, dict) or _is_row(item)):
                 example = '{"image": "a.jpg", "caption": "A dog."}'
                 raise TernError(f"{where}, record {number}: expected an object such as {example}.")
@@ -32,6 +33,8 @@ def document_records(where: str, document: dict[str, Any], part: Part, chosen: F
     """The records in a file's only object: under one key, under one for each split, or keyed by their images."""
     lists = {key: own for key, own in document.items() if holds_objects(own)}
     holders = {key: own for key, own in lists.items() if has_caption(list(own[0]), chosen)} or lists
+    if chosen.catalogue:
+        holders = {key: own for key, own in lists.items() if _name_photos(own)} or holders
     only = next(iter(document.values())) if len(document) == 1 else None
     if rows := _data_frame(document):
         yield from _keyed(where, rows, part)
@@ -71,8 +74,16 @@ def _is_one_record(document: dict[str, Any], chosen: FieldNames) -> bool:
     if any(has_image(names, chosen) and has_caption(names, chosen) for names in inner):
         return False
     plain = [name for name, own in document.items() if not (holds_objects(own) or isinstance(own, dict))]
+    has_own = any(is_photo_name(document[name]) for name in plain)
+    if chosen.catalogue and not has_own and any(_name_photos(own) for own in document.values() if holds_objects(own)):
+        return False
     is_chosen = re.split(r"[.\[]", chosen.image or "")[0] in document
-    return is_chosen or has_image(plain, chosen) or any(is_photo_name(document[name]) for name in plain)
+    return is_chosen or has_image(plain, chosen) or has_own
+
+
+def _name_photos(records: list[Any]) -> bool:
+    values = (value for record in records if isinstance(record, dict) for value in record.values())
+    return any(is_photo_name(value[0] if isinstance(value, list) and value else value) for value in values)
 
 
 def _is_row(value: Any) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tern.data.columns import Spelt
 from tern.errors import TernError
 from tern.io.text import read_text
 
@@ -29,18 +30,32 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def json_values(file: Path) -> Iterator[tuple[int, Any]]:
-    return parse_json(read_text(file), str(file))
+def _without_words(fields: dict[str, Any]) -> dict[str, Any]:
+    """Of a catalogue, only Karpathy's sentences and COCO's annotations lose keys."""
+    return _without_bulk(fields) if "sentid" in fields or {"image_id", "bbox"} <= fields.keys() else fields
 
 
-def parse_json(text: str, file: str) -> Iterator[tuple[int, Any]]:
+_CATALOGUE_DECODER = json.JSONDecoder(
+    object_hook=_without_words,
+    parse_int=Spelt,
+    parse_float=lambda number: Spelt(number.removesuffix(".0").replace("E", "e")),
+    parse_constant=lambda _: None,
+    strict=False,
+)
+
+
+def json_values(file: Path, *, catalogue: bool = False) -> Iterator[tuple[int, Any]]:
+    return parse_json(read_text(file), str(file), catalogue=catalogue)
+
+
+def parse_json(text: str, file: str, *, catalogue: bool = False) -> Iterator[tuple[int, Any]]:
     """Each top-level value with its line: one in JSON, many in JSON Lines. Numbers come as text."""
     line, start, end = 1, 0, 0
     while opening := _NOT_SPACE.search(text, end):
         line += text.count("\n", start, opening.start())
         start = opening.start()
         try:
-            value, end = _DECODER.raw_decode(text, start)
+            value, end = (_CATALOGUE_DECODER if catalogue else _DECODER).raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise TernError(
                 f"{file}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
@@ -51,8 +66,8 @@ def parse_json(text: str, file: str) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def read_json_object(file: Path) -> dict[str, Any]:
-    values = [value for _, value in json_values(file)]
+def read_json_object(file: Path, *, catalogue: bool = False) -> dict[str, Any]:
+    values = [value for _, value in json_values(file, catalogue=catalogue)]
     if len(values) != 1 or not isinstance(values[0], dict):
         raise TernError(f"{file} should hold one JSON object. Fetch it again.")
     return values[0]

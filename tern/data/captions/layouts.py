@@ -18,6 +18,7 @@ from tern.data.captions.sidecars import find_sidecars, has_texts, sidecar_record
 from tern.data.captions.splits import split_in_name, without_splits
 from tern.data.captions.tables import WORKBOOK_SUFFIXES, is_caption_table, table_records, workbook_records
 from tern.data.collection import SPLITS
+from tern.data.photos import survey_photos
 from tern.errors import TernError, abridge
 from tern.io.packed import PARQUET_SUFFIXES, TAR_SUFFIXES
 from tern.io.photo_files import find_photos, is_photo_name, passed_over, visible_files
@@ -45,9 +46,21 @@ def read_source(source: Path, builder: CollectionBuilder) -> None:
         _read_files(source, files, builder)
     elif not _read_loose_or_packed(source, builder):
         suffixes = _JSON_SUFFIXES + _TABLE_SUFFIXES + WORKBOOK_SUFFIXES  # in which the user may have to choose fields
-        if not (files := _near_the_top(source, lambda file: file.suffix.lower() in suffixes and file.is_file())):
+        if files := _near_the_top(source, lambda file: file.suffix.lower() in suffixes and file.is_file()):
+            _read_files(source, files, builder)
+        elif builder.chosen.catalogue:
+            _read_photos(source, builder)
+        else:
             raise TernError(f"Found no captions in {source}. {LAYOUTS}")
-        _read_files(source, files, builder)
+
+
+def _read_photos(source: Path, builder: CollectionBuilder) -> None:
+    builder.begin("photos without captions", source, has_fields=False)
+    reading = survey_photos(source)
+    for reason, names in reading.skipped.items():
+        builder.skip(reason, *names)
+    for file in reading.collection.image_ids:
+        builder.add_image(str(source / file), file, file=file)
 
 
 def _read_files(source: Path, files: list[Path], builder: CollectionBuilder) -> None:
@@ -106,7 +119,7 @@ def _read_shards(home: Path, parts: dict[str, Part], builder: CollectionBuilder)
     for shard in parts:
         builder.begin("WebDataset" if is_tar else "Parquet", home / shard)
     each = (
-        tar_records(home, shard, part, builder) if is_tar else parquet_records(home, shard, part)
+        tar_records(home, shard, part, builder) if is_tar else parquet_records(home, shard, part, builder)
         for shard, part in parts.items()
     )
     add_records(abridge([home / shard for shard in parts], 1), chain.from_iterable(each), builder)

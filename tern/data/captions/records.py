@@ -1,6 +1,7 @@
 """The one step from records, whichever container gave them, to images and captions."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -8,22 +9,26 @@ from typing import Any, NamedTuple
 
 from tern.data.captions.builder import CollectionBuilder
 from tern.data.captions.fields import Field, FieldNames, Fields, PackedPhoto, Values, choose_fields, text_inside
+from tern.data.columns import Notation, Row
 from tern.errors import TernError, abridge
 from tern.io.packed import open_bytes
 from tern.io.photo_files import is_photo_name
 
 
 class Part(NamedTuple):
-    """The split and photo folder that a caption file's name or location implies for its records."""
+    """What a caption file's name, location or kind implies for its records."""
 
     split: str | None = None
     folder: str = ""  # "train/" for train/metadata.jsonl, whose names start from there
+    notation: Notation = Notation.JSON
 
 
 class Record(NamedTuple):
     where: str  # its file and line, for messages
     values: Values
     part: Part = Part()
+    extra: Values | None = None  # more for a catalogue to keep, in which no role is looked for
+    by_column: bool = False  # it is a whole file, whose lists all run parallel
 
 
 class _Pair(NamedTuple):
@@ -32,6 +37,8 @@ class _Pair(NamedTuple):
     file: Any
     captions: Any
     split: Any
+    place: int = 0  # among the record's images
+    among: int = 1
 
 
 def add_records(
@@ -41,11 +48,12 @@ def add_records(
     if not (records := list(records)):
         return
     rows = [record.values for record in records]
-    fields = choose_fields(origin, rows, chosen or builder.chosen, builder.photos.are_on_disk)
+    chosen = chosen or builder.chosen
+    fields = choose_fields(origin, rows, chosen, builder.photos.are_on_disk)
     builder.note("fields", str(fields))
-    pairs = (pair for record in records for pair in _pairs(record, fields))
-    for record, image_id, file, found, split in _with_packed_photos_named(list(pairs), builder.photos.home):
-        where, values, part = record
+    pairs = [pair for record in records for pair in _pairs(record, fields, chosen.catalogue)]
+    for pair in _with_packed_photos_named(pairs, builder.photos.home, keep_ids=bool(chosen.id)):
+        (where, values, part, *_), image_id, file, found, split, *_ = pair
         if file is None and is_photo_name(image_id):
             file = image_id
         image_id = file if fields.image_id is None and image_id is None else image_id
@@ -54,7 +62,13 @@ def add_records(
             image_id, file = placed if image_id == file else image_id, placed
         if image_id:
             width, height = (_get(side, values) for side in fields.size)
-            image_id = builder.add_image(where, image_id, split=split or part.split, file=file, size=(width, height))
+            row = _row(pair, fields) if chosen.catalogue else None
+            image_id = builder.add_image(
+                where, image_id, split=split or part.split, file=file, size=(width, height), row=row
+            )
+        elif chosen.catalogue:
+            builder.skip("rows without an id" if fields.image_id else "rows that name no photo", where)
+            continue
         captions = list(_texts(where, found))
         if len(fields.captions) > 1:  # in a wide table, images with fewer captions leave cells empty
             captions = [caption for caption in captions if caption]
@@ -67,10 +81,33 @@ def _get(field: Field | None, values: Values) -> Any:
     return field.get(values) if field else None
 
 
-def _pairs(record: Record, fields: Fields) -> Iterator[_Pair]:
+def _row(pair: _Pair, fields: Fields) -> Row:
+    """All the images of a record share its fields, but for a list of their ids."""
+    record, own_id = pair.record, fields.image_id and fields.image_id.label
+    values = (record.extra or {}) | record.values
+    for name, value in values.items():
+        if isinstance(value, list) and len(value) == pair.among and (record.by_column or name == own_id):
+            values[name] = value[pair.place]
+    packed = [name for name, value in values.items() if isinstance(_first(value), PackedPhoto)]
+    return Row(record.where, values, record.part.notation, fields.used.union(packed) if packed else fields.used)
+
+
+def _first(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and value else value
+
+
+def _photos_in(cell: Any) -> Any:
+    """A shop lists photos in one cell, as "a.jpg, b.jpg". A row without any is still a row."""
+    if isinstance(cell, str) and len(names := re.split(r"\s*[,;|\n]\s*", cell.strip(",;| "))) > 1:
+        return names if all(map(is_photo_name, names)) else cell
+    return cell or None
+
+
+def _pairs(record: Record, fields: Fields, is_catalogue: bool) -> Iterator[_Pair]:
     """One for each image. Where a record lists several, its other lists run parallel, and single values are shared."""
     image_id, file, split = (_get(field, record.values) for field in (fields.image_id, fields.file, fields.split))
     captions = [field.get(record.values) for field in fields.captions]
+    file = _photos_in(file) if is_catalogue else file
     listed = next((own for own in (file, image_id) if isinstance(own, list)), None)
     if listed is None:
         yield _Pair(record, image_id, file, captions, split)
@@ -86,7 +123,7 @@ def _pairs(record: Record, fields: Fields) -> Iterator[_Pair]:
 
     for place in range(len(listed)):
         own = captions if len(listed) == 1 else [at(place, value) for value in captions]
-        yield _Pair(record, at(place, image_id), at(place, file), own, at(place, split))
+        yield _Pair(record, at(place, image_id), at(place, file), own, at(place, split), place, len(listed))
 
 
 def _texts(where: str, value: Any, depth: int = 4) -> Iterator[Any]:
@@ -105,7 +142,7 @@ def _texts(where: str, value: Any, depth: int = 4) -> Iterator[Any]:
         yield value or None
 
 
-def _with_packed_photos_named(pairs: Sequence[_Pair], home: Path) -> Iterator[_Pair]:
+def _with_packed_photos_named(pairs: Sequence[_Pair], home: Path, *, keep_ids: bool) -> Iterator[_Pair]:
     """Give each packed photo an id and a file.
 
     A photo may be packed again for each caption, and two shards may each have their own 0.jpg. So where a name is
@@ -123,11 +160,14 @@ def _with_packed_photos_named(pairs: Sequence[_Pair], home: Path) -> Iterator[_P
             yield pair
             continue
         name, file = name_of(pair), pair.file.file
-        if name is None or uses[str(name)] > 1:
+        if keep_ids and not pair.image_id:
+            name = None
+        elif name is None or uses[str(name)] > 1:
             with open_bytes(home / file) as stream:
                 digest = hashlib.sha256(stream.read()).digest()
             run, previous = run + (digest != previous), digest
             key = (str(name), digest) if name else (run, pair.split or pair.record.part.split)
-            name, file = known.setdefault(key, (file if name is None or str(name) in taken else name, file))
+            is_taken = str(name) in taken and not keep_ids  # an id that the user chose is refused instead
+            name, file = known.setdefault(key, (file if name is None or is_taken else name, file))
             taken.add(str(name))
         yield pair._replace(image_id=name, file=file)

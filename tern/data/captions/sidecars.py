@@ -42,8 +42,8 @@ def has_texts(sidecars: Mapping[str, Sidecars]) -> bool:
 
 def sidecar_records(folder: Path, sidecars: Mapping[str, Sidecars], builder: CollectionBuilder) -> Iterator[Record]:
     for photo, own in sidecars.items():
-        values = _values(own, lambda file: read_text(folder / file), f"{folder}/", builder)
-        yield Record(str(folder / next(iter(own.values()), photo)), values | {"file_name": photo})
+        values, extra = _values(own, lambda file: read_text(folder / file), f"{folder}/", builder)
+        yield Record(str(folder / next(iter(own.values()), photo)), values | {"file_name": photo}, extra=extra)
 
 
 def tar_records(home: Path, shard: str, part: Part, builder: CollectionBuilder) -> Iterator[Record]:
@@ -68,8 +68,8 @@ def tar_records(home: Path, shard: str, part: Part, builder: CollectionBuilder) 
     used = {name for own in sidecars.values() for name in own.values()}
     builder.skip("text files beside no photo", *(f"{shard}, {name}" for name in texts if name not in used))
     for name, own in sidecars.items():
-        values = _values(own, texts.__getitem__, f"{file}, ", builder)
-        yield Record(f"{file}, {name}", values | {"image": photos[name]}, part)
+        values, extra = _values(own, texts.__getitem__, f"{file}, ", builder)
+        yield Record(f"{file}, {name}", values | {"image": photos[name]}, part, extra)
 
 
 def _check_ending(archive: Any) -> None:
@@ -79,11 +79,18 @@ def _check_ending(archive: Any) -> None:
         raise EOFError(f"it breaks off at byte {archive.offset:,}")
 
 
-def _values(files: Sidecars, read: Callable[[str], str], place: str, builder: CollectionBuilder) -> Values:
-    """A photo's record, without the photo: the fields of its JSON, in which a text file's lines replace the caption."""
+def _values(
+    files: Sidecars, read: Callable[[str], str], place: str, builder: CollectionBuilder
+) -> tuple[Values, Values]:
+    """A photo's record, without the photo: the fields of its JSON, in which a text file's lines replace the caption.
+
+    Then all of those fields, for a catalogue to keep.
+    """
     chosen, fields = builder.chosen, Values()
     if described := next((files[ending] for ending in _OBJECTS if ending in files), None):
-        fields = next((value for _, value in parse_json(read(described), place + described)), {})
+        fields = next(
+            (value for _, value in parse_json(read(described), place + described, catalogue=chosen.catalogue)), {}
+        )
         fields = fields if isinstance(fields, dict) else {"caption": fields}
     texts = {ending: read(files[ending]) for ending in _TEXTS if ending in files}
     # A downloader's .txt is one caption, with whatever line breaks the web page had.
@@ -93,12 +100,14 @@ def _values(files: Sidecars, read: Callable[[str], str], place: str, builder: Co
         for ending, text in texts.items()
         if "tag" not in twins.get(" ".join(text.split()), "").lower() or not has_caption(list(fields), chosen)
     }
+    values = _about_the_caption(fields)
+    extra = {name: own for name, own in fields.items() if name in values or name in ("image_id", "width", "height")}
     if chosen.caption:
-        return _about_the_caption(fields) | captions
-    if captions:
+        values |= captions
+    elif captions:
         split = {name: fields[name] for name in fields.keys() & {"split", chosen.split}}
-        return split | {"caption": next(iter(captions.values()))}
-    return _about_the_caption(fields)
+        values = split | {"caption": next(iter(captions.values()))}
+    return extra | values if chosen.id else values, extra if chosen.catalogue else {}
 
 
 def _about_the_caption(fields: Values) -> Values:

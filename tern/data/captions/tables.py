@@ -15,6 +15,7 @@ from typing import Any
 from tern.data.captions.fields import FieldNames, has_caption, has_image, is_url, names_a_photo
 from tern.data.captions.records import Part, Record
 from tern.data.captions.splits import is_split, split_in_name
+from tern.data.columns import Notation
 from tern.errors import TernError, abridge
 from tern.io.photo_files import is_photo_name
 from tern.io.text import separator_of
@@ -26,6 +27,7 @@ _SEPARATORS = "\t|;,"
 _HEADER_LINES = 50  # how far down the header may lie, below titles and notes
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _LIST = re.compile(rf"\[\s*(?:(?:{_STRING.pattern})\s*(?:,\s*)?)+\]")
+_PLAIN_LIST = re.compile(r"\[[\d\s,.eE+-]*\]")
 
 Row = tuple[str, list[str]]  # its file and line, and its cells
 
@@ -53,7 +55,7 @@ def table_records(file: Path, text: str, chosen: FieldNames, part: Part) -> Iter
         # Tabs and pipes are mostly written without quoting, so a caption may open with a quotation mark.
         rows = list(_rows(file, text, start, separator, chosen, quoted=False))
         log.warning("%s does not follow CSV's quoting, so its quotation marks are kept as text.", file)
-    return _records(rows, chosen, part)
+    return _records(rows, chosen, part._replace(notation=Notation.CELLS if separator == "," else Notation.COMMA_CELLS))
 
 
 def workbook_records(file: Path, chosen: FieldNames, part: Part) -> Iterator[Record]:
@@ -67,14 +69,18 @@ def workbook_records(file: Path, chosen: FieldNames, part: Part) -> Iterator[Rec
         raise TernError(f"{file} is not a readable workbook ({error}). Save it again, or as CSV.") from None
     starts = {name: _table_start(rows[:_HEADER_LINES], chosen) for name, rows in sheets.items()}
     tables = {name: start for name, start in starts.items() if start is not None}
-    named = [name for name, start in tables.items() if _is_header(sheets[name][start], chosen)] or list(tables)
+    named = [name for name, start in tables.items() if _is_header(sheets[name][start], chosen)]
+    if chosen.catalogue and not named:
+        named = [name for name in tables if any(any(map(is_photo_name, row)) for row in sheets[name])]
+    named = named or list(tables)
     by_split = all(map(split_in_name, named))
     tables = {name: start for name, start in tables.items() if name in named or (by_split and split_in_name(name))}
     if len(tables) > 1 and not all(map(split_in_name, tables)):
         raise TernError(f"{file} has tables on the sheets {abridge(list(tables))}. Keep one, or name each for a split.")
     for name, start in tables.items():
         rows = [(f"{file}, sheet {name}, row {number}", cells) for number, cells in enumerate(sheets[name], 1)]
-        yield from _records(rows[start:], chosen, Part(split_in_name(name)) if len(tables) > 1 else part)
+        own = Part(split_in_name(name)) if len(tables) > 1 else part
+        yield from _records(rows[start:], chosen, own._replace(notation=Notation.COMMA_CELLS))
 
 
 def _cells_of(sheet: Any) -> list[list[str]]:
@@ -109,6 +115,8 @@ def _is_plain_pair(cells: list[str]) -> bool:
 def _table_start(rows: Sequence[list[str]], chosen: FieldNames) -> int | None:
     """The header's row, below any titles; or the first row of data, where there is no header."""
     full = [place for place, cells in enumerate(rows) if sum(map(bool, cells)) > 1]
+    if chosen.catalogue and (start := _catalogue_start(rows, full, chosen)) is not None:
+        return start
     if not full or _is_plain_pair(rows[full[0]]):
         return full[0] if full else None
     if named := [place for place in full if _is_header(rows[place], chosen)]:
@@ -116,6 +124,25 @@ def _table_start(rows: Sequence[list[str]], chosen: FieldNames) -> int | None:
     if data := [order for order, place in enumerate(full) if any(map(names_a_photo, rows[place]))]:
         return full[max(data[0] - 1, 0)]
     return next((place for place in full if has_caption(rows[place], chosen)), full[0])
+
+
+def _catalogue_start(rows: Sequence[list[str]], full: list[int], chosen: FieldNames) -> int | None:
+    """The header of a table that may have no captions, one column, or first rows without a photo.
+
+    `full` are the rows with several cells. None where the rules for captions serve as well.
+    """
+    first = next((place for place, cells in enumerate(rows) if any(map(is_photo_name, cells))), len(rows))
+    above = [place for place in range(first) if any(rows[place])]
+    if any(_is_header(rows[place], chosen) for place in above):
+        return None
+    named = [place for place in above if has_image(rows[place], chosen) or chosen.id in rows[place]]
+    wide = [place for place in above if place in full]
+    if headers := [place for place in named if place in wide] or (wide if first in full else []):
+        # Titles and rows that lack a photo have more empty cells than the header.
+        return min(headers if named else headers[::-1], key=lambda place: rows[place].count(""))
+    if first < len(rows) and first not in full and (len(rows[first]) == 1 or not full):
+        return above[-1] if above else first
+    return named[0] if named and first not in full else None
 
 
 def _rows(file: Path, text: str, start: int, separator: str, chosen: FieldNames, *, quoted: bool) -> Iterator[Row]:
@@ -160,7 +187,8 @@ def _overflows(cells: list[str], names: list[str], chosen: FieldNames) -> bool:
     if not any(extra) or any(names_a_photo(own) or is_split(own) for own in extra):
         return False
     is_only_prose = all(own.isdecimal() or is_split(own) or is_photo_name(own) for own in before)
-    return len(names) == 2 or (has_caption(names[-1:], chosen) and (is_only_prose or bool(chosen.caption)))
+    is_pair = len(names) == 2 and not (chosen.catalogue and names[0] and not has_caption(names[1:], chosen))
+    return is_pair or (has_caption(names[-1:], chosen) and (is_only_prose or bool(chosen.caption)))
 
 
 def _swallows_rows(cell: str, separator: str) -> bool:
@@ -181,7 +209,8 @@ def _records(rows: Iterable[Row], chosen: FieldNames, part: Part) -> Iterator[Re
     keys = [f"{name}_{place}" if name in names[:place] else name for place, name in enumerate(names)]
     for where, cells in body:
         if any(cells) and cells != header:  # files that were joined repeat their header
-            yield Record(where, dict(zip(keys, map(_text_or_list, _fit(where, cells, names)), strict=False)), part)
+            values = (_text_or_list(cell, chosen) for cell in _fit(where, cells, names))
+            yield Record(where, dict(zip(keys, values, strict=False)), part)
 
 
 def unnamed_fields(first: Sequence[Any], chosen: FieldNames) -> list[str]:
@@ -210,9 +239,9 @@ def _fit(where: str, cells: list[str], names: list[str]) -> list[str]:
     )
 
 
-def _text_or_list(cell: str) -> object:
+def _text_or_list(cell: str, chosen: FieldNames) -> object:
     """What a cell holds as JSON, or as a list that Python or NumPy printed; otherwise the cell itself."""
-    if cell.startswith(('{"', '[{"', '["')):
+    if cell.startswith(('{"', '[{"', '["')) or (chosen.catalogue and _PLAIN_LIST.fullmatch(cell)):
         with suppress(ValueError, RecursionError):
             return json.loads(cell, parse_int=str, parse_float=str)
     if cell.startswith("[") and _LIST.fullmatch(cell):

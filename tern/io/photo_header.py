@@ -1,0 +1,41 @@
+"""What a photo's header says, without decoding its pixels."""
+
+import os
+import re
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from PIL import ExifTags, Image
+
+from tern.io.packed import is_present, open_bytes
+from tern.io.photos import DECODING_ERRORS, PHOTO_FORMATS
+
+_TAGS = ExifTags.Base
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """Those that can be read of `size` in bytes, `width` and `height` as shown, and `taken` as ISO text."""
+    facts = dict[str, Any]()
+    if not is_present(path):  # a pipe would never answer
+        return facts
+    with suppress(*DECODING_ERRORS, Image.DecompressionBombError), open_bytes(path) as stream:
+        facts["size"] = stream.seek(0, os.SEEK_END)
+        photo = Image.open(stream, formats=PHOTO_FORMATS)
+        facts["width"], facts["height"] = photo.size
+        exif = Image.Image.getexif(photo)  # a PNG's own method decodes it, to look for tags after the pixels
+        if exif.get(_TAGS.Orientation) in (5, 6, 7, 8) and photo.format != "TIFF":  # whose size is already turned
+            facts["height"], facts["width"] = photo.size
+        tags = {**exif, **exif.get_ifd(ExifTags.IFD.Exif)}
+        moments = (_moment(tags.get(tag)) for tag in (_TAGS.DateTimeOriginal, _TAGS.DateTimeDigitized, _TAGS.DateTime))
+        if taken := next(filter(None, moments), None):
+            facts["taken"] = taken
+    return facts
+
+
+def _moment(tag: object) -> str | None:
+    """None for the zeros or blanks of a camera whose clock was never set."""
+    with suppress(ValueError):
+        return datetime.fromisoformat(re.sub(r"^(\d{4}):(\d\d):", r"\1-\2-", str(tag)[:19].strip("\0 "))).isoformat()
+    return None
