@@ -1,5 +1,7 @@
 """Runs `train` and `evaluate` under Hydra."""
 
+import hashlib
+import os
 import re
 import sys
 import tempfile
@@ -17,6 +19,7 @@ from tern.runtime.placement import running_command
 from tern.runtime.settings import conf_folder
 
 _SWEEP_FLAGS = ("-m", "--multirun")
+_LONGEST_NAME = 255  # bytes, on most file systems
 
 
 def run_program(name: str, program: Callable[[DictConfig, list[str]], None], arguments: list[str]) -> None:
@@ -64,6 +67,8 @@ def _sweep_job(config: DictConfig, arguments: list[str]) -> list[str]:
     if not OmegaConf.is_missing(config, "out") and not OmegaConf.is_interpolation(config, "out"):
         typed = ",".join(values).replace("++loss.", "loss.").replace("++optim.", "+optim.")
         name = re.sub(r"[/\\]", "_", typed.replace("'", ""))
+        if len(raw := os.fsencode(name)) > _LONGEST_NAME:  # as with an ensemble's paths, whose ends say most
+            name = f"{hashlib.sha256(raw).hexdigest()[:8]}-{raw[-100:].decode(errors='ignore')}"
         config.out = str(Path(config.out, name))
         overrides.append(hydra_override(f"out={config.out}", False))
     return overrides + [argument for argument in arguments if not _is_override(argument)]

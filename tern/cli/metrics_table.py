@@ -1,6 +1,7 @@
 """What `tern evaluate` and `tern compare` print."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import chain, groupby
 from typing import Any
 
@@ -46,20 +47,20 @@ def print_metrics(summary: dict[str, Any]) -> None:
 
 def print_comparison(comparison: Comparison) -> None:
     """A terminal that is too narrow for all columns gets them in several parts, one below the other."""
-    console, each = Console(markup=False, highlight=False), list(lines(comparison))
+    console = Console(markup=False, highlight=False)
     console.width = console.width if console.is_terminal else _UNLIMITED
-    headings = [tables.heading(key, comparison.summary) for key in comparison.columns]
-    groups = [[*own] for _, own in groupby(range(len(headings)), lambda place: headings[place][0])]
+    headings = {key: tables.heading(key, comparison.summary) for key in comparison.columns}
+    groups = [[*own] for _, own in groupby(headings, lambda key: headings[key][0])]
 
-    def table_of(places: list[int]) -> Table:
+    def table_of(keys: list[str]) -> Table:
         table = Table("", **_PLAIN)
-        for place in places:
-            group, label = headings[place]
-            above = group.replace(" nDCG", "\nnDCG") if any(own[0] == place for own in groups) else ""
+        for key in keys:
+            group, label = headings[key]
+            above = group.replace(" nDCG", "\nnDCG") if any(own[0] == key for own in groups) else ""
             table.add_column(f"{above}\n{label}".strip(), justify="right")
-        for line in each:
-            label = Text(f"  {line.label}", "dim") if line.is_difference else Text(printable(line.label))
-            table.add_row(label, *(_compared(line.cells[place]) for place in places))
+        for line in lines(replace(comparison, columns=keys)):
+            name = Text(f"  {line.label}", "dim") if line.is_difference else Text(printable(line.label))
+            table.add_row(name, *map(_compared, line.cells))
         return table
 
     parts, roomy = [groups[0]], console.options.update_width(_UNLIMITED)

@@ -56,12 +56,13 @@ class _Results:
             if "origin" not in summary:
                 raise TernError(f"{folder} was written by tern 0.1, which kept no ranks. Run `tern evaluate` again.")
             self.summary, self.metrics, self.models = summary, summary["metrics"], summary["origin"]["models"]
-            self.samples, data = read_samples(folder / QUERIES), summary["origin"]["data"]
+            self.samples, data = read_samples(folder / QUERIES, summary["ranks_sha256"]), summary["origin"]["data"]
             counts = summary["counts"]
+            sizes = f"{counts['images']:,} images and {counts['captions']:,} captions"
             self.conditions = {
                 "protocol": summary["protocol"],
                 "number of folds": counts["folds"],
-                "data": f"{counts['images']:,} images and {counts['captions']:,} captions of the {summary['split']} split",
+                "data": f"{sizes} of the {summary['split']} split",
                 "captions, or their order (SHA-256)": f"{data['captions']:.12}",
                 **{f"{name} (SHA-256)": f"{data[name]:.12}" for name in ("judgements", "ratings") if name in data},
                 **({f"nDCG {name}": own for name, own in summary["ndcg"].items()} if self._has_ndcg() else {}),
@@ -89,7 +90,7 @@ class _Results:
 def compare(
     folders: Sequence[Path], metrics: Sequence[str] = (), names: Sequence[str] = (), *, published: bool = False
 ) -> Comparison:
-    """Each of `folders` holds an evaluation, or a sweep's. `metrics` chooses the columns, and `names` names the rows."""
+    """Each of `folders` holds an evaluation, or a sweep's. `metrics` chooses the columns; `names` names the rows."""
     found = {own.resolve(): own for folder in folders for own in _evaluations_in(folder)}
     evaluations = [_Results(folder) for folder in found.values()]
     _check_alike(evaluations)
@@ -106,7 +107,7 @@ def compare(
         rows.append(Row(name, means, len(group), deviations, differences, paired_intervals(samples, first_samples)))
         if len(rows) == 1:
             first_means, first_samples = means, samples
-    return Comparison(columns, (_published(evaluations) if published else []) + rows, evaluations[0].summary)
+    return Comparison(columns, (_published(evaluations, columns) if published else []) + rows, evaluations[0].summary)
 
 
 def _evaluations_in(folder: Path) -> list[Path]:
@@ -132,8 +133,8 @@ def _check_alike(evaluations: Sequence[_Results]) -> None:
             is_same_data = first.summary["origin"]["data"]["captions"] == own.summary["origin"]["data"]["captions"]
             if first.conditions[name] != value and not (name == "data" and is_same_data):
                 raise TernError(
-                    f"{first.folder} and {own.folder} differ in their {name}: {first.conditions[name]} against {value}. "
-                    "Evaluate both in the same way."
+                    f"{first.folder} and {own.folder} differ in their {name}: "
+                    f"{first.conditions[name]} against {value}. Evaluate both in the same way."
                 )
 
 
@@ -174,20 +175,24 @@ def _without_seed(names: list[str]) -> str:
     if len(set(names)) == 1:
         return names[0]
     names = [re.sub(r"[\W_]?seed[\W_]?\d+", "", name).strip(",_-/") for name in names]
-    return names[0] if len(set(names)) == 1 else re.sub(r"([\W_]+s?)?\d*$", "", os.path.commonprefix(names), count=1)
+    shared = os.path.commonprefix(names)  # noqa: RUF071 - these are names, not paths
+    return shared if len(set(names)) == 1 else re.sub(r"([\W_]+s?)?\d*$", "", shared, count=1)
 
 
-def _published(evaluations: Sequence[_Results]) -> list[Row]:
+def _published(evaluations: Sequence[_Results], columns: Sequence[str]) -> list[Row]:
     summary = evaluations[0].summary
     if not (rows := PUBLISHED.get(summary["published"])):
         raise TernError(
             "The published figures are for COCO's test split in Karpathy's order, under protocol=1k or 5k. "
             f"{evaluations[0].folder} is of other data or another protocol. Leave out --published."
         )
-    is_theirs = summary["ndcg"]["gain"] == "exponential" and summary["relevance"].get("rouge_l") != "rouge-score"
-    if not is_theirs:
+    with_ndcg = [own.summary for own in evaluations if any("ndcg" in key and key in own.metrics for key in columns)]
+    if any(own["ndcg"]["gain"] == "linear" or own["relevance"].get("rouge_l") == "rouge-score" for own in with_ndcg):
         raise TernError("The published nDCGs have exponential gain and the papers' ROUGE-L. Evaluate with those.")
-    return [
-        Row(name, {key: own for key, own in zip(PUBLISHED_KEYS, row, strict=True) if own}, is_published=True)
+    shown = {
+        name: {key: own for key, own in zip(PUBLISHED_KEYS, row, strict=True) if own and key in columns}
         for name, row in rows.items()
-    ]
+    }
+    if not any(shown.values()):
+        raise TernError(f"The published figures are {', '.join(PUBLISHED_KEYS)}. Give one of them with --metric.")
+    return [Row(name, means, is_published=True) for name, means in shown.items() if means]

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from tern.evaluation import tables
 from tern.evaluation.comparison import Comparison, Row
 from tern.io.text import spreadsheet_text
 
+_MOST_LATEX_COLUMNS = 7
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}"}
 _LATEX |= {">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}", "→": r"$\to$"}
 _LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
@@ -27,6 +29,7 @@ class Line(NamedTuple):
     label: str
     cells: list[Cell]
     is_difference: bool = False
+    is_published: bool = False
 
 
 def lines(comparison: Comparison) -> Iterator[Line]:
@@ -42,8 +45,9 @@ def lines(comparison: Comparison) -> Iterator[Line]:
         ]
         cells = [Cell(*own, is_best=own[0] == best[key]) for key, own in zip(columns, figures, strict=True)]
         note = " (published)" if row.is_published else f" ({row.seeds} seeds)" * (row.seeds > 1)
-        yield Line(row.name + note, cells)
-        if row.differences:
+        if any(cell.value for cell in cells):
+            yield Line(row.name + note, cells, is_published=row.is_published)
+        if any(key in row.differences for key in columns):
             yield Line("difference", [_difference(row, key) for key in columns], is_difference=True)
 
 
@@ -74,24 +78,37 @@ def markdown(comparison: Comparison) -> str:
 
 
 def latex(comparison: Comparison) -> str:
-    """A `tabular` that needs no package."""
+    """A `tabular` that needs no package. Where one would outgrow a page, the nDCGs get a second."""
+    ndcgs = [key for key in comparison.columns if "ndcg" in key and len(comparison.columns) > _MOST_LATEX_COLUMNS]
+    parts = [key for key in comparison.columns if key not in ndcgs], ndcgs
+    tabulars = "\\par\\medskip\n".join(_tabular(replace(comparison, columns=part)) for part in parts if part)
+    return f"% {_one_line(notes(comparison))}\n{{\\footnotesize\\setlength{{\\tabcolsep}}{{2pt}}\n{tabulars}}}\n"
 
-    def cell(own: Cell) -> str:
-        if own.value.startswith(("+", "-")):
-            return rf"\scriptsize\shortstack{{${own.value}$" + rf"\\${own.interval}$" * bool(own.interval) + "}"
+
+def _tabular(comparison: Comparison) -> str:
+    def figure(own: Cell) -> str:
         value = rf"\textbf{{{own.value}}}" if own.is_best else own.value
-        return value + rf"{{\scriptsize$\,\pm\,${own.deviation}}}" * bool(own.deviation)
+        return value.replace("-", "$-$") + rf"{{\scriptsize$\pm${own.deviation}}}" * bool(own.deviation)
+
+    def small(text: str) -> str:
+        return text and rf"\scriptsize${text}$"
+
+    def row(*cells: str) -> str:
+        return " & ".join(cells) + r" \\"
 
     groups, labels = zip(*(tables.heading(key, comparison.summary) for key in comparison.columns), strict=True)
     spans = [rf"\multicolumn{{{len(list(own))}}}{{c}}{{{_latex_text(group)}}}" for group, own in groupby(groups)]
-    text = [f"% {_one_line(notes(comparison))}", rf"\begin{{tabular}}{{l{'c' * len(labels)}}}", r"\hline"]
-    text += [" & ".join(row) + r" \\" for row in (["", *spans], ["model", *map(_latex_text, labels)])]
-    for is_published, own in groupby(lines(comparison), lambda line: line.label.endswith(" (published)")):
+    text = [rf"\begin{{tabular}}{{l{'c' * len(labels)}}}", r"\hline", row("", *spans)]
+    text.append(row("model", *map(_latex_text, labels)))
+    for _, own in groupby(lines(comparison), lambda line: line.is_published):
         text.append(r"\hline")
         for line in own:
-            label = _latex_text(line.label.removesuffix(" (published)") if is_published else line.label)
-            label = rf"\quad\scriptsize {label}" if line.is_difference else label
-            text.append(" & ".join([label, *map(cell, line.cells)]) + r" \\")
+            if not line.is_difference:
+                text.append(row(_latex_text(line.label), *map(figure, line.cells)))
+                continue
+            text.append(row(rf"\quad\scriptsize {line.label}", *(small(cell.value) for cell in line.cells)))
+            if any(cell.interval for cell in line.cells):
+                text.append(row(r"\quad\scriptsize 95\% interval", *(small(cell.interval) for cell in line.cells)))
     return "\n".join([*text, r"\hline", r"\end{tabular}", ""])
 
 

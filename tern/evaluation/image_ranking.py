@@ -148,4 +148,4 @@ def _spearman(one: np.ndarray, other: np.ndarray) -> float:
     """Spearman's rank correlation; 0 if either side is constant."""
     from scipy.stats import spearmanr  # takes a second to import
 
-    return float(spearmanr(one, other).statistic) if np.ptp(one) and np.ptp(other) else 0.0
+    return float(spearmanr(one, other).statistic) if one.min() < one.max() and other.min() < other.max() else 0.0

@@ -53,7 +53,7 @@ class _Job:
     def __init__(self, settings: EvaluateSettings) -> None:
         self.settings, data = settings, settings.data
         self.protocol = Protocol(name=settings.protocol, split=settings.split, folds=settings.folds, gain=settings.gain)
-        check_results_folder(settings.out)
+        check_results_folder(settings.out, settings.scores)
         chosen = FieldNames(data.image_field, data.caption_field, data.split_field)
         self.whole = open_collection(data.path, data.images, chosen)
         self.collection = self.protocol.select(self.whole)

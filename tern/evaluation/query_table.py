@@ -1,6 +1,7 @@
 """`queries.csv`: every query's rank, nDCG and top results. `tern compare` reads its intervals from it."""
 
 import csv
+import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tern.data.collection import Collection
+from tern.errors import TernError
 from tern.evaluation.image_ranking import ImageEvaluation, Measure
 from tern.evaluation.metrics import bootstrap
 from tern.evaluation.outcomes import DIRECTIONS, TOP_RESULTS, Outcomes, Top
@@ -25,7 +27,9 @@ def is_query_table(file: Path) -> bool:
         return ",".join(_HEADINGS).encode() in stream.read(100)
 
 
-def write_queries(evaluation: Evaluation | ImageEvaluation, file: Path) -> None:
+def write_queries(evaluation: Evaluation | ImageEvaluation, file: Path) -> str:
+    """Returns a SHA-256 of the ranks in their order, by which `read_samples` knows the table again."""
+    digest = hashlib.sha256()
     names, places = list(evaluation.setup.relevances), range(1, TOP_RESULTS + 1)
     headings = [*_HEADINGS, *(f"ndcg_{name}" for name in names)]
     headings += [f"{kind}_{place}" for place in places for kind in ("result", "score")]
@@ -41,6 +45,8 @@ def write_queries(evaluation: Evaluation | ImageEvaluation, file: Path) -> None:
         for direction, fold, outcomes in sides:
             for row in _rows(direction, outcomes, evaluation.setup.collection, names):
                 table.writerow([direction, fold, *row, *[""] * (len(headings) - 2 - len(row))])
+                digest.update(f"{direction},{fold},{row[1]},{row[3]}\n".encode(errors="backslashreplace"))
+    return digest.hexdigest()
 
 
 def _rows(direction: str, outcomes: Outcomes, collection: Collection, names: Sequence[str]) -> Iterator[list[Any]]:
@@ -60,14 +66,18 @@ def _rows(direction: str, outcomes: Outcomes, collection: Collection, names: Seq
         yield row
 
 
-def read_samples(file: Path) -> dict[str, np.ndarray]:
+def read_samples(file: Path, ranks_sha256: str) -> dict[str, np.ndarray]:
     """The bootstrap samples of each metric that the table holds. A damaged one raises ValueError or LookupError."""
-    sides = defaultdict[tuple[str, str], list[dict[str, str]]](list)
+    sides, digest = defaultdict[tuple[str, str], list[dict[str, str]]](list), hashlib.sha256()
     with file.open(encoding="utf-8-sig", newline="") as stream:
         table = csv.DictReader(stream, restval="")
         ndcgs = [name for name in table.fieldnames or () if name.startswith("ndcg_")]
         for row in table:
             sides[row["direction"], row["fold"]].append({key: row[key] for key in ("image", "rank", *ndcgs)})
+            digest.update("{direction},{fold},{image},{rank}\n".format_map(row).encode())
+    # Two models' samples are paired by the order of the rows, which a spreadsheet changes with one click.
+    if digest.hexdigest() != ranks_sha256:
+        raise TernError(f"{file} was sorted, edited or cut short since it was written. Run `tern evaluate` again.")
 
     def numbers(rows: list[dict[str, str]], key: str) -> np.ndarray:
         return np.array([float(row[key] or "nan") for row in rows])

@@ -34,7 +34,7 @@ def ndcg(scores: np.ndarray, relevance: np.ndarray, depth: int, gain: str = "exp
 
 
 def ndcg_of(found: np.ndarray, highest: np.ndarray, depth: int, gain: str) -> np.ndarray:
-    """`ndcg`, from the relevances of the top results in order, and the `highest` in any order. Both are [queries, k]."""
+    """`ndcg`, from the top results' relevances in order, and the `highest` in any order. Both are [queries, k]."""
     with np.errstate(invalid="ignore"):
         curves = _dcg(found, gain) / _dcg(np.sort(highest, axis=1)[:, ::-1], gain)
     return np.pad(curves, ((0, 0), (0, depth - found.shape[1])), mode="edge")

@@ -1,6 +1,7 @@
 """The folder that `tern evaluate` writes."""
 
 import json
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -19,10 +20,12 @@ QUERIES = "queries.csv"
 _FILES = ("metrics.json", "report.html", QUERIES, "scores.npy")
 
 
-def check_results_folder(out: Path) -> None:
+def check_results_folder(out: Path, inputs: Sequence[Path] = ()) -> None:
     """Refuse an `out` where results would replace files that tern did not write. Other files may lie in it."""
     if out.is_file():
         raise TernError(f"{out} is a file. Give `out` a folder.")
+    if any(file.resolve() == (out / "scores.npy").resolve() for file in inputs):
+        raise TernError(f"The results would replace {out / 'scores.npy'}, which is evaluated. Choose another `out`.")
     # tern 0.1 wrote no table, so one beside its results is the user's.
     theirs = [QUERIES] if (out / QUERIES).exists() and not is_query_table(out / QUERIES) else []
     if not RESULTS.holds(out):
@@ -38,9 +41,10 @@ def write_results(evaluation: Evaluation | ImageEvaluation, out: Path, matrix: n
         if matrix is not None:
             with stack.enter_context(replacing_file(scores)).open("wb") as stream:
                 np.save(stream, matrix.astype(np.float32, copy=False))
-        write_queries(evaluation, stack.enter_context(replacing_file(queries)))
+        digest = write_queries(evaluation, stack.enter_context(replacing_file(queries)))
+        summary = evaluation.summary | {"ranks_sha256": digest}
         page = render_report(evaluation)
         stack.enter_context(replacing_file(report)).write_text(page, encoding="utf-8", errors="backslashreplace")
-        stack.enter_context(replacing_file(metrics)).write_text(json.dumps(evaluation.summary, indent=2) + "\n")
+        stack.enter_context(replacing_file(metrics)).write_text(json.dumps(summary, indent=2) + "\n")
     if matrix is None:
         scores.unlink(missing_ok=True)  # an earlier evaluation's would pass for this one's

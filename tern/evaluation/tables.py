@@ -110,7 +110,7 @@ def metric_rows(summary: dict[str, Any], *, extended: bool = False) -> dict[str,
 
 def extended_note(summary: dict[str, Any]) -> str:
     size = summary["counts"]["images"] // summary["counts"]["folds"]
-    harder = f", not within folds of {size:,}, so they are lower than the recalls above and do not compare with them"
+    harder = f", not within folds of {size:,}, so they do not compare with the recalls above"
     return f"ECCV Caption and CxC count more pairs as right. They rank among all 5,000 images{harder * (size < 5000)}."
 
 

@@ -40,7 +40,7 @@ def encode_store(model: DualEncoder, store: Store, collection: Collection) -> It
 
 
 def encode_captions(model: DualEncoder, captions: Sequence[str]) -> Iterator[Encoding]:
-    """The captions, batch by batch, on the CPU. Equal ones are encoded once, so that rounding cannot tell them apart."""
+    """The captions, batch by batch, on the CPU. Equal ones are encoded once, so rounding cannot tell them apart."""
     if not captions:
         return
     texts = TextInputs(model, list(captions))

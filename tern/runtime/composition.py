@@ -45,6 +45,8 @@ def hydra_override(argument: str, is_sweep: bool = False) -> str:
         return argument
     if key in _LIST_KEYS and value.startswith("[") and value.endswith("]") and not Path(value).exists():
         return f"{key}=" + ",".join(f"[{_quoted(_paths(key, own))}]" for own in value[1:-1].split("],["))
+    if key in _LIST_KEYS - {"data.path"} and "*" in value and not is_sweep and not os.path.exists(value):  # noqa: PTH110
+        raise TernError(f"To evaluate each match of {value}, add --multirun. For their ensemble, write [{value}].")
     return f"{key}={_quoted(_paths(key, value) if is_sweep and key != 'out' else [value])}"
 
 

@@ -57,6 +57,13 @@ def test_a_square_matrix_needs_saying_and_others_are_refused(evaluate, tmp_path)
         assert message in evaluate(given, "scores_rows=captions", data=data, status=1)
 
 
+def test_saved_scores_are_not_lost_by_evaluating_them_in_place(evaluate, tmp_path):
+    (data := tmp_path / "c.csv").write_text("image,caption\na.jpg,dog\nb.jpg,cat\nb.jpg,kitten\n")
+    evaluate(f"scores={saved(tmp_path / 's.npy', np.eye(3, 2))}", "save_scores=true", data=data)
+    assert "would replace" in evaluate(f"scores={tmp_path / 'out/scores.npy'}", data=data, status=1)
+    np.testing.assert_array_equal(np.load(tmp_path / "out/scores.npy"), np.eye(3, 2))
+
+
 def test_every_query_is_in_the_table_as_text(evaluate, tmp_path):
     (data := tmp_path / "c.csv").write_text("image,caption\na.jpg,=SUM(A1)\n@b.jpg,blue dog\n@b.jpg,blue\n")
     evaluate(f"scores={saved(tmp_path / 's.npy', [[1, 2], [0, 3], [-np.inf, 0.5]])}", data=data)

@@ -74,9 +74,11 @@ def test_names_stay_text_and_the_latex_compiles(evaluated, tern, tmp_path):
     if not shutil.which("pdflatex"):
         pytest.skip("pdflatex is not installed")
     table = tern("compare", *arguments, "--format", "latex").out
-    (tmp_path / "t.tex").write_text(f"\\documentclass{{article}}\\begin{{document}}\n{table}\\end{{document}}", "utf-8")
+    start = r"\documentclass{article}\setlength{\textwidth}{6.5in}\begin{document}\noindent"
+    (tmp_path / "t.tex").write_text(f"{start}\n{table}\\end{{document}}", "utf-8")
     done = subprocess.run(["pdflatex", "-halt-on-error", "t.tex"], cwd=tmp_path, capture_output=True, check=False)
     assert b"Output written on t.pdf (1 page" in done.stdout
+    assert b"Overfull" not in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -96,5 +98,20 @@ def test_what_is_no_whole_evaluation_is_refused(evaluated, tern, tmp_path):
     folder = evaluated("a", 50)
     assert "COCO's test split" in tern("compare", folder, "--published", status=1).err
     assert "does not exist" in tern("compare", tmp_path / "absent", status=1).err
-    (folder / "queries.csv").write_bytes((folder / "queries.csv").read_bytes()[:900])
+    head, *rows = (table := folder / "queries.csv").read_bytes().splitlines(keepends=True)
+    for changed in (rows[::-1], rows[:-1]):
+        table.write_bytes(b"".join([head, *changed]))
+        assert "sorted, edited or cut short" in tern("compare", folder, status=1).err
+    table.unlink()
     assert "is damaged" in tern("compare", folder, status=1).err
+
+
+def test_a_sweep_over_long_paths_gets_a_folder_for_each(evaluated, tern, tmp_path):
+    evaluated("a", 50), evaluated("b", 60)
+    (deep := tmp_path / ("x" * 150) / ("y" * 150)).mkdir(parents=True)
+    for file in tmp_path.glob("*.npy"):
+        shutil.copy(file, deep)
+    arguments = [f"scores={deep}/*.npy", "scores_rows=captions", f"data.path={tmp_path / 'c.csv'}", "relevance=[]"]
+    assert "add --multirun" in tern("evaluate", *arguments, f"out={tmp_path / 'all'}", status=1).err
+    tern("evaluate", "--multirun", *arguments, f"out={tmp_path / 'all'}")
+    assert {row["model"]: float(row["t2i/r1"]) for row in rows_of(tern, tmp_path / "all")} == {"a.npy": 50, "b.npy": 60}

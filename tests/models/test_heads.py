@@ -98,7 +98,7 @@ def test_two_images_score_their_cosine(siglip, scenes):
 
 def test_sigterm_while_the_start_is_validated_leaves_a_checkpoint(tune, monkeypatch, tmp_path):
     start = CaptionScores.start
-    monkeypatch.setattr(CaptionScores, "start", lambda *given: (signal.raise_signal(signal.SIGTERM), start(*given)))
+    monkeypatch.setattr(CaptionScores, "start", lambda *given: signal.raise_signal(signal.SIGTERM) or start(*given))
     tune(status=128 + signal.SIGTERM)
     assert torch.load(tmp_path / "run/last.ckpt", weights_only=True)["global_step"] == 1
 
@@ -171,10 +171,10 @@ def test_what_it_cannot_start_from_is_refused(tune, store, scenes, tmp_path):
 def test_an_evaluation_shows_the_model_as_it_came(protocol, tune, tern, siglip, scenes, tmp_path):
     def evaluated(model, out):
         options = [f"data.path={scenes.folder}", f"protocol={protocol}", "relevance=[rouge_l]", f"out={tmp_path / out}"]
-        printed = tern("evaluate", f"checkpoint={model}", *options).out
+        printed = tern("evaluate", f"checkpoint={model}", "split=all", *options).out
         return json.loads((tmp_path / out / "metrics.json").read_text()), printed
 
-    tune("optim.lr=0.3", "trainer.max_steps=6")
+    tune("optim.lr=0.3", "trainer.max_epochs=1")
     (trained, printed), (start, _) = evaluated(tmp_path / "run/last.ckpt", "trained"), evaluated(siglip, "start")
     assert trained["pretrained"]["metrics"] == start["metrics"] != trained["metrics"]
     assert "as it came" in printed
