@@ -1,4 +1,4 @@
-"""Reads the two Parquet files of `tern export`. See docs/formats.md."""
+"""Reads the two Parquet files of `tern export`. See docs/export.md."""
 
 import json
 from collections.abc import Iterator
@@ -18,11 +18,19 @@ def captions_file(images_file: Path) -> Path:
     return images_file.with_suffix(".captions.parquet")
 
 
+def read_metadata(file: Path) -> dict[str, Any]:
+    """What the export says of itself; nothing for another tool's file."""
+    with reading_container(file):
+        facts = json.loads((open_parquet(file).schema_arrow.metadata or {}).get(METADATA_KEY, "{}"))
+    return facts if isinstance(facts, dict) else {}
+
+
 class ParquetEmbeddings(EmbeddingsFile):
     def __init__(self, path: Path) -> None:
         self.path, self._files = path, {"image": path, "caption": captions_file(path)}
-        self._settings = self._metadata("image")
-        if self.holds("caption") and self._metadata("caption") != self._settings:
+        self._table("image")
+        self._settings = read_metadata(path)
+        if self.holds("caption") and read_metadata(captions_file(path)) != self._settings:
             raise TernError(f"{path} and {captions_file(path)} come from different exports. Export them again.")
 
     def setting(self, name: str) -> Any:
@@ -38,17 +46,35 @@ class ParquetEmbeddings(EmbeddingsFile):
         return self._table(kind).metadata.num_rows, next(self._blocks(kind)).shape[1]
 
     def tokens(self, kind: str) -> tuple[np.ndarray, np.ndarray]:
-        with reading_container(self._files[kind]):
-            parts = [(_matrix(own.flatten()), own.value_lengths().to_numpy()) for own in self._column(kind, "tokens")]
-            values, counts = map(np.concatenate, zip(*parts, strict=True))
-        return values, counts.astype(np.int64)
+        counts: list[np.ndarray] = []
+
+        def flattened() -> Iterator[Any]:
+            for part in self._column(kind, "tokens"):
+                counts.append(self._lengths(kind, "tokens", part))
+                yield part.flatten()
+
+        values = np.concatenate(list(self._matrices(kind, "tokens", flattened())))
+        return values, np.concatenate(counts).astype(np.int64)
 
     def _ids(self, kind: str) -> list[str]:
         return [str(own) for part in self._column(kind, "id") for own in part.to_pylist()]
 
     def _blocks(self, kind: str) -> Iterator[np.ndarray]:
-        with reading_container(self._files[kind]):
-            yield from map(_matrix, self._column(kind, "vector"))
+        return self._matrices(kind, "vector", self._column(kind, "vector"))
+
+    def _matrices(self, kind: str, name: str, parts: Iterator[Any]) -> Iterator[np.ndarray]:
+        """Arrow arrays of equally long lists, each as [vectors, width]."""
+        widths: set[int] = set()
+        for part in parts:
+            widths.update(self._lengths(kind, name, part).tolist())
+            if len(widths) > 1 or (values := np.asarray(part.flatten())).dtype.kind not in "fiu":
+                raise TernError(f"`{name}` in {self._files[kind]} must hold vectors of numbers, all of one width.")
+            yield values.reshape(len(part), -1)
+
+    def _lengths(self, kind: str, name: str, lists: Any) -> np.ndarray:
+        if not hasattr(lists, "value_lengths") or lists.null_count or not np.all(own := lists.value_lengths()):
+            raise TernError(f"`{name}` in {self._files[kind]} must hold a list for each {kind}, and no empty one.")
+        return np.asarray(own)
 
     def _table(self, kind: str) -> Any:
         if not self.holds(kind):
@@ -62,11 +88,3 @@ class ParquetEmbeddings(EmbeddingsFile):
     def _column(self, kind: str, name: str) -> Iterator[Any]:
         with reading_container(self._files[kind]):
             yield from (batch[name] for batch in self._table(kind).iter_batches(ROWS_AT_ONCE, columns=[name]))
-
-    def _metadata(self, kind: str) -> dict[str, Any]:
-        return dict(json.loads((self._table(kind).schema_arrow.metadata or {}).get(METADATA_KEY, "{}")))
-
-
-def _matrix(vectors: Any) -> np.ndarray:
-    """An Arrow array of equally long lists, as [vectors, width]."""
-    return np.asarray(vectors.flatten()).reshape(len(vectors), -1)

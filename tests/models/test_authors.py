@@ -32,6 +32,9 @@ def test_imported_models_give_the_authors_outputs(name, golden, tern, tmp_path):
     captions = model.encode_tokens(model.text.backbone.tokenizer(store.collection.first_captions(1).captions))
     pairs = Pairs(image_ids=np.arange(10), caption_counts=np.ones(10, int), region_counts=store.counts)
     found["loss"] = HingeLoss(0.2)(Step(captions, images, pairs, model.scorer))[0]
+    if name == "teran":  # whose own single vectors were never trained, and are not exported
+        found["images"] = images.vectors
+        found["captions"] = model.encode_tokens(model.text.backbone.tokenizer(store.collection.captions)).vectors
     found["regions"] = images.tokens and images.tokens.padded()
     for key in expected:
         np.testing.assert_allclose(found[key], expected[key], atol=1e-4, rtol=0, err_msg=key)

@@ -1,0 +1,100 @@
+"""Writes images and captions as two Parquet files, a row group at a time. See docs/export.md."""
+
+import json
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from torch import Tensor
+
+from tern import __version__
+from tern.data.embeddings_parquet import METADATA_KEY, captions_file, read_metadata
+from tern.errors import TernError
+from tern.export.sources import Source
+from tern.index.gallery import Entries
+from tern.io.files import replacing_file
+from tern.models.formulas import FORMULAS
+
+_GROUP_BYTES = 32 << 20
+_FLOOR = ", where a region's max over words is at least 0"
+
+
+class ParquetWriter:
+    """Closing `stack` puts the files in place. Both bear one id, so a pair from two exports is never read as one."""
+
+    def __init__(self, out: Path, settings: dict[str, Any], tokens: bool, stack: ExitStack, source: Source) -> None:
+        self.files = {"image": out, "caption": captions_file(out)}
+        self.tokens, self.stack, self.source = tokens, stack, source
+        if (beside := self.files["caption"]).exists() and not _is_export(beside):
+            raise TernError(f"{beside} is where the captions go, and is no export. Move it, or choose another --out.")
+        formula = FORMULAS.get(settings["pooling"])
+        facts = {"tern": __version__, "export": uuid.uuid4().hex, "model": source.identity["path"]}
+        facts |= settings | {"formula": formula and formula + _FLOOR * settings.get("floor_regions", 0)}
+        self.metadata = {METADATA_KEY: json.dumps(facts)}
+        self.drafts = {"image": stack.enter_context(replacing_file(out))}
+        self.writers: dict[str, Any] = {}
+        self.waiting: dict[str, list[Any]] = {"image": [], "caption": []}
+
+    def add(self, kind: str, entries: Entries) -> None:
+        columns = {name: _texts(texts) for name, texts in self._labels(kind, entries).items()}
+        columns["vector"] = _vectors(entries.encoding.vectors)
+        if self.tokens and (tokens := entries.encoding.tokens):
+            offsets = pa.array(np.append(tokens.starts, len(tokens.values)), pa.int32())
+            columns["tokens"] = pa.ListArray.from_arrays(offsets, _vectors(tokens.values))
+        waiting = self.waiting[kind]
+        waiting.append(pa.record_batch(columns, metadata=self.metadata))
+        if len(waiting) * waiting[-1].nbytes >= _GROUP_BYTES:
+            self._flush(kind)
+
+    def finish(self) -> list[Path]:
+        for kind in self.files:
+            self._flush(kind)
+        for writer in self.writers.values():
+            writer.close()
+        if "caption" not in self.writers:
+            self.files["caption"].unlink(missing_ok=True)  # an earlier export's
+        return [file for kind, file in self.files.items() if kind in self.writers]
+
+    def _labels(self, kind: str, entries: Entries) -> dict[str, list[str | None]]:
+        items = entries.items
+        labels: dict[str, list[str | None]] = {"id": [item.id for item in items]}
+        labels["path"] = [path and str(path.absolute()) for path in map(self.source.path, items)]
+        if kind == "caption":
+            labels |= {"image_id": [item.image for item in items], "text": [item.text for item in items]}
+        elif self.source.has_fields:
+            labels["fields"] = [json.dumps(item.fields or {}, ensure_ascii=False) for item in items]
+        return labels
+
+    def _flush(self, kind: str) -> None:
+        if not self.waiting[kind]:
+            return
+        table, self.waiting[kind] = pa.Table.from_batches(self.waiting[kind]), []
+        if kind not in self.drafts:
+            self.drafts[kind] = self.stack.enter_context(replacing_file(self.files[kind]))
+        if kind not in self.writers:
+            stream = self.stack.enter_context(self.drafts[kind].open("wb"))  # Arrow would take some paths for URIs
+            self.writers[kind] = self.stack.enter_context(pq.ParquetWriter(stream, table.schema, use_dictionary=False))
+        self.writers[kind].write_table(table)
+
+
+def _is_export(file: Path) -> bool:
+    try:
+        return "export" in read_metadata(file)
+    except TernError:
+        return False
+
+
+def _texts(texts: list[str | None]) -> Any:
+    try:
+        return pa.array(texts, pa.string())
+    except UnicodeEncodeError as error:
+        raise TernError(f"{error.object!a} is not UTF-8, as Parquet needs. Rename it, or write a .npz file.") from None
+
+
+def _vectors(rows: Tensor) -> Any:
+    """[rows, width], as an Arrow array of lists."""
+    return pa.FixedSizeListArray.from_arrays(pa.array(rows.float().numpy().ravel()), rows.shape[1])

@@ -1,0 +1,120 @@
+"""Makes a Qdrant collection hold what an index holds. See docs/export.md.
+
+Each point carries a digest of itself. So the collection alone says what is left to do, after a kill or an update.
+"""
+
+import hashlib
+import json
+import logging
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from qdrant_client import models
+
+from tern.errors import TernError
+from tern.export.embeddings import counted
+from tern.export.qdrant_server import Server
+from tern.index.gallery import Entries
+from tern.index.search import Searcher
+from tern.models.formulas import pooling_of
+from tern.models.retriever import Retriever
+from tern.runtime.progress import progress
+
+log = logging.getLogger(__name__)
+
+BATCH_BYTES = 8 << 20  # a quarter of what Qdrant takes by default
+_MOST_NUMBERS = 2**20 - 1  # in one of Qdrant's multivectors
+_DECIMALS = 8  # far finer than an index's 16 and 8 bits, in half the JSON
+_RANKED_ALIKE = ("cls", "MrSw", "MrAVGw", "fused")
+
+
+def export_index(folder: Path, server: Server, trust_code: bool) -> None:
+    searcher = Searcher(folder, trust_code=trust_code)
+    _claim(server, searcher, folder)
+    there, sent = dict(server.payloads("digest")), 0
+    with progress("Uploading", len(searcher)) as advance:
+
+        def changed() -> Iterator[models.PointStruct]:
+            for entries in searcher.entries("images"):
+                for point_id, vectors, payload in _rows(entries):
+                    if there.pop(point_id, None) != payload["digest"]:
+                        lists = {name: own.astype(float).round(_DECIMALS).tolist() for name, own in vectors.items()}
+                        yield models.PointStruct(id=point_id, vector=lists, payload=payload)
+                    advance(1)
+
+        for batch in _batches(changed(), server.most_ids):
+            server.upsert(batch)
+            sent += len(batch)
+    server.delete(list(there))
+    changes = f"{sent:,} uploaded, {len(searcher) - sent:,} unchanged, {len(there):,} removed"
+    log.info("The collection %s holds %s: %s.", server.collection, counted(len(searcher), "image"), changes)
+    if searcher.caption_count:
+        log.info("Left out %s: Qdrant gets the images alone.", counted(searcher.caption_count, "caption"))
+    if (pooling := pooling_of(searcher.model.scorer)) not in _RANKED_ALIKE:
+        log.warning("Qdrant cannot rank by %s, as this model does. It can shortlist by the single vectors.", pooling)
+
+
+def _claim(server: Server, searcher: Searcher, folder: Path) -> None:
+    """Make the collection, or check that it was made for this index."""
+    model, name = searcher.model, server.collection
+    width, *region_width = model.for_search(Retriever(model).encode_texts(["a"])).widths
+    # Dot, since Cosine would normalise a query's words, whose lengths may be their weights.
+    vectors = {"vector": models.VectorParams(size=width, distance=models.Distance.DOT)}
+    if region_width:
+        vectors["regions"] = models.VectorParams(
+            size=region_width[0],
+            distance=models.Distance.DOT,
+            multivector_config=models.MultiVectorConfig(comparator=models.MultiVectorComparator.MAX_SIM),
+            hnsw_config=models.HnswConfigDiff(m=0),  # they only score a shortlist, so they need no graph
+            on_disk=True,
+        )
+    ours = {"tern_index": folder.resolve().as_uri(), "tern_model": searcher.identity["sha256"]}
+    config, is_new = server.open(vectors, ours | {"tern_pooling": pooling_of(model.scorer)})
+    theirs = config.metadata or {}
+    if "tern_index" not in theirs:
+        if is_new:
+            raise TernError(f"This Qdrant cannot record whose a collection is. Delete {name}, and upgrade it to 1.16.")
+        raise TernError(f"The collection {name} exists, and tern did not make it. Choose another --collection.")
+    if theirs.get("tern_model") != ours["tern_model"]:
+        raise TernError(f"The collection {name} holds another model's vectors. Choose another --collection.")
+    if theirs["tern_index"] != ours["tern_index"]:
+        raise TernError(
+            f"The collection {name} belongs to the index at {theirs['tern_index']}. Choose another --collection. "
+            f"If that index has moved here, set `tern_index` in the collection's metadata to {ours['tern_index']}"
+        )
+
+
+def _rows(entries: Entries) -> Iterator[tuple[str, dict[str, np.ndarray], dict[str, Any]]]:
+    """Each image's id in Qdrant, which takes only numbers and UUIDs, its vectors by name, and its payload."""
+    tokens = entries.encoding.tokens
+    regions = np.split(tokens.values.numpy(), tokens.starts[1:]) if tokens else None
+    for row, (item, vector) in enumerate(zip(entries.items, entries.encoding.vectors.numpy(), strict=True)):
+        vectors = {"vector": vector} | ({"regions": regions[row]} if regions else {})
+        if regions and regions[row].size > _MOST_NUMBERS:
+            raise TernError(
+                f"The regions of {item.id} hold {regions[row].size:,} numbers, and Qdrant takes {_MOST_NUMBERS:,}. "
+                "Index fewer regions, or use a narrower model."
+            )
+        payload: dict[str, Any] = {"id": item.id, "file": item.file, "fields": dict(item.fields or {})}
+        try:
+            text = json.dumps(payload, sort_keys=True, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise TernError(f"The name or a field of {item.id!a} is not UTF-8, as Qdrant needs. Rename it.") from None
+        digest = hashlib.blake2b(b"".join([text, *(own.tobytes() for own in vectors.values())]), digest_size=12)
+        yield str(uuid.uuid5(uuid.NAMESPACE_URL, item.id)), vectors, payload | {"digest": digest.hexdigest()}
+
+
+def _batches(points: Iterator[models.PointStruct], most: int) -> Iterator[list[models.PointStruct]]:
+    batch, size = list[models.PointStruct](), 0
+    for point in points:
+        own = len(point.model_dump_json().encode())
+        if batch and (size + own > BATCH_BYTES or len(batch) == most):
+            yield batch
+            batch, size = [], 0
+        batch.append(point)
+        size += own
+    if batch:
+        yield batch

@@ -1,0 +1,91 @@
+"""What can be exported: a store's split, a folder of photos, or an index. All give the rows that an index holds."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from tern.data.collection import Collection
+from tern.data.photos import survey_photos
+from tern.data.store import Store
+from tern.errors import TernError
+from tern.index.gallery import Entries, Item
+from tern.index.sources import StoreSource, encode_photos
+from tern.models.dual_encoder import DualEncoder
+from tern.models.saving import load_model, model_identity
+from tern.runtime.progress import progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    name: str  # as a message calls it
+    model: DualEncoder
+    identity: dict[str, str]  # the model's path and hash
+    images: Iterator[Entries]
+    captions: Iterator[Entries]
+    path: Callable[[Item], Path | None]  # of an item's photo
+    count: int  # of all its images, exported or not
+    why_left_out: str = ""
+    has_fields: bool = False
+
+
+def from_store(folder: Path, split: str, run: Path, device: torch.device, trust_code: bool) -> Source:
+    store = Store(folder)
+    collection, model = store.collection.split(split), load_model(run, device, trust_code=trust_code)
+    rows, is_whole = StoreSource(store, collection, model), split == "all" or not store.collection.has_splits
+    return Source(
+        name=f"all of {folder}" if is_whole else f"the {split} split of {folder}",
+        model=model,
+        identity=model_identity(run, model),
+        images=rows.images(),
+        captions=rows.captions(),
+        path=_path_in(collection),
+        count=len(store.collection),
+        why_left_out="they are in other splits, which --split all includes",
+    )
+
+
+def from_photos(folder: Path, run: Path, device: torch.device, trust_code: bool) -> Source:
+    photos, model = survey_photos(folder).after_warnings(), load_model(run, device, trust_code=trust_code)
+    model.check_reads_photos()
+    return Source(
+        name=f"all of {folder}",
+        model=model,
+        identity=model_identity(run, model),
+        images=encode_photos(photos, model),
+        captions=iter(()),
+        path=_path_in(photos),
+        count=len(photos),
+        why_left_out="they could not be read",
+    )
+
+
+def from_index(folder: Path, trust_code: bool) -> Source:
+    from tern.index.search import Searcher  # imports FAISS, which the other sources do without
+
+    searcher = Searcher(folder, trust_code=trust_code)
+
+    def read(side: str, count: int) -> Iterator[Entries]:
+        with progress(f"Exporting {side}", count) as advance:
+            for entries in searcher.entries(side) if count else ():
+                yield entries
+                advance(len(entries.items))
+
+    if not len(searcher):
+        raise TernError(f"{folder} holds no images, so there is nothing to export.")
+    return Source(
+        name=f"all of {folder}",
+        model=searcher.model,
+        identity=searcher.identity,
+        images=read("images", len(searcher)),
+        captions=read("captions", searcher.caption_count),
+        path=searcher.path,
+        count=len(searcher),
+        has_fields=bool(searcher.fields()),
+    )
+
+
+def _path_in(collection: Collection) -> Callable[[Item], Path | None]:
+    folder = collection.photo_folder and collection.photo_folder.resolve()
+    return lambda item: folder / item.file if folder and item.file else None
