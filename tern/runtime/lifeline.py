@@ -17,8 +17,9 @@ from contextlib import contextmanager, suppress
 import torch.distributed as dist
 
 from tern.errors import Interrupted, TernError, describe_error
-from tern.runtime.placement import LOOPBACK, Placement
+from tern.runtime.placement import Placement
 from tern.runtime.rendezvous import PATIENCE_SECONDS
+from tern.runtime.signpost import listen
 
 log = logging.getLogger(__name__)
 
@@ -107,10 +108,7 @@ def _connect(place: Placement, store: dist.Store) -> dict[int, socket.socket]:
         peer = socket.create_connection((place.address, int(store.get("port"))))
         peer.sendall(place.rank.to_bytes(4))
         return {0: peer}
-    host = LOOPBACK if place.address == LOOPBACK else ""
-    both = not host and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
-    with socket.create_server((host, 0), family=family, backlog=place.ranks, dualstack_ipv6=both) as server:
+    with listen(place.address, 0) as server:
         server.settimeout(PATIENCE_SECONDS)
         store.set("port", str(server.getsockname()[1]))
         peers = [server.accept()[0] for _ in range(1, place.ranks)]

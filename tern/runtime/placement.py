@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 _SLURM_PORTS = range(15_000, 30_000)  # below those that Linux hands out by itself
+_PORT_OFFSETS = (0, 3_751, 7_502, 11_253)  # far apart, since a service often takes several in a row
 
 # The arguments of `tern` that run the current command alone. Without them, further ranks repeat the whole script.
 command: list[str] | None = None
@@ -30,6 +31,8 @@ class Placement:
     nodes: int = 1
     address: str = LOOPBACK  # where the ranks meet
     port: int = 0  # 0 for any free one
+    step: str = ""  # under srun, its job and number
+    signposts: tuple[int, ...] = ()  # under srun, the ports at one of which the first rank tells the others `port`
 
     def variables(self) -> dict[str, str]:
         """The environment that tells a new process this placement, in torchrun's terms."""
@@ -105,7 +108,8 @@ def _slurm_task() -> Placement:
     """Only `srun` sets the variables of a step. A batch script has the job's, which count tasks that do not exist."""
     given, nodes = os.environ, int(os.environ["SLURM_STEP_NUM_NODES"])
     first_node = re.sub(r"\[(\d+)[^]]*]", r"\1", given["SLURM_STEP_NODELIST"]).partition(",")[0]
-    step = 101 * int(given["SLURM_JOB_ID"]) + int(given["SLURM_STEP_ID"])  # steps that share a node need two ports
+    job, step = int(given["SLURM_JOB_ID"]), int(given["SLURM_STEP_ID"])
+    ports = tuple(_SLURM_PORTS[(101 * job + step + offset) % len(_SLURM_PORTS)] for offset in _PORT_OFFSETS)
     return Placement(
         launcher="srun",
         rank=int(given["SLURM_PROCID"]),
@@ -114,7 +118,8 @@ def _slurm_task() -> Placement:
         local_ranks=len(given["SLURM_GTIDS"].split(",")),
         nodes=nodes,
         address=given.get("MASTER_ADDR") or (first_node if nodes > 1 else LOOPBACK),
-        port=int(given.get("MASTER_PORT") or _SLURM_PORTS[step % len(_SLURM_PORTS)]),
+        step=f"{job}.{step}",
+        signposts=(int(given["MASTER_PORT"]),) if given.get("MASTER_PORT") else ports,
     )
 
 

@@ -10,6 +10,7 @@ from functools import cache
 import torch.distributed as dist
 
 from tern.errors import TernError
+from tern.runtime import signpost
 from tern.runtime.placement import Placement
 
 PATIENCE_SECONDS = 600  # on a cluster's shared disk, one node may take minutes longer than another to import torch
@@ -24,12 +25,12 @@ class Rendezvous:
 
     def __init__(self, place: Placement, seconds: float = PATIENCE_SECONDS) -> None:
         Rendezvous.is_open = True
-        hosts = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         try:
-            store = _store(place.address, place.port, hosts, seconds)
-        except dist.DistError as error:
+            store = _meet(place, seconds)
+        except (dist.DistError, ConnectionError) as error:
+            ports = " or ".join(map(str, place.signposts or [place.port]))
             raise TernError(
-                f"The ranks cannot meet at port {place.port} of {place.address}: {str(error).splitlines()[0]} "
+                f"The ranks cannot meet at port {ports} of {place.address}: {str(error).splitlines()[0]} "
                 "Set MASTER_ADDR and MASTER_PORT to the first node's address and a free port."
             ) from error
         self.place, self.seconds = replace(place, port=store.port), seconds
@@ -65,6 +66,18 @@ class Rendezvous:
             time.sleep(0.05)
             arrived = self.store.add("arrived", 0)
         return arrived
+
+
+def _meet(place: Placement, seconds: float) -> dist.TCPStore:
+    hosts = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    if not place.signposts:
+        return _store(place.address, place.port, hosts, seconds)
+    if not hosts:
+        port = signpost.look_up(place.address, place.signposts, place.step, seconds)
+        return _store(place.address, port, False, seconds)
+    store = _store(place.address, 0, True, PATIENCE_SECONDS)
+    signpost.put_up(place.address, place.signposts, place.step, store.port)
+    return store
 
 
 @cache  # so it stays up between a sweep's jobs, since another node may begin the next one first

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import socket
 import subprocess
 import sys
 import time
@@ -102,6 +103,14 @@ def test_torchrun_within_srun_fails_on_bad_input(tasks, text_model, store, tmp_p
     said = slurm("srun", f"-n{tasks}", "sh", "-c", script)
     assert said.count("status 1") == tasks
     assert said.count("is not a tern run") == 1
+
+
+def test_a_port_that_is_taken_is_refused_by_all_tasks(text_model, store, tmp_path):
+    command = [*TERN, "train", *tiny_overrides(text_model, store.folder, tmp_path / "job")]
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        said = slurm("srun", "-N1", "-n2", *command, status=1, MASTER_PORT=str(silent.getsockname()[1]))
+    assert "Another program is listening. Set MASTER_ADDR and MASTER_PORT" in said
+    assert "Traceback" not in said
 
 
 @pytest.fixture
