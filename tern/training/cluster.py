@@ -41,3 +41,4 @@ def quieten_lightning() -> None:
     for notice in ("ended before the epoch ended", "in eval mode at the start", "many workers", "logging interval"):
         warnings.filterwarnings("ignore", f".*{notice}")
     warnings.filterwarnings("ignore", "GPU available but not used|The `srun` command")
+    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # older PyTorch lacks its successor

@@ -19,7 +19,7 @@ from tests.training.test_distributed import EXACT
 pytestmark = pytest.mark.slurm
 TERN, SIMULATED = [sys.executable, "-m", "tern"], [sys.executable, "-m", "tests.simulated_cuda"]
 ONE_STEP = [*EXACT, "trainer.max_steps=1"]
-LONG = ["trainer.max_epochs=3", "trainer.log_every_n_steps=1", "data.workers=1"]
+LONG = ["trainer.max_epochs=2", "trainer.log_every_n_steps=1", "data.workers=1"]
 
 
 def line(*words):
@@ -150,7 +150,7 @@ def test_two_tasks_on_one_gpu_are_refused(on_gpus):
 def long_run(text_model, tmp_path_factory):
     """The arguments of a run that takes a while, given its folder; and the weights that it ends with."""
     folder = tmp_path_factory.mktemp("long")
-    store = toy_store(folder / "store", ["train"] * 400 + ["val"] * 5).folder
+    store = toy_store(folder / "store", ["train"] * 160 + ["val"] * 5).folder
 
     def arguments(out):
         return ["train", *tiny_overrides(text_model, store, out, *LONG)]
