@@ -89,7 +89,7 @@ class _Side:
         """[queries] each."""
         hits = self.hits if self.by_text else self.top.result().worth
         if self.name == "cxc":
-            return {f"r{k}": hits[:, :k].any(axis=1) for k in RECALL_DEPTHS}
+            return {f"r{k}": hits[:, :k].max(axis=1) for k in RECALL_DEPTHS}
         depths = np.arange(1, hits.shape[1] + 1)
         hits = hits & (depths <= self.counts[:, None])
         return {

@@ -107,7 +107,7 @@ class _Job:
     def by_images(self) -> ImageEvaluation | None:
         self._score_validation()
         self.matrix, start = _image_scores(self.models, self.collection), self._pretrained()
-        pretrained = start and Ranking(start.image_scores(self.collection), _identity(start))
+        pretrained = Ranking(start.image_scores(self.collection), _identity(start)) if start else None
         if not self.is_leader:
             return None
         relevances = {name: image_relevance(own.matrix, self.collection) for name, own in self.setup.relevances.items()}

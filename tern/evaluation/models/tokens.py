@@ -35,7 +35,8 @@ class TokenScores(Scores):
         self.shape, words = (len(self.captions), len(self.images)), self.captions.tokens
         assert words is not None
         each = zip(np.split(words.values.numpy(), words.starts[1:]), self.captions.vectors.numpy(), strict=True)
-        self.originals = first_occurrences(hashlib.blake2b(b"".join(own)).digest() for own in each)
+        inputs = (tokens.tobytes() + vector.tobytes() for tokens, vector in each)
+        self.originals = first_occurrences(hashlib.blake2b(own).digest() for own in inputs)
 
     @torch.no_grad()
     def cells(self, rows: np.ndarray, columns: np.ndarray | None = None) -> np.ndarray:
