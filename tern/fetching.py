@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from tern.backbones.clip_text import ClipText
+from tern.backbones.dual import text_half
 from tern.backbones.image import load_backbone
+from tern.backbones.model_files import holds_model
 from tern.backbones.pretrained import DEFAULT_MODEL, canonical_name, is_dual_encoder
 from tern.backbones.weights import identify, locate_model
 from tern.data.graphs import graph_origin
@@ -19,18 +20,25 @@ from tern.errors import TernError
 from tern.index.format import INDEX
 from tern.language.spacy_model import find_spacy_model
 from tern.models.architecture import build_model
-from tern.models.run import RUN, SavedRun
+from tern.models.run import RUN, SavedRun, find_model
 from tern.models.settings import HEADS
 from tern.rerank.builder import DESCRIBER, DETECTOR
+from tern.runtime.hub import ask_for_commit, is_hub_name
 
 log = logging.getLogger(__name__)
 
 
 def fetch(model: dict[str, Any] | None, extractor: str | None, folders: Sequence[Path], *, graphs: bool) -> None:
-    """`model` holds an experiment's settings of that group. `folders` are stores, runs and indexes made elsewhere."""
+    """`model` holds an experiment's settings of that group. `folders` are stores, runs and indexes made elsewhere,
+    or pretrained models. One that is a name on the hub is brought up to its latest commit, which loading never does.
+    """
     needed: dict[str, Weights | None] = {}
-    for folder in folders:
-        needed |= _extractors_of(folder)
+    on_hub = [ask_for_commit(folder.as_posix()) for folder in folders if is_hub_name(folder)]
+    for commit in on_hub:
+        found = find_model(Path(commit.name))
+        needed |= {found: None} if isinstance(found, str) else _extractors_of(found.folder)
+    for folder in (folder for folder in folders if not is_hub_name(folder)):
+        needed |= {canonical_name(str(folder)): None} if holds_model(folder) else _extractors_of(folder)
     for name in (extractor or (None if folders else DEFAULT_MODEL), *(DETECTOR, DESCRIBER) * graphs):
         if name not in (None, READY_FEATURES):
             needed.setdefault(canonical_name(str(name)), None)
@@ -38,8 +46,11 @@ def fetch(model: dict[str, Any] | None, extractor: str | None, folders: Sequence
         located = locate_model(name, recorded)
         load_backbone(located, torch.device("cpu"))
         if is_dual_encoder(located):
-            ClipText(located)
+            text_half(located)
         log.info("On disk: %s, %s.", name, _version(identify(located)))
+    for commit in (commit for commit in on_hub if commit.is_latest):
+        commit.make_current()
+        log.info("%s now means %s.", commit.repository, commit.name)
     if model and model["_target_"] != HEADS:  # whose backbones are the extractor's halves
         heads = model.get("heads", 1)
         stand_in = FeatureSpec(extractor=READY_FEATURES, width=heads, has_boxes=True, has_whole=True)

@@ -1,17 +1,13 @@
 """The text half of a CLIP or SigLIP model, whose outputs lie in the space of its images."""
 
-from typing import Any
-
 import torch
-from torch import Tensor
 from transformers import AutoModel
 
-from tern.backbones.frozen import fingerprint, leave_out_frozen, unfreeze
+from tern.backbones.frozen import fingerprint, leave_out_frozen, recognise_by, unfreeze
 from tern.backbones.pretrained import dual_encoder_config, load_pretrained
 from tern.backbones.text import TextBackbone
 from tern.backbones.tokenizer import Tokenizer
 from tern.data.ragged import Ragged, on_device
-from tern.errors import TernError
 
 
 class ClipText(TextBackbone):
@@ -21,7 +17,6 @@ class ClipText(TextBackbone):
     """
 
     cache_label = "TextTower"  # existing caches are filed under it
-    fingerprint: Tensor
 
     def __init__(self, name: str, unfrozen_layers: int = 0) -> None:
         super().__init__()
@@ -30,13 +25,12 @@ class ClipText(TextBackbone):
         # SigLIP was trained on lower-case text, which its tokenizer does not always see to.
         self.tokenizer = Tokenizer(name, architecture.text_config.max_position_embeddings, lower_case=True)
         both = load_pretrained(AutoModel, name, dtype=torch.float32)
-        self.register_buffer("fingerprint", torch.tensor(list(fingerprint(both, type(both).__name__))).byte())
+        recognise_by(self, name, fingerprint(both, type(both).__name__))
         self.model = both.text_model
         self.projection = both.text_projection if self.is_clip else self.model.head
         self.width, self.frozen = self.projection.out_features, not unfrozen_layers
         unfreeze(self.model, unfrozen_layers, [self.model.final_layer_norm, self.projection])
         leave_out_frozen(self.train(False))
-        self.register_load_state_dict_pre_hook(_check_fingerprint)
 
     def train(self, mode: bool = True) -> "ClipText":
         return super().train(False)
@@ -55,11 +49,3 @@ class ClipText(TextBackbone):
         if not self.is_clip:
             states = states.index_copy(0, on_device(ids.lengths.cumsum() - 1, states.device), outputs[:, -1])
         return ids.with_values(self.projection(states))
-
-
-def _check_fingerprint(backbone: ClipText, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    if not torch.equal(backbone.fingerprint.cpu(), state.get(f"{prefix}fingerprint", backbone.fingerprint).cpu()):
-        raise TernError(
-            f"The weights of {backbone.name} have changed since this run or index was made. "
-            "Put the earlier ones back, or make it anew in another folder."
-        )

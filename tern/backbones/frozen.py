@@ -1,6 +1,7 @@
 """Frozen pretrained weights: which they are, how they are recognised, and leaving them out of a run."""
 
 import hashlib
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,10 +30,25 @@ def fingerprint(module: nn.Module, label: str) -> bytes:
     return digest.digest()
 
 
+def recognise_by(backbone: nn.Module, name: str, digest: bytes) -> None:
+    """Save `digest` with the backbone, as its `fingerprint`, and refuse to load weights that come with another."""
+    backbone.register_buffer("fingerprint", torch.tensor(list(digest)).byte())
+    backbone.register_load_state_dict_pre_hook(partial(_check_fingerprint, name))
+
+
 def leave_out_frozen(backbone: nn.Module) -> None:
     """Keep frozen weights out of the backbone's `state_dict`: it loads them by the pretrained model's name."""
     backbone.register_state_dict_post_hook(_remove_frozen)
     backbone.register_load_state_dict_pre_hook(_restore_frozen)
+
+
+def _check_fingerprint(name: str, backbone: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    own = backbone.get_buffer("fingerprint").cpu()
+    if not torch.equal(own, state.get(f"{prefix}fingerprint", own).cpu()):
+        raise TernError(
+            f"The weights of {name} have changed since this run or index was made. "
+            "Put the earlier ones back, or make it anew in another folder."
+        )
 
 
 def _frozen(backbone: nn.Module, prefix: str) -> dict[str, torch.Tensor]:

@@ -10,7 +10,7 @@ import yaml
 from PIL import Image
 from torch import Tensor, nn
 
-from tern.backbones.pretrained import canonical_name, pretrained_config
+from tern.backbones.pretrained import canonical_name, model_type
 from tern.backbones.weights import extractor_source
 from tern.data.batches import ImageBatch, PixelBatch
 from tern.data.regions import READY_FEATURES
@@ -95,7 +95,7 @@ def load_backbone(name: str, device: torch.device) -> ImageBackbone:
 
 def _description(name: str) -> dict[str, Any]:
     """The file in conf/backbone that lists the model's type, or else the grid, which suits most."""
-    model_type = pretrained_config(name).model_type
+    kind = model_type(name)
     files = {file.stem: yaml.safe_load(file.read_bytes()) for file in conf_folder().glob("backbone/*.yaml")}
-    chosen = next((own for own in files.values() if model_type in own["model_types"]), files["grid"])
+    chosen = next((own for own in files.values() if kind in own["model_types"]), files["grid"])
     return {key: value for key, value in chosen.items() if key != "model_types"}

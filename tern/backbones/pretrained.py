@@ -9,11 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tern.backbones.model_files import holds_model, open_clip_weights
 from tern.errors import TernError
 from tern.runtime.hub import begin_download
 
 DEFAULT_MODEL = "siglip2"
 ALIASES = {"siglip2": "google/siglip2-base-patch16-224", "detr": "facebook/detr-resnet-50"}
+OPEN_CLIP = "open_clip"
 _DUAL_ENCODERS = ("clip", "siglip", "siglip2")
 
 
@@ -21,7 +23,7 @@ def canonical_name(name: str) -> str:
     """The name to record for a model: an alias spelt out, a folder as an absolute path, a hub name as it is."""
     if name in ALIASES:
         return ALIASES[name]
-    if Path(name, "config.json").is_file():
+    if holds_model(Path(name)):
         return str(Path(name).resolve())
     if not Path(name).exists() and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(@[0-9a-f]{40})?", name):
         raise TernError(f"Cannot load the model {name!r}: there is no such folder, and it is no Hugging Face name.")
@@ -87,8 +89,13 @@ def pretrained_config(name: str) -> Any:
     return load_pretrained(AutoConfig, name)
 
 
+def model_type(name: str) -> str:
+    """That of transformers, or `OPEN_CLIP`."""
+    return OPEN_CLIP if open_clip_weights(name) else pretrained_config(name).model_type
+
+
 def is_dual_encoder(name: str) -> bool:
-    return pretrained_config(name).model_type in _DUAL_ENCODERS
+    return model_type(name) in (*_DUAL_ENCODERS, OPEN_CLIP)
 
 
 def dual_encoder_config(name: str) -> Any:

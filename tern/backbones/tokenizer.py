@@ -19,7 +19,7 @@ from tern.runtime.batching import batches_of
 log = logging.getLogger(__name__)
 
 
-def _has_words(tokenizer: Any) -> bool:
+def has_words(tokenizer: Any) -> bool:
     """Of no files, transformers makes a tokenizer with only the special tokens."""
     return len(tokenizer) > len(tokenizer.all_special_ids)
 
@@ -32,8 +32,8 @@ class Tokenizer:
 
     def __init__(self, name_or_folder: str, max_tokens: int, *, lower_case: bool = False) -> None:
         self.lower_case = lower_case
-        self._tokenizer = load_pretrained(AutoTokenizer, name_or_folder, _has_words)
-        if not _has_words(self._tokenizer):
+        self._tokenizer = load_pretrained(AutoTokenizer, name_or_folder, has_words)
+        if not has_words(self._tokenizer):
             raise TernError(f"{name_or_folder} has no tokenizer files. Name a text model that has them.")
         self.max_tokens = min(max_tokens, self._tokenizer.model_max_length)
         special = self._tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
@@ -56,8 +56,7 @@ class Tokenizer:
         """[tokens]: each text's ids, special tokens included, cut to `max_tokens`."""
         parts, truncated = [], 0
         for chunk in batches_of([text.lower() if self.lower_case else text for text in texts], 10_000):
-            # A caption that spells "[SEP]" is text like any other.
-            rows = self._tokenizer(chunk, verbose=False, split_special_tokens=True)["input_ids"]
+            rows = self._ids(chunk)
             truncated += sum(len(row) > self.max_tokens for row in rows)
             rows = [row if len(row) <= self.max_tokens else self._truncate(row) for row in rows]
             ids = torch.from_numpy(np.fromiter(chain.from_iterable(rows), dtype=np.int64))
@@ -70,7 +69,7 @@ class Tokenizer:
         """The words, as typed, that the text's first `pieces` tokens spell, and how many tokens each has."""
         read = text.lower() if self.lower_case else text
         shown = text if len(read) == len(text) else read
-        spans = list((self._words_by_offsets if self._tokenizer.is_fast else self._words_by_spaces)(read, pieces))
+        spans = list(self._spans(read, pieces))
         return [shown[start:end].strip() for start, end, _ in spans], np.array([count for *_, count in spans], int)
 
     def save(self, folder: Path) -> None:
@@ -79,8 +78,19 @@ class Tokenizer:
         except Exception as error:  # `tokenizers` reports a full disk as a bare Exception
             raise OSError(f"Cannot write the tokenizer to {folder}: {error}") from error
 
-    def _words_by_offsets(self, text: str, pieces: int) -> Iterator[tuple[int, int, int]]:
+    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
+        # A caption that spells "[SEP]" is text like any other.
+        return self._tokenizer(texts, verbose=False, split_special_tokens=True)["input_ids"]
+
+    def _count(self, text: str) -> int:
+        """Of tokens, without the special ones."""
+        return len(self._tokenizer.tokenize(text, split_special_tokens=True))
+
+    def _spans(self, text: str, pieces: int) -> Iterator[tuple[int, int, int]]:
         """Each word's start, end and number of tokens."""
+        return (self._words_by_offsets if self._tokenizer.is_fast else self._words_by_spaces)(text, pieces)
+
+    def _words_by_offsets(self, text: str, pieces: int) -> Iterator[tuple[int, int, int]]:
         encoded = self._tokenizer(text, verbose=False, split_special_tokens=True, return_offsets_mapping=True)
         own = slice(self.leading, self.leading + pieces)
         words: list[list[tuple[int, int]]] = []
@@ -94,12 +104,12 @@ class Tokenizer:
         return ((word[0][0], word[-1][1], len(word)) for word in words)
 
     def _words_by_spaces(self, text: str, pieces: int) -> Iterator[tuple[int, int, int]]:
-        """Likewise for a tokenizer without offsets, such as SigLIP 1's. A word has the tokens that it adds."""
+        """For a tokenizer without offsets, such as SigLIP 1's. A word has the tokens that it adds."""
         before = 0
         for word in re.finditer(r"\S+", text):
             if before == pieces:
                 return
-            so_far = min(len(self._tokenizer.tokenize(text[: word.end()], split_special_tokens=True)), pieces)
+            so_far = min(self._count(text[: word.end()]), pieces)
             if so_far > before:  # SigLIP 1 drops punctuation
                 yield *word.span(), so_far - before
                 before = so_far

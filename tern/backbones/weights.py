@@ -7,32 +7,24 @@ import re
 from functools import cache
 from pathlib import Path
 
+from tern.backbones.model_files import WEIGHT_FILES, holds_model, open_clip_weights
 from tern.backbones.pretrained import cached_snapshot, load_pretrained, pinned_name
 from tern.data.provenance import Weights
 from tern.data.store import FeatureSpec
 from tern.errors import TernError
 
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers prefers
-
 
 def identify(name: str) -> Weights:
     """The weights that `name` loads now. They are downloaded if need be."""
-    is_local = Path(name).is_dir()
-    if not _weight_files(Path(name) if is_local else cached_snapshot(name)):
-        from transformers import AutoModel
-
-        load_pretrained(AutoModel, name)
-    folder = Path(name) if is_local else cached_snapshot(name)
-    if folder is None or not (files := _weight_files(folder)):
-        raise TernError(f"{name} has its weights in neither {' nor '.join(_WEIGHT_FILES)}. Save it with transformers.")
+    files = [own] if (own := open_clip_weights(name)) else _transformers_weights(name)
     hashes = [_sha256(file.resolve(), file.stat().st_mtime_ns) for file in files]
     sha256 = hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
-    return Weights(sha256, None, folder.resolve()) if is_local else Weights(sha256, folder.name)
+    return Weights(sha256, None, Path(name).resolve()) if Path(name).is_dir() else Weights(sha256, files[0].parent.name)
 
 
 def locate_model(name: str, recorded: Weights | None) -> str:
     """What to load for the model that was recorded as `name`: its revision on the hub, or its folder as it lies now."""
-    if not Path(name).is_absolute():
+    if not Path(name).anchor:
         candidates = [pinned_name(name, recorded.revision if recorded else None)]
     else:
         offered = [Path(path) for path in os.environ.get("TERN_MODELS", "").split(os.pathsep) if path]
@@ -41,12 +33,14 @@ def locate_model(name: str, recorded: Weights | None) -> str:
             own for path in offered for own in (path / Path(name).name, path) if recorded or own.name == Path(name).name
         ]
         folders = (Path(name), recorded and recorded.folder, *offered)
-        candidates = [str(folder.resolve()) for folder in folders if folder and (folder / "config.json").is_file()]
+        candidates = [str(folder.resolve()) for folder in folders if folder and holds_model(folder)]
     for candidate in candidates:
         if recorded is None or identify(candidate).sha256 == recorded.sha256:
             return candidate
     if not candidates:
-        raise TernError(f"The model {name} is no longer there. Set TERN_MODELS to its folder, or to the one above.")
+        raise TernError(
+            f"The model {name} is not on this machine, or has moved. Set TERN_MODELS to its folder, or the one above."
+        )
     raise TernError(
         f"The weights of {candidates[0]} have changed since this store, run or index was made. "
         "Put the earlier ones back, set TERN_MODELS to a folder that has them, or make it anew in another folder."
@@ -58,9 +52,20 @@ def extractor_source(features: FeatureSpec) -> str:
     return locate_model(str(features.extractor), features.weights)
 
 
+def _transformers_weights(name: str) -> list[Path]:
+    is_local = Path(name).is_dir()
+    if not _weight_files(Path(name) if is_local else cached_snapshot(name)):
+        from transformers import AutoModel
+
+        load_pretrained(AutoModel, name)
+    if not (files := _weight_files(Path(name) if is_local else cached_snapshot(name))):
+        raise TernError(f"{name} has its weights in neither {' nor '.join(WEIGHT_FILES)}. Save it with transformers.")
+    return files
+
+
 def _weight_files(folder: Path | None) -> list[Path]:
     """The model's one file or all its shards; none while a download is incomplete."""
-    for file in (folder / name for name in _WEIGHT_FILES) if folder else ():
+    for file in (folder / name for name in WEIGHT_FILES) if folder else ():
         if file.is_file():
             return [file]
         if (index := file.with_name(f"{file.name}.index.json")).is_file():

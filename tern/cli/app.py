@@ -72,7 +72,10 @@ def demo(folder: Annotated[Path, Argument(metavar="[DIR]")] = Path("tern-demo"))
 def fetch(
     arguments: Annotated[
         list[str] | None,
-        Argument(metavar="[KEY=VALUE | FOLDER]...", help="Settings of `tern train`; any stores, runs or indexes."),
+        Argument(
+            metavar="[KEY=VALUE | FOLDER | USER/NAME]...",
+            help="Settings of `tern train`; any stores, runs or indexes; runs or models on the hub.",
+        ),
     ] = None,
     extractor: Annotated[
         str | None, Option(help="As for `prepare`, by default siglip2; or features, which need no model.")
@@ -81,12 +84,14 @@ def fetch(
     config_dir: Annotated[Path | None, Option(metavar="DIR", help="A folder of your own configs.")] = None,
 ) -> None:
     """Download all that an experiment, an extractor and SPICE need, for nodes without a network."""
+    from tern.runtime.hub import is_hub_name
     from tern.training.api import model_settings
 
     overrides = [word for word in arguments or () if ("=" in word or word[:1] == "~") and not Path(word).exists()]
     folders = [Path(word) for word in arguments or () if word not in overrides]
     for folder in folders:
-        check_exists("FOLDER", folder)
+        if not is_hub_name(folder):
+            check_exists("FOLDER", folder)
     model = model_settings(overrides, config_dir) if overrides or not folders else None
 
     from tern import fetching

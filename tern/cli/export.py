@@ -36,9 +36,10 @@ def export(
     trust_code: TrustCode = False,
 ) -> None:
     """Write vectors to a file, an index to Qdrant, or a run to the Hugging Face hub."""
-    values = {"--model": model, "--out": out, "--tokens": tokens, "--split": split, "--url": url, "--repo": repo}
-    values |= {"--collection": collection, "--evaluation": evaluation, "--public": public, "--devices": devices}
-    _check_options(to, [name for name, value in (values | {"--trust-code": trust_code}).items() if value])
+    values: dict[str, object] = {"--model": model, "--out": out, "--tokens": tokens, "--split": split}
+    values |= {"--devices": devices, "--trust-code": trust_code, "--url": url, "--collection": collection}
+    values |= {"--repo": repo, "--evaluation": evaluation, "--public": public}
+    _check_options(to, [name for name, value in values.items() if value])
     if repo:
         if not (run := source or model) or (source and model):
             raise TernError("Name the run once: tern export RUN --to hub --repo USER/NAME.")

@@ -68,7 +68,9 @@ class Server:
             self._call(create)
         config = self._call(lambda: self.client.get_collection(self.collection)).config
         if (strict := config.strict_mode_config) and strict.enabled:
-            self.most_ids = min(filter(None, (self.most_ids, strict.max_query_limit, strict.upsert_max_batchsize)))
+            # A write of more points than a minute's allowance is refused however long one waits.
+            limits = (strict.max_query_limit, strict.upsert_max_batchsize, strict.write_rate_limit)
+            self.most_ids = min(filter(None, (self.most_ids, *limits)))
         return config, is_new
 
     def payloads(self, key: str) -> Iterator[tuple[str, Any]]:

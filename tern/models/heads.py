@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tern.backbones.clip_text import ClipText
+from tern.backbones.dual import text_half
 from tern.backbones.image import ImageBackbone
-from tern.backbones.pretrained import is_dual_encoder, pretrained_config
+from tern.backbones.pretrained import is_dual_encoder, model_type
 from tern.backbones.text import TextBackbone
 from tern.backbones.weights import extractor_source
 from tern.data.batches import ImageBatch
@@ -59,12 +59,12 @@ class Heads(Architecture):
             return super().image_backbone()
         from tern.backbones.siglip import SiglipWindows  # slow to import
 
-        if pretrained_config(self.name).model_type != "siglip":
+        if model_type(self.name) != "siglip":
             raise TernError(f"Only a SigLIP of a fixed image size can be unfrozen, and {self.name} is not one.")
         return SiglipWindows(self.name, self.settings.unfrozen_layers)
 
     def text_backbone(self) -> TextBackbone:
-        return ClipText(self.name, self.settings.unfrozen_layers)
+        return text_half(self.name, self.settings.unfrozen_layers)
 
     def image_tower(self, backbone: ImageBackbone, scorer: Scorer) -> ImageTower:
         return ImageHeads(backbone, self.settings, scorer)

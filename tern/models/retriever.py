@@ -21,7 +21,9 @@ from tern.runtime.devices import default_device
 def load(
     run: str | os.PathLike[str], device: str | torch.device | None = None, *, trust_code: bool = False
 ) -> "Retriever":
-    """Open a run, or `siglip2` or any CLIP or SigLIP model by name; on a GPU if there is one.
+    """Open a run, `siglip2`, or any CLIP, SigLIP or open_clip model; on a GPU if there is one.
+
+    Each is a folder, or on the Hugging Face hub: `user/name`, or `user/name@commit`.
 
     A run that names classes outside tern needs `trust_code`, since opening it imports them.
     """

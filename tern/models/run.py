@@ -1,10 +1,11 @@
 """The run: a folder with all that a trained model needs on another machine. See docs/formats.md."""
 
 import hashlib
-import re
+from collections import abc
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tern.backbones.model_files import holds_model, other_commit
 from tern.backbones.pretrained import ALIASES, canonical_name
 from tern.data.collection import Collection
 from tern.data.provenance import Weights, recorded_weights
@@ -12,6 +13,7 @@ from tern.data.store import FeatureSpec
 from tern.errors import TernError
 from tern.io.manifest import FolderFormat
 from tern.models.version_1 import model_of_version_1
+from tern.runtime.hub import is_hub_name
 
 WEIGHTS = "model.safetensors"
 LAST_CHECKPOINT = "last.ckpt"
@@ -31,6 +33,7 @@ class SavedRun(NamedTuple):
     features: FeatureSpec
     origin: dict[str, Any]
     pretrained: dict[str, Weights]  # each model that it came from, by name
+    hub_name: str | None = None  # `user/name@commit`, if the folder is a copy in the hub's cache
 
     @staticmethod
     def open(path: Path) -> "SavedRun":
@@ -63,13 +66,23 @@ class SavedRun(NamedTuple):
 def find_model(path: Path) -> SavedRun | str:
     """The run at `path`, or else the name of the pretrained model that `path` stands for.
 
-    `owner/name` is taken for a Hugging Face name unless the folder `owner` exists, so a mistyped run is reported
-    as missing rather than looked for on the hub.
+    A run on the hub is downloaded, unless it is in the cache.
     """
     name = path.as_posix()
-    is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not path.parent.exists()
-    if not RUN.holds(path) and (name in ALIASES or is_hub_name or (path / "config.json").is_file()):
+    if RUN.holds(path) or not (name in ALIASES or holds_model(path) or is_hub_name(path)):
+        run = SavedRun.open(path)
+    elif is_hub_name(path) and (commit := other_commit(name)) and is_run_repository(commit.files):
+        run = SavedRun.open(commit.download(filter(is_needed_to_load, commit.files)))._replace(hub_name=commit.name)
+    else:
         return canonical_name(name)
-    run = SavedRun.open(path)
     run.check_has_weights()
     return run
+
+
+def is_run_repository(files: abc.Collection[str]) -> bool:
+    return "run.json" in files and "config.json" not in files
+
+
+def is_needed_to_load(file: str) -> bool:
+    """`file` is a path within a run."""
+    return file in ("run.json", WEIGHTS) or file.startswith(f"{TEXT_FILES}/")

@@ -10,7 +10,6 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from tern.backbones.pretrained import dual_encoder_config
 from tern.backbones.weights import identify
 from tern.data.provenance import record_weights
 from tern.data.store import FeatureSpec
@@ -46,12 +45,13 @@ def save_weights(folder: Path, model: DualEncoder, step: int | None = None) -> N
 def load_model(path: Path, device: torch.device, *, trust_code: bool = False) -> DualEncoder:
     """Ready to encode: a run's best weights, those in one of its checkpoints, or a CLIP or SigLIP model by name."""
     if isinstance(run := find_model(path), str):
-        config = dual_encoder_config(run)
-        width = config.projection_dim if config.model_type == "clip" else config.vision_config.hidden_size
+        from tern.backbones.dual import vector_width  # slow to import
+
+        width = vector_width(run)
         features = FeatureSpec(extractor=run, width=width, has_boxes=True, has_whole=True, weights=identify(run))
         return build_model({"_target_": ZERO_SHOT}, features).to(device).eval()
     if not trust_code:
-        check_trusted(run.model, run.folder)
+        check_trusted(run.model, Path(run.hub_name or run.folder))
     weights, model = read_weights(run), build_model(run.model, run.features, str(run.folder / TEXT_FILES))
     model.pretrained |= run.pretrained
     try:
@@ -89,6 +89,6 @@ def step_of(run: SavedRun) -> int | None:
 def model_identity(path: Path, model: DualEncoder) -> dict[str, str]:
     """What results, exports and indexes record of the `model` that was loaded from `path`."""
     if isinstance(run := find_model(path), SavedRun):
-        return {"path": str(path), "sha256": run.weights_hash()}
+        return {"path": run.hub_name or str(path), "sha256": run.weights_hash()}
     fingerprint = safetensors.torch.save({"fingerprint": model.get_buffer("text.backbone.fingerprint").cpu()})
     return {"path": run, "sha256": hashlib.sha256(fingerprint).hexdigest()}

@@ -1,8 +1,8 @@
-"""A CLIP or SigLIP model as it comes."""
+"""A CLIP, SigLIP or open_clip model as it comes."""
 
 import torch.nn.functional as F
 
-from tern.backbones.clip_text import ClipText
+from tern.backbones.dual import text_half
 from tern.backbones.image import ImageBackbone
 from tern.backbones.text import TextBackbone
 from tern.backbones.weights import extractor_source
@@ -21,7 +21,7 @@ class ZeroShot(Architecture):
         return Cosine()
 
     def text_backbone(self) -> TextBackbone:
-        return ClipText(extractor_source(self.features))
+        return text_half(extractor_source(self.features))
 
     def image_tower(self, backbone: ImageBackbone, scorer: Scorer) -> ImageTower:
         return WholeImage(backbone)

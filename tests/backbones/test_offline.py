@@ -3,16 +3,12 @@
 import hashlib
 import json
 import shutil
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
-from urllib.parse import urlparse
 
 import pytest
 import safetensors.torch
 
 from tern.data.scenes import draw_scenes
+from tests.backbones.mock_hub import hub_of
 from tests.support import finish, start, tiny_overrides
 
 FIRST, SECOND = "1" * 40, "2" * 40
@@ -36,51 +32,6 @@ def change_weights(folder):
     name = max(weights, key=lambda own: weights[own].numel())
     weights[name].view(-1)[1] += 1  # one number, which a sample would miss
     safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
-
-
-@contextmanager
-def hub_of(models):
-    """`models` maps a name to its commits' folders, the latest last. `hub.asked` lists the requests."""
-    hub = SimpleNamespace(asked=[], is_up=True)
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            hub.asked.append(self.path)
-            if not hub.is_up:
-                return None
-            words = urlparse(self.path).path.removeprefix("/api/models").strip("/").split("/")
-            commits = models.get("/".join(words[:2]), {})
-            commit = next(reversed(commits), "") if words[3:4] in ([], ["main"]) else words[3]
-            if commit not in commits:
-                return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
-            if words[2:3] == ["resolve"] and (file := commits[commit].joinpath(*words[4:])).is_file():
-                etag = f'"{hashlib.sha256(file.read_bytes()).hexdigest()}"'
-                return self.answer(200, file.read_bytes(), {"X-Repo-Commit": commit, "ETag": etag})
-            if words[2:3] == ["resolve"] or words[4:]:
-                return self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-            files = {own.relative_to(commits[commit]).as_posix(): own for own in commits[commit].rglob("*")}
-            sizes = {name: own.stat().st_size for name, own in files.items() if own.is_file()}
-            listing = [{"type": "file", "path": name, "size": size, "oid": "0"} for name, size in sizes.items()]
-            facts = {"id": "/".join(words[:2]), "sha": commit, "siblings": [{"rfilename": name} for name in sizes]}
-            return self.answer(200, json.dumps(listing if words[2:3] == ["tree"] else facts).encode(), {})
-
-        do_GET = do_HEAD
-
-        def answer(self, status, body, headers):
-            self.send_response(status)
-            for name, value in (headers | {"Content-Length": str(len(body))}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        hub.url = f"http://127.0.0.1:{server.server_port}"
-        yield hub
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")

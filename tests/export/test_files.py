@@ -3,9 +3,7 @@
 import json
 import re
 import shutil
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -208,12 +206,3 @@ def test_parquet_that_holds_no_matrix_is_refused(vectors):
 )
 def test_options_that_do_not_belong_together_are_refused(arguments, message, tern):
     assert message in tern("export", *arguments.split(), status=1).err
-
-
-def test_the_hubs_options_reach_the_push(tern, monkeypatch):
-    calls = []
-    hub = SimpleNamespace(push_run=lambda *arguments: calls.append(arguments) or "a/b@c0ffee")
-    monkeypatch.setitem(sys.modules, "tern.export.hub", hub)
-    assert tern("export", "run", "--to", "hub", "--repo", "a/b").out == "a/b@c0ffee\n"
-    tern("export", "--model", "run", "--to", "hub", "--repo", "a/b", "--evaluation", "results", "--public")
-    assert calls == [(Path("run"), "a/b", None, False), (Path("run"), "a/b", Path("results"), True)]

@@ -103,8 +103,9 @@ def test_an_update_is_followed(siglip, scenes, export, qdrant, tmp_path):
     assert (point.id, point.payload["fields"]) == (str(uuid.uuid5(uuid.NAMESPACE_URL, "007")), fields[0])
 
 
-def test_it_continues_where_it_failed(indexed, export, qdrant):
-    qdrant.strict, qdrant.faults["upsert"] = {"upsert_max_batchsize": 25}, [None, None, *[503] * 6]
+@pytest.mark.parametrize("limit", ["upsert_max_batchsize", "write_rate_limit"])
+def test_it_continues_where_it_failed(limit, indexed, export, qdrant):
+    qdrant.strict, qdrant.faults["upsert"] = {limit: 25}, [None, None, *[503] * 6]
     assert "failed 6 times (503: Not now)" in export(indexed("MrSw"), status=1)
     assert qdrant.pauses == [1, 2, 4, 8, 16]
     assert "70 uploaded, 50 unchanged, 0 removed" in export(indexed("MrSw"))

@@ -1,0 +1,24 @@
+"""Pretrained models with both an image and a text half, whichever library loads them."""
+
+from tern.backbones.clip_text import ClipText
+from tern.backbones.open_clip_model import shared_width
+from tern.backbones.open_clip_text import OpenClipText
+from tern.backbones.pretrained import OPEN_CLIP, dual_encoder_config, model_type
+from tern.backbones.text import TextBackbone
+from tern.errors import TernError
+
+
+def text_half(name: str, unfrozen_layers: int = 0) -> TextBackbone:
+    if model_type(name) != OPEN_CLIP:
+        return ClipText(name, unfrozen_layers)
+    if unfrozen_layers:
+        raise TernError(f"{name} is an open_clip model, which cannot be unfrozen. Set model.unfrozen_layers=0.")
+    return OpenClipText(name)
+
+
+def vector_width(name: str) -> int:
+    """Of the space that both halves share."""
+    if model_type(name) == OPEN_CLIP:
+        return shared_width(name)
+    config = dual_encoder_config(name)
+    return config.projection_dim if config.model_type == "clip" else config.vision_config.hidden_size

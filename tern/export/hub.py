@@ -1,0 +1,123 @@
+"""Pushes a run to the Hugging Face hub, from where `find_model` loads it by name."""
+
+import json
+import logging
+import re
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo
+
+from tern.errors import TernError, abridge
+from tern.evaluation.origin import flattened
+from tern.export.hub_card import model_card
+from tern.models.run import RUN, TEXT_FILES, WEIGHTS, SavedRun, find_model, is_needed_to_load, is_run_repository
+from tern.runtime.hub import REPOSITORY, asking_hub, forget_current
+
+log = logging.getLogger(__name__)
+
+
+def push_run(run: Path, repository: str, evaluation: Path | None, public: bool) -> str:
+    """Commit the run's best weights, with a card made from `evaluation`. Returns `user/name@commit`."""
+    if not re.fullmatch(REPOSITORY, repository):
+        raise TernError(f"{repository!r} is no name for a repository. Give it as user/name.")
+    if isinstance(saved := find_model(run), str):
+        raise TernError(f"{run} is a pretrained model. Give a run, from `tern train` or `tern import`.")
+    if saved.weights.name != WEIGHTS:
+        raise TernError(f"{run} is a checkpoint. Give its run, {saved.folder}, whose best weights are then pushed.")
+    shared = _without_paths(saved)
+    files = _files(shared) | {"README.md": model_card(shared, repository, evaluation).encode()}
+
+    hub = HfApi()
+    with asking_hub(f"push to {repository}"):
+        hub.create_repo(repository, private=not public, exist_ok=True)
+        before = hub.model_info(repository)
+        held = [file.rfilename for file in before.siblings or () if file.rfilename != ".gitattributes"]
+        _check_replaceable(hub, before, held, public)
+        changes: list[CommitOperationAdd | CommitOperationDelete] = [
+            *(CommitOperationAdd(name, content) for name, content in files.items()),
+            *(CommitOperationDelete(name) for name in held if is_needed_to_load(name) and name not in files),
+        ]
+        try:
+            # With its parent named, the commit fails if another has come since the check.
+            commit = hub.create_commit(repository, changes, commit_message="Push a tern run", parent_commit=before.sha)
+        finally:  # the hub may have taken a commit whose answer was lost
+            forget_current(repository)
+        if public and before.private:
+            hub.update_repo_settings(repository, private=False)
+    if shared.features.extractor != saved.features.extractor:
+        log.warning(
+            "%s is a folder on this machine, and was not pushed. Whoever loads the run needs a copy, in TERN_MODELS.",
+            saved.features.extractor,
+        )
+    return f"{repository}@{commit.oid}"
+
+
+def _check_replaceable(hub: HfApi, repository: ModelInfo, held: list[str], public: bool) -> None:
+    name = repository.id
+    with TemporaryDirectory() as scratch:
+        if is_run_repository(held):
+            hub.hf_hub_download(name, "run.json", revision=repository.sha, local_dir=scratch)
+        if held and not RUN.holds(Path(scratch)):
+            raise TernError(
+                f"{name} holds {abridge(held, 3)}, and is not a tern run. Choose a new or empty repository."
+            )
+    if not (public or repository.private):
+        raise TernError(f"{name} is public. Give --public to publish this run there, or choose another repository.")
+
+
+def _without_paths(run: SavedRun) -> SavedRun:
+    """The run as others get it. A local model is left its folder's name and its hash, by which TERN_MODELS finds it."""
+
+    def shared(name: str) -> str:
+        return f"/{PureWindowsPath(name).name}" if _is_absolute(name) else name
+
+    model, extractor = dict(run.model), run.features.extractor
+    text_model = model.get("text_model")  # only a label, since the run holds its text encoder
+    if text_model and (Path(text_model).exists() or not re.fullmatch(rf"{REPOSITORY}(@\w+)?", text_model)):
+        model["text_model"] = re.sub(r"[^\w@.-]", "_", PureWindowsPath(text_model).name).lstrip(".-") or "local"
+    for key, value in flattened(model, "model.").items():
+        if any(isinstance(own, str) and _is_absolute(own) for own in (value if isinstance(value, list) else [value])):
+            raise TernError(
+                f"{key} is {value}, a path that others do not have. Put a name on the hub in its place in "
+                f"{run.folder / 'run.json'}."
+            )
+    # The extractor comes last, to prevail over another folder of its name.
+    pretrained = {
+        shared(name): own for name, own in sorted(run.pretrained.items(), key=lambda own: own[0] == extractor)
+    }
+    features = replace(run.features, extractor=extractor and shared(extractor))
+    origin = {key: value for key, value in run.origin.items() if key != "copied_from"}
+    return run._replace(model=model, features=features, origin=origin, pretrained=pretrained)
+
+
+def _files(run: SavedRun) -> dict[str, Path | bytes]:
+    """What loading needs, by its path in the repository."""
+    pretrained = {
+        name: {"sha256": own.sha256, "revision": own.revision, "relative": None} for name, own in run.pretrained.items()
+    }
+    with TemporaryDirectory() as scratch:
+        fields = {"model": run.model, "features": run.features.record, "origin": run.origin, "pretrained": pretrained}
+        RUN.write(Path(scratch), fields)
+        files: dict[str, Path | bytes] = {"run.json": Path(scratch, "run.json").read_bytes(), WEIGHTS: run.weights}
+    with RUN.opening(run.folder):
+        for file in sorted((run.folder / TEXT_FILES).rglob("[!.]*")):
+            name = file.relative_to(run.folder).as_posix()
+            if file.name in ("config.json", "tokenizer_config.json"):
+                files[name] = json.dumps(json.loads(file.read_bytes(), object_hook=_without_sources), indent=2).encode()
+            elif file.is_file():
+                files[name] = file
+    return files
+
+
+def _without_sources(settings: dict[str, Any]) -> dict[str, Any]:
+    """Some versions of transformers note where they read a model from."""
+    noted = [key for key, own in settings.items() if key.endswith(("name_or_path", "_file")) and isinstance(own, str)]
+    return {key: value for key, value in settings.items() if key not in noted}
+
+
+def _is_absolute(name: str) -> bool:
+    """On any system, since a run may come from another."""
+    return bool(re.match(r"[/\\]\S|[A-Za-z]:[/\\]", name))

@@ -1,0 +1,228 @@
+"""Runs are pushed to, and loaded from, a hub of our own on the loopback address."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+import tern
+from tern.backbones.weights import identify
+from tern.data.scenes import draw_scenes
+from tern.errors import TernError
+from tern.export.hub import push_run
+from tern.export.hub_card import model_card
+from tern.models.run import SavedRun, find_model
+from tests.backbones.mock_hub import cache_warnings, client_of, command, fetch, files_in, hub_of, scores_of
+from tests.backbones.test_offline import FIRST, SECOND, change_weights
+from tests.support import ROOT
+
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hub")
+    with hub_of({}, folder) as hub, client_of(hub, folder / "home") as call:
+        draw_scenes(folder / "scenes", {"train": 1})
+        yield SimpleNamespace(hub=hub, call=call, photo=folder / "scenes" / "0000.jpg")
+
+
+@pytest.fixture
+def hub(server):
+    server.hub.models.clear()
+    server.hub.models["lab/siglip"] = {FIRST: FIXTURES / "v2" / "siglip"}
+    server.hub.is_up, server.hub.asked, server.hub.withheld = True, [], set()
+    return server.hub
+
+
+@pytest.fixture
+def here(server, hub, tmp_path):
+    return lambda *call: server.call(tmp_path / "here", *call)
+
+
+@pytest.fixture
+def elsewhere(server, hub, tmp_path):
+    return lambda *call: server.call(tmp_path / "elsewhere", *call)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A TERAN run, as if its extractor had come from the hub and its text encoder from a private folder."""
+    folder = shutil.copytree(FIXTURES / "v2" / "teran", tmp_path / "run")
+    manifest = json.loads((folder / "run.json").read_text().replace("/FIXTURES/siglip", "lab/siglip"))
+    manifest["pretrained"]["lab/siglip"] |= {"revision": FIRST, "relative": None}
+    manifest["model"]["text_model"] = "/FIXTURES/bert"
+    (folder / "run.json").write_text(json.dumps(manifest))
+    config = json.loads((folder / "text/config.json").read_text())
+    (folder / "text/config.json").write_text(json.dumps(config | {"_name_or_path": "/FIXTURES/bert"}))
+    return folder
+
+
+def latest(hub, name):
+    return files_in(next(reversed(hub.models[name].values())))
+
+
+def test_a_pushed_run_loads_elsewhere_and_then_without_the_hub(hub, here, elsewhere, server, run):
+    pushed = here(push_run, run, "me/boats", None, False)
+    assert pushed == f"me/boats@{list(hub.models['me/boats'])[1]}"
+    assert len(hub.models["me/boats"]) == 2  # the repository's creation, and one commit
+    assert "me/boats" in hub.private
+    files = latest(hub, "me/boats")
+    text = {"text/config.json", "text/tokenizer.json", "text/tokenizer_config.json"}
+    assert set(files) == {".gitattributes", "README.md", "run.json", "model.safetensors", *text}
+    assert files["model.safetensors"].read_bytes() == (run / "model.safetensors").read_bytes()
+    for file in files.values():
+        assert not [own for own in (b"FIXTURES", b"../", str(run.parent).encode()) if own in file.read_bytes()], file
+    assert yaml.safe_load(files["README.md"].read_text().split("---")[1])["base_model"] == ["lab/siglip"]
+
+    expected = here(scores_of, run, server.photo)
+    assert elsewhere(scores_of, "me/boats", server.photo) == expected
+    hub.is_up, hub.asked = False, []
+    assert elsewhere(scores_of, "me/boats", server.photo) == elsewhere(scores_of, pushed, server.photo) == expected
+    assert elsewhere(find_model, Path("me/boats")).hub_name == pushed
+    assert hub.asked == []
+    assert elsewhere(cache_warnings) == []
+
+
+def test_the_commands_push_a_run_and_take_its_name(hub, here, elsewhere, server, run, tmp_path):
+    def evaluate(machine, model, out):
+        machine(command, "evaluate", f"checkpoint={model}", f"data.path={store}", f"out={out}", "relevance=[]")
+        return json.loads((out / "metrics.json").read_text())
+
+    store, results = tmp_path / "store", tmp_path / "results"
+    draw_scenes(tmp_path / "scenes", {"test": 4})
+    here(command, "prepare", tmp_path / "scenes", "--extractor", "lab/siglip", "--out", store)
+    own = evaluate(here, run, results)
+    pushed = here(command, "export", run, "--to", "hub", "--repo", "me/all", "--evaluation", results, "--public")
+    assert "me/all" not in hub.private
+    assert f"rsum: {own['metrics']['rsum']:.1f}" in latest(hub, "me/all")["README.md"].read_text()
+    for name in ("me/all", pushed):
+        theirs = evaluate(elsewhere, name, tmp_path / "theirs")
+        assert (theirs["metrics"], theirs["model"]["path"]) == (own["metrics"], pushed)
+    elsewhere(command, "index", server.photo.parent, "--model", "me/all", "--out", tmp_path / "index")
+    assert server.photo.name in elsewhere(command, "search", tmp_path / "index", "a boat")
+
+
+def test_a_newer_commit_comes_by_a_push_or_a_whole_fetch(hub, here, elsewhere, server, run):
+    def commit_in(machine, name="me/boats"):
+        return machine(find_model, Path(name)).hub_name
+
+    (run / "text" / "obsolete.txt").touch()
+    first = here(push_run, run, "me/boats", None, False)
+    assert commit_in(here) == commit_in(elsewhere) == first
+    (next(reversed(hub.models["me/boats"].values())) / "LICENSE").write_text("The owner's.")
+    (run / "text" / "obsolete.txt").unlink()
+    change_weights(run)
+    second = here(push_run, run, "me/boats", None, False)
+    assert "LICENSE" in latest(hub, "me/boats")
+    assert "text/obsolete.txt" not in latest(hub, "me/boats")
+    assert (commit_in(here), commit_in(here, first), commit_in(elsewhere)) == (second, first, first)
+
+    hub.withheld = {"model.safetensors"}
+    with pytest.raises(TernError, match="Cannot fetch me/boats"):
+        elsewhere(fetch, "me/boats")
+    assert commit_in(elsewhere) == first
+    hub.withheld = set()
+    elsewhere(fetch, "me/boats")
+    expected = here(scores_of, run, server.photo)
+    hub.is_up, hub.asked = False, []
+    assert (commit_in(elsewhere), elsewhere(scores_of, "me/boats", server.photo)) == (second, expected)
+    assert hub.asked == []
+
+
+def test_fetch_brings_a_pretrained_model_up_to_date(hub, here, tmp_path):
+    assert here(identify, "lab/siglip").revision == FIRST
+    change_weights(newer := shutil.copytree(hub.models["lab/siglip"][FIRST], tmp_path / "newer"))
+    hub.models["lab/siglip"][SECOND] = newer
+    assert here(identify, "lab/siglip").revision == FIRST
+    here(fetch, "lab/siglip")
+    assert here(identify, "lab/siglip").revision == SECOND
+
+
+@pytest.mark.parametrize("held", [{"README.md": "Mine."}, {"run.json": '{"loss": 1}', "model.safetensors": "Mine."}])
+def test_a_repository_of_something_else_is_left_alone(hub, here, run, tmp_path, held):
+    (theirs := tmp_path / "theirs").mkdir()
+    for name, content in held.items():
+        (theirs / name).write_text(content)
+    hub.models["me/other"] = {FIRST: theirs}
+    with pytest.raises(TernError, match=r"me/other holds .* not a tern run"):
+        here(push_run, run, "me/other", None, True)
+    assert list(hub.models["me/other"]) == [FIRST]
+
+
+def test_a_run_is_public_only_when_asked(hub, here, run):
+    here(push_run, run, "me/open", None, False)
+    here(push_run, run, "me/open", None, True)
+    assert "me/open" not in hub.private
+    commits = list(hub.models["me/open"])
+    with pytest.raises(TernError, match=r"me/open is public\. Give --public"):
+        here(push_run, run, "me/open", None, False)
+    assert list(hub.models["me/open"]) == commits
+
+
+def test_mistakes_get_one_clear_error(hub, here, run):
+    for arguments, message in [
+        ((run, "boats", None), "user/name"),
+        ((run / "last.ckpt", "me/boats", None), "is a checkpoint"),
+        ((FIXTURES / "v2" / "siglip", "me/boats", None), "is a pretrained model"),
+        ((run, "me/boats", run), "is not an evaluation"),
+    ]:
+        with pytest.raises(TernError, match=message):
+            here(push_run, *arguments, False)
+    assert hub.asked == []
+    with pytest.raises(TernError, match=r"Cannot push to you/boats: You don't have the rights.*hf auth login"):
+        here(push_run, run, "you/boats", None, False)
+    with pytest.raises(TernError, match=r"Cannot load the model 'me/absent'.*hf auth login"):
+        here(find_model, Path("me/absent"))
+    with pytest.raises(TernError, match="all 40"):
+        here(find_model, Path("me/boats@1234567"))
+
+
+def test_own_classes_need_trust_and_may_name_no_path(hub, here, elsewhere, server, run):
+    manifest = json.loads((run / "run.json").read_text())
+    expected = here(scores_of, run, server.photo)
+    manifest["model"]["scorer"] = {"_target_": "tests.support.MaxSim", "pooling": "MrSw"}
+    (run / "run.json").write_text(json.dumps(manifest))
+    pushed = here(push_run, run, "me/own", None, False)
+    assert "trust_code=True" in latest(hub, "me/own")["README.md"].read_text()
+    with pytest.raises(TernError, match=f"{pushed} names code outside tern"):
+        elsewhere(scores_of, "me/own", server.photo)
+    assert elsewhere(scores_of, "me/own", server.photo, True) == expected
+
+    manifest["model"]["scorer"]["table"] = "/home/ada/table.npy"
+    (run / "run.json").write_text(json.dumps(manifest))
+    with pytest.raises(TernError, match=r"model\.scorer\.table is /home/ada/table\.npy"):
+        here(push_run, run, "me/own", None, False)
+
+
+def test_a_local_extractor_is_found_by_its_hash(hub, here, server, monkeypatch):
+    run = FIXTURES / "v2" / "heads"
+    here(push_run, run, "me/heads", None, False)
+    assert "TERN_MODELS" in latest(hub, "me/heads")["README.md"].read_text()
+    copy = here(find_model, Path("me/heads")).folder
+    assert "FIXTURES" not in (copy / "run.json").read_text()
+    with pytest.raises(TernError, match="Set TERN_MODELS"):
+        tern.load(copy)
+    monkeypatch.setenv("TERN_MODELS", str(run.parent))
+    assert scores_of(copy, server.photo) == scores_of(run, server.photo)
+
+
+def test_the_card_has_the_evaluation_of_these_weights_only(tern, tmp_path):
+    run, results = FIXTURES / "v2" / "heads", tmp_path / "results"
+    tern("evaluate", f"checkpoint={run}", f"data.path={run.parent / 'store'}", f"out={results}", "relevance=[rouge_l]")
+    summary = json.loads((results / "metrics.json").read_text())
+    summary["metrics"] |= {"t2i/r1": 12.34, "i2t/r1": 56.78}
+    summary["intervals"] |= {"t2i/r1": [10, 15], "i2t/r1": [50, 60]}
+    (results / "metrics.json").write_text(json.dumps(summary | {"split": "<b>|"}))
+    card = model_card(SavedRun.open(run), "me/heads", results)
+    assert "| R@1 | 12.3% (10.0 to 15.0) | 56.8% (50.0 to 60.0) |" in card
+    assert r"\<b\>\| split" in card
+    assert "as it came" in card
+    assert hashlib.sha256((run / "model.safetensors").read_bytes()).hexdigest() in card
+    assert str(ROOT) not in card
+    with pytest.raises(TernError, match="evaluates other weights"):
+        model_card(SavedRun.open(run.parent / "teran"), "me/heads", results)
