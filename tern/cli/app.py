@@ -220,5 +220,5 @@ def import_(
     log.info("Wrote %s.", out)
 
 
-for command in (export.export, index.index, index.search, serve.serve):
+for command in (export.export, index.index, index.search, index.duplicates, serve.serve):
     app.command()(command)

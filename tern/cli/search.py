@@ -1,17 +1,18 @@
-"""What `tern index` and `tern search` print."""
+"""What `tern index`, `tern search` and `tern duplicates` read and print."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tern.cli.terminal import printable
-from tern.errors import TernError
-from tern.io.text import read_lines
+from tern.cli.terminal import log, printable
+from tern.errors import TernError, check_exists
+from tern.io.packed import holder
+from tern.io.text import read_lines, read_text
 from tern.runtime.placement import is_follower
 
 if TYPE_CHECKING:
-    from tern.index.search import Hit
+    from tern.index.queries import Hit
 
 
 def print_index(out: Path, manifest: dict[str, Any]) -> None:
@@ -22,7 +23,25 @@ def print_index(out: Path, manifest: dict[str, Any]) -> None:
             print(f"{printable(str(out))} holds {facts['count']:,} {side}, {how}.")
 
 
-def read_queries(file: Path) -> list[str]:
+def asked_queries(
+    texts: list[str], photos: list[Path], like: str | None, vectors: Path | None, lines: Path | None
+) -> tuple[list[Any], str | None]:
+    """The batch of queries, and the text that goes with each of its photos or vectors."""
+    if not (texts or photos or like is not None or vectors or lines):
+        raise TernError("Give either a sentence or --image FILE, --like ID, --vector FILE or --queries FILE.")
+    if (lines and texts) or sum(map(bool, (photos, vectors, lines))) > 1:
+        raise TernError("Give either a sentence or --queries FILE, and only one of --image, --vector and --queries.")
+    for photo in photos:
+        check_exists("--image", holder(photo))
+    check_exists("--vector", vectors)
+    if not (photos or vectors):
+        return _read_queries(lines) if lines else [*texts] or [None], None
+    if len(texts) > 1:
+        raise TernError("A photo or a vector goes with one sentence. Put all its words within one pair of quotes.")
+    return _read_vectors(vectors) if vectors else photos, texts[0] if texts else None
+
+
+def _read_queries(file: Path) -> list[str]:
     lines = [line for line in read_lines(file) if line]
     if not lines:
         raise TernError(f"{file} is empty. Write one query a line.")
@@ -52,6 +71,27 @@ def print_hits(queries: Sequence[object], results: list[list["Hit"]], *, as_json
             print(f"{hit.score:8.3f}  {printable(found)}")
 
 
+def print_groups(groups: list[list["Hit"]], *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps([[_fields(hit) for hit in hits] for hits in groups], indent=2))
+        return
+    for number, hits in enumerate(groups, 1):
+        print_hits([f"Group {number}"], [hits], as_json=False, batched=True)
+    log.info("%d photos in %d groups.", sum(map(len, groups)), len(groups))
+
+
+def _read_vectors(file: Path) -> list[Any]:
+    """One vector or several, from a .npy file or as JSON."""
+    import numpy as np
+
+    try:
+        vectors = np.load(file) if file.suffix == ".npy" else np.array(json.loads(read_text(file)), np.float64)
+    except (ValueError, TypeError, EOFError) as error:
+        raise TernError(f"{file} holds no vector. Give a .npy file, or a list of numbers in JSON.") from error
+    return list(np.atleast_2d(vectors))
+
+
 def _fields(hit: "Hit") -> dict[str, Any]:
     fields = {"id": hit.id, "score": hit.score, "path": hit.path and str(hit.path)}
-    return fields | {key: value for key, value in (("caption", hit.caption), ("graph", hit.graph)) if value}
+    more = {"fields": hit.fields, "caption": hit.caption, "image": hit.image, "graph": hit.graph}
+    return fields | {key: value for key, value in more.items() if value}

@@ -15,7 +15,7 @@ from tern.data.graphs import Graphs
 from tern.data.provenance import Weights, recorded_weights
 from tern.errors import TernError
 from tern.io.arrays import map_array, release_pages, spans
-from tern.io.files import relative_path
+from tern.io.files import locate_path
 from tern.io.manifest import FolderFormat
 from tern.runtime.batching import batches_of
 
@@ -68,7 +68,7 @@ class Store:
             self.spec = FeatureSpec.of(manifest, folder)
             self.collection = Collection(
                 images=_read_images(folder / "images.jsonl"),
-                photo_folder=locate_folder(manifest["photo_folder"], folder),
+                photo_folder=locate_path(manifest["photo_folder"], folder),
             )
             self.counts = np.load(folder / "counts.npy")
             images, regions = manifest["images"], int(self.counts.sum())
@@ -150,18 +150,3 @@ def _read_images(file: Path) -> tuple[CaptionedImage, ...]:
 def _image(fields: dict[str, Any]) -> CaptionedImage:
     tuples: dict[str, Any] = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
     return CaptionedImage(**fields | tuples)
-
-
-def record_folder(folder: Path | None, holder: Path) -> dict[str, str] | None:
-    """Note `folder` both ways, so that `holder` finds it whether they move together or apart."""
-    if folder is None:
-        return None
-    return {"absolute": str(folder.resolve()), "relative": relative_path(folder, holder)}
-
-
-def locate_folder(record: dict[str, str] | None, holder: Path) -> Path | None:
-    """Find the folder that `record_folder` noted."""
-    if record is None:
-        return None
-    absolute, relative = Path(record["absolute"]), (holder / record["relative"]).resolve()
-    return relative if relative.is_dir() and not absolute.is_dir() else absolute

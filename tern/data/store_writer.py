@@ -17,10 +17,10 @@ import numpy as np
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.provenance import Weights, record_weights
 from tern.data.regions import Regions, RegionSource, Unreadable
-from tern.data.store import STORE, FeatureSpec, record_folder, write_images
+from tern.data.store import STORE, FeatureSpec, write_images
 from tern.errors import TernError, abridge
 from tern.io.arrays import ArrayWriter, write_at
-from tern.io.files import replacing_file
+from tern.io.files import record_path, replacing_file
 from tern.runtime.batching import batches_of
 from tern.runtime.distributed import from_each_rank, from_leader, rank, world_size
 from tern.runtime.progress import progress
@@ -168,7 +168,7 @@ class _Draft:
         kept = [image for image in collection.images if image.id not in skipped]
         write_images(self.folder / "images.jsonl", kept)
         captions = sum(len(image.captions) for image in kept)
-        photo_folder = record_folder(collection.photo_folder, self.folder)
+        photo_folder = record_path(collection.photo_folder, self.folder)
         fields: dict[str, Any] = {"images": len(kept), "captions": captions, "photo_folder": photo_folder}
         fields["pretrained"] = record_weights(replace(spec, weights=weights).pretrained, self.folder)
         STORE.write(self.folder, {"features": spec.record, "graphs": graph_origin, **fields, "skipped": skipped})

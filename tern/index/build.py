@@ -1,15 +1,9 @@
-"""Writes or updates an index. See docs/formats.md.
+"""`tern index`: makes an index hold what a source does, and encodes only what is new."""
 
-Each build writes a new generation beside the current one, and then points `index.json` at it. So a reader sees
-one generation or the other, and the rows of a build that died can still be reused.
-"""
-
+import json
 import logging
 import shutil
-import time
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -19,180 +13,189 @@ import torch
 from tern.backbones.pretrained import DEFAULT_MODEL
 from tern.data.embeddings import open_embeddings
 from tern.data.graphs import graph_origin, had_graphs
-from tern.data.store import STORE, Store, record_folder
+from tern.data.store import Store
 from tern.errors import TernError
-from tern.index.format import INDEX
-from tern.index.gallery import Entries, Gallery, GalleryWriter
-from tern.index.sentences import stock_sentences
-from tern.index.shortlist import default_factory, empty_index, filled_index, write_index
-from tern.index.sources import Source, open_source
-from tern.index.tuning import tune
-from tern.io.files import flush_to_disk, replacing_folder, sole_writer
-from tern.models.dual_encoder import DualEncoder
-from tern.models.inputs import TextInputs
-from tern.models.run import SavedRun
-from tern.models.saving import describe_model, load_model, model_identity, save_weights
-from tern.runtime.distributed import from_leader
+from tern.index.changes import apply, sweep
+from tern.index.format import DRAFT, INDEX, SIDES, has_sizes, mend_manifest, read_manifest, segment_folder
+from tern.index.gallery import Item
+from tern.index.listing import Listing, warn_of_unreachable
+from tern.index.mirroring import Mirror
+from tern.index.model_copy import adopt_model, load_own_model
+from tern.index.segments import Side
+from tern.index.shortlist import empty_index
+from tern.index.sources import PhotosSource, Source, open_source
+from tern.index.version_1 import migrate
+from tern.io.files import locate_path, record_path, sole_writer
+from tern.models.saving import load_model, model_identity
+from tern.runtime.distributed import from_leader, is_leader
 
 log = logging.getLogger(__name__)
 
-TERAN_SHORTLIST, TERN_SHORTLIST = 100, 10
-_TUNING_QUERIES = 1000
-_SECONDS_BETWEEN_COMMITS = 30.0
+_RECOGNITION_SAMPLE = 50
 
 
-@dataclass(frozen=True, kw_only=True)
-class IndexOptions:
-    factory: str | None = None  # a FAISS factory string; chosen by size if None
-    recall: float = 0.95
-    graphs: bool = False
-    boxes: Path | None = None  # true boxes for the graphs
-    trust_code: bool = False
-
-    def __post_init__(self) -> None:
-        if not 0 < self.recall <= 1:
-            raise TernError(f"recall must be above 0 and at most 1; got {self.recall!r}.")
-
-
-def shortlist_length(model: DualEncoder) -> int:
-    """How many candidates a search takes from FAISS at least, and so the depth at which recall is measured."""
-    return TERAN_SHORTLIST if model.scorer.uses_tokens else TERN_SHORTLIST
-
-
-def build_index(path: Path, out: Path, run: Path | None, options: IndexOptions, device: torch.device) -> dict[str, Any]:
-    """Index photos, a store or exported embeddings, and return the manifest. An update keeps the index's model."""
-    if run is None and path.is_file() and not INDEX.holds(out) and not open_embeddings(path).setting("model_sha256"):
-        raise TernError(f"{path} does not say which model made its vectors. Give that model with --model.")
-    run = run or (out / "model" if INDEX.holds(out) else Path(DEFAULT_MODEL))
-    model = load_model(run, device, trust_code=options.trust_code)
-    identity = model_identity(run, model)
-    brings_graphs = STORE.holds(path) and Store(path).graphs is not None
-    graphs = options.graphs or options.boxes is not None or brings_graphs or had_graphs(INDEX, out)
-    source = open_source(
-        path, model, identity["sha256"], graphs=graphs, boxes=options.boxes, earlier=graph_origin(INDEX, out)
-    )
-    return write_generation(source, out, model, identity, options)
-
-
-def write_generation(
-    source: Source, out: Path, model: DualEncoder, identity: dict[str, str], options: IndexOptions
-) -> dict[str, Any]:
-    empty_index(options.factory or "Flat", model.width)  # a misspelt factory should not cost the encoding
+def build_index(listing: Listing, out: Path, run: Path | None, device: torch.device) -> dict[str, Any]:
+    """Returns the manifest. An update keeps the index's model."""
+    options, path = listing.options, listing.path
     with ExitStack() as stack:
-        draft = _Draft(stack, out, model)
-        from_leader(partial(draft.open, identity))
-        for entries in source.images(draft.earlier):
-            draft.add("images", entries)
-        for entries in source.captions():
-            draft.add("captions", entries)
-        return from_leader(partial(draft.finish, source, options))
+        from_leader(lambda: (stack.enter_context(sole_writer(out)), mend_manifest(out), INDEX.check_replaceable(out)))
+        if run is None and INDEX.holds(out):
+            model, identity = load_own_model(out, device, options.trust_code), read_manifest(out)["model"]
+        elif run is None and listing.kind == "embeddings" and not open_embeddings(path).setting("model_sha256"):
+            raise TernError(f"{path} does not say which model made its vectors. Give that model with --model.")
+        else:
+            model = load_model(run := run or Path(DEFAULT_MODEL), device, trust_code=options.trust_code)
+            identity = model_identity(run, model)
+        brings_graphs = listing.kind == "store" and Store(path).graphs is not None
+        graphs = options.graphs or options.boxes is not None or brings_graphs or had_graphs(INDEX, out)
+        source = open_source(listing, model, identity["sha256"], graphs=graphs, earlier=graph_origin(INDEX, out))
+        return write_source(source, listing, out, identity)
 
 
-class _Draft:
-    """A generation that is not finished yet. It is opened on the first rank alone."""
+def write_source(source: Source, listing: Listing, out: Path, identity: dict[str, str]) -> dict[str, Any]:
+    """Every rank encodes, and the first writes."""
+    if listing.options.factory not in (None, "auto"):
+        empty_index(str(listing.options.factory), source.model.width)  # a misspelt one should not cost the encoding
+    with ExitStack() as stack:
+        update = _Update(source, listing, out, stack)
+        for entries in source.images(from_leader(lambda: update.begin(identity))):
+            if is_leader():
+                update.mirrors["images"].add(entries)
+        for entries in source.captions(from_leader(update.plan_captions)):
+            if is_leader():
+                update.mirrors["captions"].add(entries)
+        return from_leader(update.finish)
 
-    def __init__(self, stack: ExitStack, out: Path, model: DualEncoder) -> None:
-        self.stack, self.out, self.model = stack, out, model
-        self.folder: Path | None = None
-        self.earlier: list[Gallery] = []
-        self.writers: dict[str, GalleryWriter] = {}
-        self.last_commit = time.monotonic()
 
-    def open(self, identity: dict[str, str]) -> None:
-        self.stack.enter_context(sole_writer(self.out))
-        INDEX.check_replaceable(self.out)
-        self.identity = self._adopt(identity)
+class _Update:
+    def __init__(self, source: Source, listing: Listing, out: Path, stack: ExitStack) -> None:
+        self.source, self.listing, self.options, self.out, self.stack = source, listing, listing.options, out, stack
+        self.has_tokens = source.model.scorer.uses_tokens
+
+    def begin(self, identity: dict[str, str]) -> list[int]:
+        """Returns the places of the images to encode."""
+        source, is_new = self.source, not INDEX.holds(self.out)
+        self.manifest = adopt_model(self.out, source.model, identity, self.options.trust_code)
+        if is_new:
+            self.stack.push(self._discard_if_refused)
+        sweep(self.out)
+        sides = {name: self._open(name) for name in SIDES}
+        self._open_draft()
         self.files = self.stack.enter_context(ExitStack())
-        generations = self._generations()
-        for number in generations:
-            with suppress(OSError, ValueError, EOFError, IndexError):  # a build that died before it saved a row
-                self.earlier.append(self._gallery(self.out / f"generation-{number}", "images"))
-        self.number = max(generations, default=0) + 1
-        self.folder = self.out / f"generation-{self.number}"
+        self.mirrors = {n: Mirror(sides[n], self.out / DRAFT / n, self.has_tokens, self.files) for n in SIDES}
+        images = self.mirrors["images"]
+        if not self.options.replace:
+            self._check_is_same_source()
+            self.added = {own for own, (_, item) in images.held.items() if item.is_added}
+        else:
+            self.added = set()
+        images.keep(self.added)
+        places = images.plan(source.image_items, source.is_current, source.renewed, self.added)
+        if len(places) < len(source.image_items):
+            log.info(
+                "Kept %d unchanged photos; %d are new or changed.", len(source.image_items) - len(places), len(places)
+            )
+        return places
 
-    def add(self, side: str, entries: Entries) -> None:
-        if self.folder is None:
-            return
-        if not entries.encoding.vectors.isfinite().all():
-            raise TernError(f"The model gives vectors that are not finite, near {entries.items[0].id}.")
-        if side not in self.writers:
-            self.writers[side] = GalleryWriter(self.folder / side, self.files)
-        self.writers[side].add(entries)
-        if time.monotonic() - self.last_commit > _SECONDS_BETWEEN_COMMITS:
-            self.writers[side].commit()
-            self.last_commit = time.monotonic()
+    def plan_captions(self) -> list[int]:
+        """Once it is known which photos could be read. One that could not stays as it was indexed."""
+        source, (images, captions) = self.source, self.mirrors.values()
+        if isinstance(source, PhotosSource):
+            source.report_unread()
+        warn_of_unreachable(self.listing)
+        closed = tuple(f"{name}/" for name in self.listing.unreachable)
+        out_of_reach = {own for own in images.held if f"{own}/".startswith(closed)} | images.held.keys() & source.unread
+        if out_of_reach - images.staying and not self.options.replace:
+            log.warning("Kept %d photos as they were indexed, since they cannot be read now.", len(out_of_reach))
+            offered = {item.id: item.fields for item in source.image_items if self.listing.kind == "table"}
+            for own in sorted(out_of_reach - images.staying):
+                row, item = images.held[own]
+                fields = offered.get(own, item.fields)
+                images.keep([own]) if fields == item.fields else images.copy({row: item._replace(fields=fields)})
+        self._check_graphs([images.held[own][1] for own in self.added | out_of_reach if not self.options.replace])
+        absent = source.unread.keys() - (set() if self.options.replace else out_of_reach)
+        captions.keep(own for own, (_, item) in captions.held.items() if item.image in self.added)
 
-    def finish(self, source: Source, options: IndexOptions) -> dict[str, Any]:
-        assert self.folder is not None
-        for writer in self.writers.values():
-            writer.commit()
+        def renewed(held: Item, offered: Item) -> Item | None:
+            return offered if (held.text, held.stamp) == (offered.text, offered.stamp) else None
+
+        return captions.plan(source.caption_items, Item.__eq__, renewed, absent | self.added)
+
+    def finish(self) -> dict[str, Any]:
+        source, structure = self.source, self.options.structure(self.manifest)
+        rewrites_all = not (self.manifest["generation"] and structure.items() <= self.manifest.items())
+        changes = {name: mirror.change(rewrites_all) for name, mirror in self.mirrors.items()}
         self.files.close()
-        self.earlier.clear()
-        galleries = {side: self._gallery(self.folder, side) for side in self.writers}
-        manifest = {"generation": self.number, "model": self.identity, "graphs": source.graph_origin}
-        manifest["photo_folder"] = record_folder(source.photo_folder, self.out)
-        manifest |= {side: self._write_shortlist(self.folder, side, galleries, options) for side in galleries}
-        INDEX.write(self.out, manifest)
-        self.folder = None
-        for number in set(self._generations()) - {self.number}:
-            shutil.rmtree(self.out / f"generation-{number}", ignore_errors=True)  # Windows keeps what is open
+        unread = [item.file for item in source.image_items if item.id in source.unread and item.file]
+        manifest = self.manifest | structure | {"graphs": source.graph_origin}
+        manifest["photo_folder"] = record_path(source.collection.photo_folder, self.out)
+        manifest["fields"] = (self.manifest["fields"] if self.added else {}) | dict(source.kinds)
+        manifest["source"] = self.listing.record(self.out, unread)
+        if gone := len(self.mirrors["images"].held.keys() - self.mirrors["images"].staying - {*self._offered_ids()}):
+            log.info("Removed %d images that the source no longer has.", gone)
+        manifest = apply(self.out, manifest, changes, source.model)
+        shutil.rmtree(self.out / DRAFT, ignore_errors=True)
         return manifest
 
-    def _adopt(self, identity: dict[str, str]) -> dict[str, str]:
-        """Begin the folder with its own copy of the model, so that training on cannot change what a query means."""
-        if INDEX.holds(self.out):
-            with INDEX.opening(self.out) as manifest:
-                own = manifest["model"]
-                if identity["sha256"] in (own["sha256"], SavedRun.open(self.out / "model").weights_hash()):
-                    return own
-                if manifest["generation"] is not None:
-                    raise TernError(
-                        f"{self.out} was built with the model {own['path']} ({own['sha256']:.12}), not with "
-                        f"{identity['path']} ({identity['sha256']:.12}). Leave out --model, or choose a new folder."
-                    )
-        INDEX.check_disposable(self.out)
-        with replacing_folder(self.out) as folder:
-            describe_model(folder / "model", self.model, {"copied_from": identity})
-            save_weights(folder / "model", self.model)
-            INDEX.write(folder, {"generation": None, "model": identity})
-        self.stack.push(self._discard_if_refused)
-        return identity
+    def _offered_ids(self) -> list[str]:
+        return [item.id for item in self.source.image_items]
+
+    def _open(self, name: str) -> Side:
+        """A damaged side is made again from the source, unless that would lose what `Index.add` has put in."""
+        records = self.manifest.get(name, {}).get("segments", [])
+        try:
+            with INDEX.opening(self.out, RuntimeError):  # how FAISS reports a torn file
+                if not all(has_sizes(segment_folder(self.out, name, own), own["sizes"]) for own in records):
+                    raise ValueError("a file is cut short or gone")
+                if self.manifest["version"] == 1 and records:
+                    self.manifest = migrate(self.out, self.manifest, self.source.model)
+                return Side.open(self.out, name, self.manifest, self.has_tokens)
+        except TernError as error:
+            if self.manifest["has_added"] and name == "images" and not self.options.replace:
+                raise TernError(
+                    f"The index {self.out} is damaged, and holds added photos that {self.listing.path} does not. "
+                    "Restore it, or give --replace to make it again without them."
+                ) from error
+        log.warning("The %s of %s are damaged, so they are encoded again.", name, self.out)
+        self.manifest["version"] = INDEX.version
+        return Side([], [], [])
+
+    def _open_draft(self) -> None:
+        """Rows that an interrupted update left are of no use if they have other graphs."""
+        note, graphs = self.out / DRAFT / "graphs.json", json.dumps(self.source.graph_origin).encode()
+        if not (note.exists() and note.read_bytes() == graphs):
+            shutil.rmtree(note.parent, ignore_errors=True)
+            note.parent.mkdir()
+            note.write_bytes(graphs)
+
+    def _check_is_same_source(self) -> None:
+        held = [item for _, item in self.mirrors["images"].held.values() if not item.is_added]
+        if not (before := self.manifest["source"]) or not held:
+            return
+        path, kind = locate_path(before["path"], self.out), before["kind"]
+        if kind in (self.listing.kind, None):
+            offered = {item.id: item for item in self.source.image_items}
+            sample = [held[n] for n in np.unique(np.linspace(0, len(held) - 1, _RECOGNITION_SAMPLE).astype(int))]
+            if path == self.listing.path.resolve():
+                return
+            alike = sum(own.id in offered and self.source.is_same_image(own, offered[own.id]) for own in sample)
+            if 2 * alike >= len(sample):
+                log.info("These are the index's own images, in another place.")
+                return
+        raise TernError(
+            f"{self.out} was made from {f'the {kind} {path}' if path else 'another source'}, and indexing the "
+            f"{self.listing.kind} {self.listing.path} would drop what it holds. "
+            "Give --replace for that, or another --out."
+        )
+
+    def _check_graphs(self, kept: list[Item]) -> None:
+        if kept and self.source.graph_origin and not self.manifest["graphs"]:
+            raise TernError(
+                f"Graphs are needed for every photo, and {kept[0].id} was added by a program or cannot be read. "
+                "Give --replace to drop such photos, or leave out --graphs."
+            )
 
     def _discard_if_refused(self, failure: type[BaseException] | None, *_: object) -> None:
         """Bad input that was refused before any row was written leaves no empty index behind."""
-        if failure is TernError and not self._generations():
+        if failure is TernError and not any(self.out.glob(f"{DRAFT}/*/")):
             shutil.rmtree(self.out)
-
-    def _generations(self) -> list[int]:
-        return sorted(int(folder.name.partition("-")[2]) for folder in self.out.glob("generation-[0-9]*"))
-
-    def _gallery(self, generation: Path, side: str) -> Gallery:
-        return Gallery(generation / side, has_tokens=self.model.scorer.uses_tokens)
-
-    @torch.no_grad()
-    def _queries(self, side: str, galleries: dict[str, Gallery]) -> tuple[str, np.ndarray]:
-        """What kind of queries this side will get, and a sample of them, [queries, width]."""
-        other = "captions" if side == "images" else "images"
-        if other in galleries:
-            vectors = galleries[other].vectors
-            rows = np.random.default_rng(0).choice(len(vectors), min(len(vectors), _TUNING_QUERIES), replace=False)
-            return other, vectors[rows].astype(np.float32)
-        texts = TextInputs(self.model, stock_sentences(_TUNING_QUERIES))
-        parts = (texts.encode(texts.read(rows)) for rows in np.split(np.arange(_TUNING_QUERIES), 10))
-        return "stock sentences", torch.cat([self.model.for_search(part).vectors for part in parts]).numpy()
-
-    def _write_shortlist(
-        self, generation: Path, side: str, galleries: dict[str, Gallery], options: IndexOptions
-    ) -> dict[str, Any]:
-        vectors, target, file = galleries[side].vectors, options.recall, generation / side / "shortlist.faiss"
-        factory = options.factory or default_factory(*vectors.shape)
-        index, facts = filled_index(factory, vectors), {"count": len(vectors), "factory": factory}
-        if factory != "Flat":
-            (kind, sample), depth = self._queries(side, galleries), shortlist_length(self.model)
-            tuning = tune(index, vectors, sample, depth, target)
-            facts |= asdict(tuning) | {"depth": depth, "queries": kind}
-            if tuning.recall < target:
-                log.warning("The %s' shortlist reaches a recall of %.3f, short of %g.", side, tuning.recall, target)
-        write_index(index, file)
-        flush_to_disk(file)
-        return facts

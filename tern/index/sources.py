@@ -1,81 +1,151 @@
 """What goes into an index, encoded batch by batch: photos, a store, or exported embeddings."""
 
+import hashlib
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 
 from tern.backbones.image import Photos
+from tern.data.catalogue import PHOTO_KINDS, photo_fields
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.embeddings import EmbeddingsFile, open_embeddings
 from tern.data.graphs import Graphs
-from tern.data.photos import photo_stamp, read_photos, survey_photos
-from tern.data.store import STORE, Store
+from tern.data.photos import photo_stamp, read_photos
+from tern.data.store import Store
 from tern.errors import TernError, abridge
-from tern.index.gallery import Entries, Gallery, Item
+from tern.index.gallery import Entries, Item
+from tern.index.listing import Listing
+from tern.io.packed import open_bytes
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
 from tern.models.inference import encode_captions, encode_store
 from tern.rerank.builder import GraphSource
 from tern.runtime.batching import batches_of
-from tern.runtime.distributed import from_leader, sharded_map
+from tern.runtime.distributed import sharded_map
 from tern.runtime.progress import progress
 
 log = logging.getLogger(__name__)
 
 
-class Source(Protocol):
-    photo_folder: Path | None
-    graph_origin: dict[str, Any] | None  # what makes the images' graphs, if they have any
+class Source:
+    """A subclass sets the first two, and writes `image_items` and `images`. `places` count in the lists of items."""
 
-    def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
-        """The encoded images. Rows may be copied from `earlier` galleries of this model, which the first rank has."""
+    collection: Collection
+    model: DualEncoder
+    graph_origin: dict[str, Any] | None = None  # what makes the images' graphs, if they have any
+    kinds: Mapping[str, str] = {}  # of its fields
+    fields: Mapping[str, dict[str, Any]] = {}  # by image id
+    unread: Mapping[str, str] = {}  # why each image that `images` has left out could not be read
 
-    def captions(self) -> Iterator[Entries]: ...
+    @property
+    def image_items(self) -> list[Item]:
+        """As far as they are known without reading a photo."""
+        raise NotImplementedError
+
+    def images(self, places: Sequence[int] | None = None) -> Iterator[Entries]:
+        raise NotImplementedError
+
+    def is_current(self, held: Item, offered: Item) -> bool:
+        """Whether the index's row is just what this source would give."""
+        return held == offered
+
+    def renewed(self, held: Item, offered: Item) -> Item | None:
+        """`offered`, if the encoding of the index's row is still right for it."""
+        return offered if held.stamp and held.stamp == offered.stamp else None
+
+    def is_same_image(self, held: Item, offered: Item) -> bool:
+        """Whether two items of one id show the same, though the source has moved. tern 0.1 stamped only photos."""
+        return held.stamp == offered.stamp if held.stamp else held.file == offered.file
+
+    @cached_property
+    def caption_items(self) -> list[Item]:
+        return [
+            Item(own_id, image.file, text=text, image=image.id, fields=self.fields.get(image.id, {}))
+            for image in self.collection.images
+            for own_id, text in zip(image.caption_ids, image.captions, strict=True)
+        ]
+
+    def captions(self, places: Sequence[int] | None = None) -> Iterator[Entries]:
+        items = self.caption_items if places is None else [self.caption_items[place] for place in places]
+        remaining = iter(items)
+        for encoding in encode_captions(self.model, [str(item.text) for item in items]):
+            yield Entries(list(itertools.islice(remaining, len(encoding))), self.model.for_search(encoding))
 
 
 def open_source(
-    path: Path, model: DualEncoder, model_hash: str, *, graphs: bool, boxes: Path | None, earlier: dict[str, Any] | None
+    listing: Listing, model: DualEncoder, model_hash: str, *, graphs: bool, earlier: dict[str, Any] | None
 ) -> Source:
-    """The source at `path`, whichever kind it is. A store's own graphs are kept unless true `boxes` replace them.
+    """A store's own graphs are kept unless true boxes replace them.
 
     `earlier` is the origin of the graphs that the index has, which new photos' graphs must match.
     """
-    if STORE.holds(path):
+    path, boxes, table = listing.path, listing.options.boxes, listing.catalogue
+    if listing.kind == "store":
         store = Store(path)
         anew = boxes or (graphs and store.graphs is None)
         graph_source = GraphSource(store.collection, boxes, model.device) if anew else None
         return StoreSource(store, store.collection, model, graph_source)
-    if path.is_file():
+    if listing.kind == "embeddings":
         if graphs:
             raise TernError(f"Graphs are made from photos, and {path} holds only vectors. Index the store or photos.")
         return _EmbeddingsSource(open_embeddings(path), model, model_hash)
-    if path.is_dir():
-        photos = survey_photos(path).after_warnings()
-        return _PhotosSource(photos, model, GraphSource(photos, boxes, model.device, earlier) if graphs else None)
-    raise TernError(f"{path} does not exist. Give a folder of photos, a store or an exported .npz file.")
+    files = (CaptionedImage(id=file, file=file) for file in listing.stamps)
+    photos = table.collection if table else Collection(images=tuple(files), photo_folder=path)
+    graph_source = GraphSource(photos, boxes, model.device, earlier) if graphs else None
+    source = PhotosSource(photos, model, graph_source, listing.stamps, describes_files=table is None)
+    if table:
+        source.fields, source.kinds = table.fields, table.kinds
+    return source
 
 
-class StoreSource:
+def encode_photos(collection: Collection, model: DualEncoder) -> Iterator[Entries]:
+    """Unreadable photos are skipped, with a warning."""
+    source = PhotosSource(collection, model, None, {own.id: photo_stamp(collection, own) for own in collection.images})
+    yield from source.images()
+    source.report_unread()
+
+
+class StoreSource(Source):
     def __init__(
         self, store: Store, collection: Collection, model: DualEncoder, graphs: GraphSource | None = None
     ) -> None:
         model.check_accepts(store.spec, store.folder)
-        self.store, self.collection, self.model = store, collection, model
-        self.photo_folder, self.graph_source = collection.photo_folder, graphs
+        self.store, self.collection, self.model, self.graph_source = store, collection, model, graphs
         self.graph_origin = graphs.origin if graphs else store.graph_origin
+        self.fields = {image.id: {"split": image.split} for image in collection.images if image.split}
+        self.kinds = {"split": "text"} if self.fields else {}
 
-    def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
-        remaining = iter(self.collection.images)
-        for encoding in encode_store(self.model, self.store, self.collection):
-            images = list(itertools.islice(remaining, len(encoding)))
-            items = [Item(image.id, image.file) for image in images]
-            yield Entries(items, self.model.for_search(encoding), self._graphs(images))
+    @cached_property
+    def image_items(self) -> list[Item]:
+        return list(map(self._item, self.collection.images))
+
+    def images(self, places: Sequence[int] | None = None) -> Iterator[Entries]:
+        images = self.collection.images if places is None else tuple(self.collection.images[n] for n in places)
+        remaining = iter(images)
+        for encoding in encode_store(self.model, self.store, replace(self.collection, images=images)):
+            own = list(itertools.islice(remaining, len(encoding)))
+            yield Entries(list(map(self._item, own)), self.model.for_search(encoding), self._graphs(own))
+
+    def is_same_image(self, held: Item, offered: Item) -> bool:
+        return held.stamp.split()[0] == str(offered.stamp).split()[0] if held.stamp else held.file == offered.file
+
+    def _item(self, image: CaptionedImage) -> Item:
+        rows, store = self.store.rows([image]), self.store
+        parts = [f"{store.rows_digest(rows):.16}"]
+        if not self.model.reads_stored_regions:
+            parts.append(photo_stamp(self.collection, image))
+        if self.graph_source:
+            parts.append(self.graph_source.stamp(image))
+        elif store.graphs:
+            parts.append(f"{hashlib.sha256(b''.join(store.graphs[rows].files().values())).hexdigest():.16}")
+        return Item(image.id, image.file, " ".join(parts), fields=self.fields.get(image.id, {}))
 
     def _graphs(self, images: list[CaptionedImage]) -> Graphs | None:
         if (source := self.graph_source) is None:
@@ -89,24 +159,12 @@ class StoreSource:
 
         return Graphs.cat(list(sharded_map(build, batches_of(images, 8))))
 
-    def captions(self) -> Iterator[Entries]:
-        items = (
-            Item(caption_id, image.file, text=text)
-            for image in self.collection.images
-            for caption_id, text in zip(image.caption_ids, image.captions, strict=True)
-        )
-        for encoding in encode_captions(self.model, self.collection.captions):
-            yield Entries(list(itertools.islice(items, len(encoding))), self.model.for_search(encoding))
 
-
-class _EmbeddingsSource:
-    photo_folder: Path | None = None
-    graph_origin: dict[str, Any] | None = None
-
+class _EmbeddingsSource(Source):
     def __init__(self, file: EmbeddingsFile, model: DualEncoder, model_hash: str) -> None:
         if model.scorer.uses_tokens:
             raise TernError(
-                f"TERAN searches by regions, which {file.path} does not hold. Index the store or the photos."
+                f"TERAN searches by regions, so it cannot index {file.path}. Index the store or the photos."
             )
         for kind in ("image", "caption"):
             if (kind == "image" or file.holds(kind)) and (width := file.shape(kind)[1]) != model.width:
@@ -116,71 +174,117 @@ class _EmbeddingsSource:
                 )
         if (own := file.setting("model_sha256")) not in (None, model_hash):
             raise TernError(f"{file.path} was exported by the model {own!s:.12}, not by this one, {model_hash:.12}.")
-        self.file = file
+        self.file, self.model, self.collection = file, model, Collection(images=())
 
-    def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
-        return self._entries("image")
+    @cached_property
+    def image_items(self) -> list[Item]:
+        return self._items("image")
 
-    def captions(self) -> Iterator[Entries]:
-        return self._entries("caption") if self.file.holds("caption") else iter(())
+    @cached_property
+    def caption_items(self) -> list[Item]:
+        return self._items("caption") if self.file.holds("caption") else []
 
-    def _entries(self, kind: str) -> Iterator[Entries]:
-        for ids, vectors in self.file.unit_blocks(kind):
-            yield Entries([Item(item_id) for item_id in ids], Encoding(torch.from_numpy(vectors).float()))
+    def images(self, places: Sequence[int] | None = None) -> Iterator[Entries]:
+        return self._entries("image", self.image_items, places)
+
+    def captions(self, places: Sequence[int] | None = None) -> Iterator[Entries]:
+        return self._entries("caption", self.caption_items, places)
+
+    def _items(self, kind: str) -> list[Item]:
+        pairs = (pair for block in self.file.unit_blocks(kind) for pair in zip(*block, strict=True))
+        return [Item(own, stamp=f"{hashlib.sha256(vector.astype('f2')).hexdigest():.16}") for own, vector in pairs]
+
+    def _entries(self, kind: str, items: list[Item], places: Sequence[int] | None) -> Iterator[Entries]:
+        wanted, start = np.isin(np.arange(len(items)), range(len(items)) if places is None else places), 0
+        with progress(f"Reading {kind}s", len(items)) as advance:
+            for _, vectors in self.file.unit_blocks(kind) if wanted.any() else ():
+                if len(rows := np.flatnonzero(wanted[start : start + len(vectors)])):
+                    yield Entries(
+                        [items[start + row] for row in rows], Encoding(torch.from_numpy(vectors[rows]).float())
+                    )
+                start += len(vectors)
+                advance(len(vectors))
 
 
-class _PhotosSource:
-    def __init__(self, photos: Collection, model: DualEncoder, graphs: GraphSource | None) -> None:
-        self.photos, self.model, self.photo_folder = photos, model, photos.photo_folder
-        self.graph_source, self.graph_origin = graphs, graphs.origin if graphs else None
+class PhotosSource(Source):
+    """`stamps` were taken before any photo is read: one that changes in between is then encoded again next time.
+
+    With `describes_files`, a photo's fields are those of its file.
+    """
+
+    def __init__(
+        self,
+        collection: Collection,
+        model: DualEncoder,
+        graphs: GraphSource | None,
+        stamps: Mapping[str, str],
+        *,
+        describes_files: bool = False,
+    ) -> None:
         model.check_reads_photos()
+        self.collection, self.model, self.stamps, self.describes_files = collection, model, stamps, describes_files
+        self.graph_source, self.graph_origin = graphs, graphs.origin if graphs else None
+        self.kinds = PHOTO_KINDS if describes_files else {}
 
-    def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
-        # Stamped before they are read: a photo that changes in between is then encoded again next time.
-        items = from_leader(lambda: [Item(p.id, p.file, self._stamp(p)) for p in self.photos.images])
-        wanted = set(items)
-        for gallery in earlier:
-            yield from _reused(gallery, wanted)
-        places = from_leader(lambda: [place for place, item in enumerate(items) if item in wanted])
-        if len(places) < len(items):
-            log.info("Kept %d unchanged photos; %d are new or changed.", len(items) - len(places), len(places))
-        skipped: list[str] = []
-        batches, encode = batches_of(places, 8), partial(self._encode, items)
-        with progress("Encoding photos", len(places)) as advance:
-            for batch, (entries, reasons) in zip(batches, sharded_map(encode, batches), strict=True):
-                skipped += reasons
+    @cached_property
+    def image_items(self) -> list[Item]:
+        def stamp(image: CaptionedImage) -> str:
+            return " ".join([self.stamps[image.id], *([self.graph_source.stamp(image)] if self.graph_source else [])])
+
+        return [Item(p.id, p.file, stamp(p), fields=self.fields.get(p.id, {})) for p in self.collection.images]
+
+    def is_current(self, held: Item, offered: Item) -> bool:
+        has_fields = bool(held.sha256) if self.describes_files else held.fields == offered.fields
+        return has_fields and (held.file, held.stamp) == (offered.file, offered.stamp)
+
+    def renewed(self, held: Item, offered: Item) -> Item | None:
+        """A copy has another time, so the bytes decide. A stamp's last word is that of its graph, if it has one."""
+        old, new = str(held.stamp).split(), str(offered.stamp).split()
+        if (held.file, held.stamp) == (offered.file, offered.stamp):
+            return self._completed(offered, held.sha256) or offered
+        may_be_equal = held.sha256 and old[0] == new[0] and old[2:][-1:] == new[2:][-1:]
+        return own if may_be_equal and (own := self._completed(offered)) and own.sha256 == held.sha256 else None
+
+    def is_same_image(self, held: Item, offered: Item) -> bool:
+        if held.sha256:
+            return bool(own := self._completed(offered)) and own is not None and own.sha256 == held.sha256
+        return str(held.stamp).split()[0] == str(offered.stamp).split()[0]  # tern 0.1 kept only the size and time
+
+    def images(self, places: Sequence[int] | None = None) -> Iterator[Entries]:
+        batches = batches_of(range(len(self.collection)) if places is None else places, 8)
+        self.unread = unread = dict[str, str]()
+        with progress("Encoding photos", sum(map(len, batches))) as advance:
+            for batch, (entries, reasons) in zip(batches, sharded_map(self._encode, batches), strict=True):
+                unread |= reasons
                 yield from entries
                 advance(len(batch))
-        if len(skipped) == len(items):
-            raise TernError(f"None of the photos could be read: {abridge(skipped)}.")
-        for reason in skipped:
+        if len(unread) == len(self.collection):
+            raise TernError(f"None of the photos could be read: {abridge([*unread.values()])}.")
+
+    def report_unread(self) -> None:
+        for reason in self.unread.values():
             log.warning("Skipped: %s.", reason)
 
-    def captions(self) -> Iterator[Entries]:
-        return iter(())
-
-    def _stamp(self, image: CaptionedImage) -> str:
-        stamp = photo_stamp(self.photos, image)
-        return f"{stamp} {self.graph_source.stamp(image)}" if self.graph_source else stamp
+    def _completed(self, item: Item, sha256: str | None = None) -> Item | None:
+        """With what only the file can tell. None if that cannot be read."""
+        path = Path(self.collection.photo_folder or "", item.file or "")
+        try:
+            with open_bytes(path) as stream:
+                item = item._replace(sha256=sha256 or f"{hashlib.file_digest(stream, 'sha256').hexdigest():.32}")  # type: ignore[arg-type]
+            return item._replace(fields=photo_fields(path, str(item.file))) if self.describes_files else item
+        except (OSError, TernError):
+            return None
 
     @torch.no_grad()
-    def _encode(self, items: list[Item], places: list[int]) -> tuple[list[Entries], list[str]]:
-        """Encode the photos in these places. Also returns why those that are left out could not be read."""
-        item_of = {self.photos.images[place]: items[place] for place in places}
-        decoded, failures = read_photos(self.photos, list(item_of))
-        reasons, photos = [failure.reason.rstrip(".") for failure in failures.values()], Photos(list(decoded.values()))
+    def _encode(self, places: Sequence[int]) -> tuple[list[Entries], dict[str, str]]:
+        """Encode the photos in these places. Also returns why those that are left out could not be read, by id."""
+        offered = {self.collection.images[place]: self.image_items[place] for place in places}
+        items = {image: self._completed(item) or item for image, item in offered.items()}
+        decoded, failures = read_photos(self.collection, list(items))
+        reasons = {image.id: failure.reason.rstrip(".") for image, failure in failures.items()}
         if not decoded:
             return [], reasons
+        photos = Photos(list(decoded.values()))
         encoding = self.model.for_search(self.model.encode_photos(photos))
         graphs = self.graph_source(list(decoded), photos) if self.graph_source else None
-        return [Entries([item_of[image] for image in decoded], encoding, graphs)], reasons
-
-
-def _reused(gallery: Gallery, wanted: set[Item]) -> Iterator[Entries]:
-    """Yield the gallery's rows whose photos are in `wanted`, unchanged, and remove those photos from `wanted`."""
-    for rows in batches_of(np.arange(len(gallery)), 1024):
-        found = {item: row for row, item in zip(rows, gallery.items(rows), strict=True) if item in wanted}
-        if found:
-            wanted.difference_update(found)
-            yield gallery.entries(np.array(list(found.values())))
-        gallery.release()
+        return [Entries([items[image] for image in decoded], encoding, graphs)], reasons

@@ -8,10 +8,9 @@ from typing import Any
 import faiss
 import numpy as np
 
-from tern.index.shortlist import blocks
+from tern.index.shortlist import CODES_A_VECTOR, blocks
 
 _REFINED_SHARES = (2, 4, 8, 16, 32, 64)  # candidates that are ranked again, per neighbour asked for
-_CODES_A_REFINEMENT = 40  # ranking one candidate again takes about as long as scanning so many codes
 _MOST_GRAPH_DEPTH = 4096
 
 
@@ -71,8 +70,8 @@ def _ladders(index: Any, depth: int) -> list[list[tuple[float, str]]]:
     if (lists := faiss.try_extract_index_ivf(base)) is not None:
         probes = [(n * index.ntotal / lists.nlist, [f"nprobe={n}"]) for n in _steps(lists.nlist)]
     elif isinstance(base, faiss.IndexHNSW):
-        probes = [(n * _CODES_A_REFINEMENT, [f"efSearch={n}"]) for n in _steps(_MOST_GRAPH_DEPTH)]
-    refinements = [(share * depth * _CODES_A_REFINEMENT, [f"k_factor_rf={share}"]) for share in _REFINED_SHARES]
+        probes = [(n * CODES_A_VECTOR, [f"efSearch={n}"]) for n in _steps(_MOST_GRAPH_DEPTH)]
+    refinements = [(share * depth * CODES_A_VECTOR, [f"k_factor_rf={share}"]) for share in _REFINED_SHARES]
     return [
         [(cost + more, ",".join(setting + also)) for cost, setting in probes]
         for more, also in (refinements if refines else [(0, [])])

@@ -24,6 +24,21 @@ def relative_path(path: Path, holder: Path) -> str:
     return Path(os.path.relpath(path, holder) if path.anchor == holder.anchor else path).as_posix()
 
 
+def record_path(path: Path | None, holder: Path) -> dict[str, str] | None:
+    """Note `path` both ways, so that the folder `holder` finds it whether they move together or apart."""
+    if path is None:
+        return None
+    return {"absolute": str(path.resolve()), "relative": relative_path(path, holder)}
+
+
+def locate_path(record: dict[str, str] | None, holder: Path) -> Path | None:
+    """Find what `record_path` noted."""
+    if record is None:
+        return None
+    absolute, relative = Path(record["absolute"]), (holder / record["relative"]).resolve()
+    return relative if relative.exists() and not absolute.exists() else absolute
+
+
 def flush_to_disk(file: Path) -> None:
     """Wait until the file's bytes would survive a power cut."""
     with file.open("rb+") as stream:
@@ -36,7 +51,7 @@ def replacing_file(target: Path) -> Iterator[Path]:
     if target.is_dir():
         raise TernError(f"{target} is a folder; name a file to write.")
     prefix = f".{target.name}.partial-"
-    with _locked(target, wait=True):
+    with _locked(target):
         for abandoned in target.parent.glob(f"{glob.escape(prefix)}*"):
             abandoned.unlink(missing_ok=True)
         draft = target.with_name(f"{prefix}{os.getpid()}{target.suffix}")
@@ -49,9 +64,9 @@ def replacing_file(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def sole_writer(target: Path) -> Iterator[None]:
+def sole_writer(target: Path, patience_seconds: float = 0) -> Iterator[None]:
     """Lock `target` for the block. Raises TernError if another process is writing it."""
-    with _locked(target.resolve(), wait=False):
+    with _locked(target.resolve(), patience_seconds):
         _restore(target.resolve())
         yield
 
@@ -86,7 +101,7 @@ def restore_folder(target: Path) -> None:
     """Put back a folder whose writer was killed between the two renames that replace it."""
     target = target.resolve()
     if not target.exists() and _beside(target, "previous").is_dir():
-        with _locked(target, wait=True):  # the writer may only be slow
+        with _locked(target):  # the writer may only be slow
             _restore(target)
 
 
@@ -96,9 +111,10 @@ def _restore(target: Path) -> None:
 
 
 @contextmanager
-def _locked(target: Path, *, wait: bool) -> Iterator[None]:
+def _locked(target: Path, patience_seconds: float = -1) -> Iterator[None]:
+    """By default it waits as long as it takes."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(_beside(target, "lock"), blocking=wait)
+    lock = FileLock(_beside(target, "lock"), timeout=patience_seconds)
     try:
         lock.acquire()
     except Timeout:

@@ -42,6 +42,12 @@ class FolderFormat:
 
     def check_replaceable(self, folder: Path) -> None:
         """Refuse to write over anything but an empty folder or one of this kind."""
+        has_own_files = folder.is_dir() and any(any(folder.glob(pattern)) for pattern in self.contents)
+        if has_own_files and self._path(folder).is_file() and not self.holds(folder):
+            raise TernError(
+                f"{self._path(folder)} is damaged, so tern cannot tell that the folder is its own. "
+                "Restore that file, or remove the folder, or choose a new one."
+            )
         if folder.exists() and not self.holds(folder) and (folder.is_file() or any(folder.iterdir())):
             raise TernError(f"{folder} exists and is not a tern {self.kind}. Choose a new or empty folder.")
 

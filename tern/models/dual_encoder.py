@@ -76,6 +76,11 @@ class DualEncoder(nn.Module):
     def reads_photos(self) -> bool:
         return not isinstance(self.image.backbone, StoredBackbone) or self.image.backbone.reads_photos
 
+    @property
+    def reads_stored_regions(self) -> bool:
+        """Whether a store's regions are the output of its backbone. Otherwise it reads the store's photos."""
+        return isinstance(self.image.backbone, StoredBackbone)
+
     def check_reads_photos(self) -> None:
         if not self.reads_photos:
             raise TernError(
@@ -86,7 +91,7 @@ class DualEncoder(nn.Module):
     def check_accepts(self, offered: FeatureSpec, origin: object) -> None:
         """Refuse features other than those that the model was trained on."""
         trained = self.features
-        if not isinstance(self.image.backbone, StoredBackbone):  # it reads the photos instead
+        if not self.reads_stored_regions:
             return
         if offered.width != trained.width or (trained.extractor and not trained.has_extractor_of(offered)):
             revision = trained.weights.revision if trained.weights else None

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from tern.backbones.image import StoredBackbone
 from tern.backbones.text_cache import CachedStates
 from tern.data.batches import ImageBatch, PixelBatch
 from tern.data.photos import read_photo
@@ -19,7 +18,7 @@ class ImageInputs:
     def __init__(self, model: DualEncoder, store: Store) -> None:
         model.check_accepts(store.spec, store.folder)
         self.model, self.store = model, store
-        self.are_stored = isinstance(model.image.backbone, StoredBackbone)
+        self.are_stored = model.reads_stored_regions
 
     def read(self, rows: np.ndarray, keep: np.ndarray | None = None) -> ImageBatch | PixelBatch:
         """The images in these rows. `keep`, [regions], marks which stored regions to read."""

@@ -1,6 +1,7 @@
 """Progress bars, on standard error."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 log = logging.getLogger(__name__)
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-_SECONDS_BETWEEN_LINES = 30
+_SECONDS_TO_THE_FIRST_LINE, _SECONDS_BETWEEN_LINES = 3, 30
 
 
 @contextmanager
@@ -43,3 +44,21 @@ def progress(label: str, total: int, done: int = 0, note: Callable[[], str] = st
                 log.info("%s: %d of %d, %s left.%s", label, completed, total, left, f" {note()}".rstrip())
 
         yield advance
+
+
+@contextmanager
+def working(label: str) -> Iterator[None]:
+    """For a step that cannot tell how far it has come: a line soon, unless it has ended by then, and more later."""
+    has_ended, started = threading.Event(), time.monotonic()
+
+    def report() -> None:
+        wait = _SECONDS_TO_THE_FIRST_LINE
+        while not has_ended.wait(wait):
+            log.info("%s: %s so far.", label, timedelta(seconds=round(time.monotonic() - started)))
+            wait = min(2 * wait, _SECONDS_BETWEEN_LINES)
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        has_ended.set()

@@ -67,7 +67,7 @@ def commands(inputs, text_model):
             lambda path: digest(*np.load(path).values()),
             [[store, "--model", run, "--out", "out.npz"] for store in stores],
         ),
-        "index": ("out", read_index, [[store, "--model", run, "--out", "out"] for store in stores]),
+        "index": ("out", read_index, [[store, "--model", run, "--out", "out", "--replace"] for store in stores]),
         "import": ("out", read_run, [[inputs / "golden" / f"{n}.pth", "--out", "out"] for n in ("tern", "teran")]),
     }
 

@@ -8,7 +8,9 @@ import torch
 
 import tern as library
 from tern.data.store import Store
-from tern.index.search import Request, Searcher
+from tern.index.queries import Query, Request
+from tern.index.ranking import Part
+from tern.index.search import Searcher
 from tern.models.encoding import Encoding
 from tests.support import toy_store
 
@@ -22,12 +24,12 @@ def test_search_scores_as_the_model_does_from_photos_or_a_store(model, trained, 
     photos, retriever = sorted(scenes.glob("*.jpg")), library.load(run)
     (scores,) = retriever.score(retriever.encode_texts(["red boat"]), retriever.encode_images(photos))
     for source in (scenes, store):
-        assert "14 images, searched exactly" in tern("index", source, "--model", run, "--out", index).out
+        assert "14 images, searched exactly" in tern("index", source, "--model", run, "--out", index, "--replace").out
         hits = json.loads(tern("search", index, "red boat", "-k", 99, "--json").out)
         found = {hit["path"]: hit["score"] for hit in hits}
         assert found == pytest.approx(dict(zip(map(str, photos), scores, strict=True)), abs=EIGHT_BITS)
         assert list(found.values()) == sorted(found.values(), reverse=True)
-        assert [list(hit) for hit in hits] == [["id", "score", "path"]] * 14
+        assert [list(hit) for hit in hits] == [["id", "score", "path", "fields"]] * 14
 
 
 @pytest.mark.parametrize("model", MODELS[:2])
@@ -43,7 +45,7 @@ def test_a_photo_finds_captions_as_the_model_scores_them(model, trained, tern):
     assert {hit["id"]: hit["score"] for hit in hits} == pytest.approx(
         dict(zip(collection.caption_ids, scores, strict=True)), abs=EIGHT_BITS
     )
-    tern("index", scenes, "--out", index)
+    tern("index", scenes, "--out", index, "--replace")
     assert "holds no captions" in tern("search", index, "--image", photo, "--captions", status=1).err
 
 
@@ -56,7 +58,7 @@ def test_an_index_stands_alone_and_a_photo_finds_itself(model, trained):
     moved = shutil.move(index, index.with_name("索引 é"))
     first, *others = library.Index.open(moved).search(scenes / "0005.jpg", k=4)
     assert (first.id, first.score) == ("0005.jpg", pytest.approx(1, abs=1e-3))
-    alike = Searcher(moved).similar("0005.jpg", Request(k=3))
+    alike = library.Index.open(moved).search(like="0005.jpg", k=3)
     assert [hit.score for hit in alike] == pytest.approx([hit.score for hit in others], abs=2e-3)
     assert "0005.jpg" not in [hit.id for hit in alike]
 
@@ -79,13 +81,13 @@ def test_each_word_is_matched_with_its_best_region(train, store, tmp_path):
     train("trainer.max_steps=2")
     library.Index.build(store.folder, tmp_path / "index", model=tmp_path / "run")
     searcher = Searcher(tmp_path / "index")
-    ((hit,),) = searcher.search(["Red zebra dog"], Request(k=1))
-    (matches,) = searcher.word_matches("Red zebra dog", [hit.id])
+    ((hit,),) = searcher.search([query := Query(text="Red zebra dog")], Request(k=1, words=True))
+    matches = hit.words
     assert [match.word for match in matches] == ["Red", "zebra", "dog"]
     boxes = store.boxes[store.region_rows(np.array([int(hit.id)]))]
     words, regions = (
-        searcher.encode_texts(["Red zebra dog"]).tokens.values,
-        searcher.galleries["images"].encoding(np.array([int(hit.id)])).tokens.values,
+        searcher.encode([query]).tokens.values,
+        searcher.sides["images"].encoding(np.array([int(hit.id)])).tokens.values,
     )
     best = (regions @ words[-1]).max(0)
     assert (*matches[2].box, matches[2].cosine) == pytest.approx((*boxes[best.indices], best.values.item()), abs=1e-3)
@@ -96,17 +98,17 @@ def test_empty_and_nan_queries_are_refused(train, tern, store, tmp_path):
     index = library.Index.build(store.folder, tmp_path / "index", model=tmp_path / "run")
     assert "empty" in tern("search", tmp_path / "index", " ", status=1).err
     with pytest.raises(library.TernError, match="not finite"):
-        Searcher(tmp_path / "index").answer(Encoding(torch.full((1, 16), torch.nan)), [], Request(), by_text=True)
+        Searcher(tmp_path / "index").answer([Part("text", Encoding(torch.full((1, 16), torch.nan)))], Request())
     with pytest.raises(library.TernError, match="k must be"):
         index.search("dog", k=0)
 
 
-def test_a_probe_that_finds_too_few_gives_only_real_hits(train, tmp_path):
+def test_a_probe_that_finds_too_few_is_made_up_for(train, tmp_path):
     train("model=tern", "trainer.max_steps=1")
     data = toy_store(tmp_path / "store", ["test"] * 200).folder
     index = library.Index.build(data, tmp_path / "index", model=tmp_path / "run", factory="IVF16,Flat", recall=0.01)
     ids = [hit.id for hit in index.search("red dog", k=200)]
-    assert 0 < len(ids) == len(set(ids)) < 200
+    assert len(ids) == len(set(ids)) == 200
     assert faiss.read_index(str(next(tmp_path.glob("index/*/images/shortlist.faiss")))).ntotal == 200
 
 
@@ -157,7 +159,7 @@ def test_a_damaged_index_is_refused(train, store, tmp_path):
     train("trainer.max_steps=1")
     library.Index.build(store.folder, tmp_path / "index", model=tmp_path / "run")
     files = [*tmp_path.glob("index/*/images/*"), tmp_path / "index" / "model" / "model.safetensors"]
-    assert len(files) == 9
+    assert len(files) == 10
     for file in files:
         whole = file.read_bytes()
         file.write_bytes(whole[:-20])

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 import tern as library
-from tern.index import build, search, sources
+from tern.index import changes, mirroring, segments, sources
 
 
 @pytest.fixture
@@ -44,11 +44,11 @@ def test_an_update_encodes_only_new_and_changed_photos(model, trained, encoded, 
     assert after["0000.jpg"] == pytest.approx(old_scores["0000.jpg"], abs=1e-5)
     assert "0001.jpg" not in after
     assert scores(before) == old_scores
-    assert sorted(path.name for path in folder.iterdir()) == ["generation-2", "index.json", "model"]
+    assert sorted(path.name for path in folder.iterdir()) == ["generation-2", "index.json", "index.spare.json", "model"]
 
 
 def test_a_build_that_died_is_continued(trained, encoded, tern, monkeypatch):
-    monkeypatch.setattr(build, "_SECONDS_BETWEEN_COMMITS", 0)
+    monkeypatch.setattr(mirroring, "SECONDS_BETWEEN_COMMITS", 0)
     scenes, _, run, folder = trained()
     encoded.fatal = ["0009.jpg"]
     with pytest.raises(KeyboardInterrupt):
@@ -63,19 +63,20 @@ def test_a_build_that_died_is_continued(trained, encoded, tern, monkeypatch):
 def test_a_full_disk_leaves_the_old_index(trained, tern, full_disk):
     scenes, _, run, folder = trained()
     before = scores(library.Index.build(scenes, folder, model=run))
-    (scenes / "0001.jpg").unlink()
-    with full_disk(after=2000):
+    shutil.copy(scenes / "0001.jpg", scenes / "new.jpg")
+    with full_disk(after=200):
         tern("index", scenes, "--out", folder, status=1)
     assert scores(library.Index.open(folder)) == before
-    assert len(library.Index.build(scenes, folder)) == 13
+    assert [path.name for path in folder.glob("generation-*")] == ["generation-1"]
+    assert len(library.Index.build(scenes, folder)) == 15
 
 
 def test_during_an_update_searches_see_the_old_index_and_a_second_writer_is_refused(trained, monkeypatch):
     scenes, _, run, folder = trained()
     library.Index.build(scenes, folder, model=run)
-    (scenes / "0001.jpg").unlink()
-    reached, go_on, write = threading.Event(), threading.Event(), build.write_index
-    monkeypatch.setattr(build, "write_index", lambda *arguments: (write(*arguments), reached.set(), go_on.wait(60)))
+    shutil.copy(scenes / "0001.jpg", scenes / "new.jpg")
+    reached, go_on, write = threading.Event(), threading.Event(), changes.write_index
+    monkeypatch.setattr(changes, "write_index", lambda *arguments: (write(*arguments), reached.set(), go_on.wait(60)))
     writer = threading.Thread(target=library.Index.build, args=(scenes, folder))
     writer.start()
     try:
@@ -86,22 +87,23 @@ def test_during_an_update_searches_see_the_old_index_and_a_second_writer_is_refu
     finally:
         go_on.set()
         writer.join()
-    assert len(scores(library.Index.open(folder))) == 13
+    assert len(scores(library.Index.open(folder))) == 15
 
 
 def test_an_index_that_is_replaced_while_it_opens_is_the_new_one(trained, monkeypatch):
     scenes, _, run, folder = trained()
     library.Index.build(scenes, folder, model=run)
-    (scenes / "0001.jpg").unlink()
-    shortlist = search.Shortlist
+    for photo in scenes.glob("000*.jpg"):
+        photo.unlink()
+    segment = segments.Segment
 
-    def update_first(file):
-        monkeypatch.setattr(search, "Shortlist", shortlist)
+    def update_first(*arguments):
+        monkeypatch.setattr(segments, "Segment", segment)
         library.Index.build(scenes, folder)
-        return shortlist(file)
+        return segment(*arguments)
 
-    monkeypatch.setattr(search, "Shortlist", update_first)
-    assert len(scores(library.Index.open(folder))) == 13
+    monkeypatch.setattr(segments, "Segment", update_first)
+    assert len(scores(library.Index.open(folder))) == 4
 
 
 def test_broken_photos_are_named_and_skipped(trained, tern):
