@@ -1,140 +1,167 @@
-"""`tern serve` under eight concurrent clients, beside one client: errors, changed answers, throughput and latency.
+"""`tern serve` with eight clients beside one, and a lone client's searches beside a page of thumbnails that loads.
 
-Usage: python benchmarks/serving.py INDEX
+Usage: python benchmarks/serving.py FOLDER [--model siglip2]
 
-It starts its own server on a loopback port. Each client sends its next request as soon as it has an answer, and
-every answer is compared, byte for byte, with the one that a lone client got. The clients share the server's cores.
+FOLDER is an index. Otherwise 40 made-up JPEGs of 12 MP are written and indexed there, or reused from an earlier run.
+The server listens on loopback and shares its cores with the clients, each of which sends its next query as soon as it
+has an answer. No query and no thumbnail is asked for twice. It fails if a request does, or if an answer under load
+differs from a lone client's.
 """
 
 import argparse
-import random
+import io
+import os
 import re
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import cycle
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 import httpx
 import numpy as np
-from measure import print_table
+from measure import print_table, run_tern
+from PIL import Image
 
 from tern.index.sentences import stock_sentences
 
-TEXTS, SIMILAR, THUMBNAILS, UPLOADS = 40, 18, 40, 2  # of a hundred requests
-K, THUMBNAIL_SIDE = 40, 512  # as the page asks
+K, THUMBNAIL_SIDE, CONNECTIONS = 40, 512, 6  # as the page and a browser ask
+PHOTO_SIZE = (4000, 3000)
+SENTENCES, NUMBERS = stock_sentences(1000), count()
 
 
-class Call(NamedTuple):
-    kind: str
-    request: httpx.Request
-    expected: bytes
-
-
-class Outcome(NamedTuple):
-    kind: str
+class Answer(NamedTuple):
+    text: str
+    scores: list[float]
     seconds: float
-    failed: bool
-    differs: bool
+
+
+class Spell(NamedTuple):
+    answers: list[Answer]
+    seconds: float
+
+
+def made_up_index(folder: Path, model: str) -> Path:
+    """Each photo is smooth colour under grain, which makes its file as large as a camera's, about 4 MB."""
+    photos, index = folder / "photos", folder / f"index-{Path(model).name}"
+    photos.mkdir(parents=True, exist_ok=True)
+    for number in range(K):
+        if not (file := photos / f"{number:02}.jpg").exists():
+            random = np.random.default_rng(number)
+            colours = Image.fromarray(random.integers(0, 236, (6, 8, 3), np.uint8)).resize(PHOTO_SIZE)
+            grain = random.integers(0, 20, (*PHOTO_SIZE[::-1], 1), np.uint8)
+            Image.fromarray(np.asarray(colours).clip(max=235) + grain).save(jpeg := io.BytesIO(), "JPEG", quality=90)
+            file.write_bytes(jpeg.getvalue())
+    if not (done := index.with_name(f"{index.name}.done")).exists():
+        run_tern("index", photos, "--model", model, "--out", index)
+        done.touch()
+    return index
 
 
 @contextmanager
-def serving(index: Path) -> Iterator[str]:
-    """Yield the URL of a new server, whose log goes to standard error."""
+def serving(index: Path) -> Iterator[httpx.Client]:
+    """Yield a client of a new server, once that is warm. The access log is written, and thrown away."""
     command = [sys.executable, "-m", "tern", "serve", str(index), "--port", "0"]
-    server = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    environment = {name: value for name, value in os.environ.items() if name != "TERN_API_KEY"}
+    server = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
     assert server.stderr is not None
     try:
-        for line in server.stderr:
-            sys.stderr.write(line)
-            if url := re.search(r"http://127\.0\.0\.1:\d+", line):
-                threading.Thread(target=sys.stderr.writelines, args=(server.stderr,), daemon=True).start()
-                yield url[0]
-                return
-        sys.exit("tern serve failed")
+        if not (url := re.search(r"http://127\.0\.0\.1:\d+", line := server.stderr.readline())):
+            sys.exit(line + "tern serve did not start")
+        threading.Thread(target=sys.stderr.writelines, args=(server.stderr,), daemon=True).start()
+        with httpx.Client(base_url=url[0], timeout=120, trust_env=False) as client:
+            while "still loading" in (health := client.get("health")).text:
+                time.sleep(0.2)
+            health.raise_for_status()
+            yield client
     finally:
         server.kill()
         server.wait()
 
 
-def connect(url: str) -> httpx.Client:
-    return httpx.Client(base_url=f"{url}/api", timeout=60, trust_env=False)
+def hits(client: httpx.Client, text: str) -> list[dict]:
+    return client.get("api/search", params={"q": text, "k": K}).raise_for_status().json()["hits"]
 
 
-def record_calls(client: httpx.Client) -> list[Call]:
-    """The mix of requests that this index can answer, each with a lone client's answer. It also warms the server."""
-    calls = []
+def search(client: httpx.Client, clients: int, goes_on: Callable[[], bool]) -> Spell:
+    def keep_asking(_: int) -> list[Answer]:
+        answers: list[Answer] = []
+        while not answers or goes_on():
+            lap, place = divmod(next(NUMBERS), len(SENTENCES))
+            text, asked = f"{SENTENCES[place]} {lap or ''}".strip(), time.perf_counter()
+            answers.append(Answer(text, [hit["score"] for hit in hits(client, text)], time.perf_counter() - asked))
+        return answers
 
-    def call(kind: str, route: str, photo: bytes | None = None, **parameters: str | int) -> httpx.Response:
-        method, files = ("POST", {"photo": photo}) if photo else ("GET", None)
-        request = client.build_request(method, route, params=parameters, files=files)
-        request.read()  # so that threads can send it again
-        response = client.send(request).raise_for_status()
-        calls.append(Call(kind, request, response.content))
-        return response
-
-    info = client.get("info").raise_for_status().json()
-    answers = [call("text", "search", q=text, k=K, words=info["matches_words"]) for text in stock_sentences(TEXTS)]
-    ids = [answer.json()["hits"][0]["id"] for answer in answers]
-    for image_id in ids[:SIMILAR]:
-        call("more like this", "similar", id=image_id, k=K)
-    if info["has_photos"]:
-        thumbnails = [call("thumbnail", "photo", id=image_id, size=THUMBNAIL_SIDE) for image_id in ids[:THUMBNAILS]]
-        for thumbnail in thumbnails[:UPLOADS] if info["reads_photos"] else []:
-            call("upload", "search", thumbnail.content, k=K)
-    return calls
-
-
-def run_client(url: str, calls: list[Call], seed: int, deadline: float) -> list[Outcome]:
-    outcomes, order = [], cycle(random.Random(seed).sample(calls, len(calls)))
-    with connect(url) as client:
-        while (start := time.perf_counter()) < deadline:
-            kind, request, expected = next(order)
-            try:
-                failed, differs = False, client.send(request).raise_for_status().content != expected
-            except httpx.HTTPError as error:
-                print(f"{kind}: {error!r}", file=sys.stderr)
-                failed, differs = True, False
-            outcomes.append(Outcome(kind, time.perf_counter() - start, failed, differs))
-    return outcomes
-
-
-def run_clients(url: str, calls: list[Call], clients: int, seconds: float) -> tuple[list[Outcome], float]:
     start = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
-        each = list(pool.map(lambda seed: run_client(url, calls, seed, start + seconds), range(clients)))
-    return [outcome for own in each for outcome in own], time.perf_counter() - start
+        answers = [answer for own in pool.map(keep_asking, range(clients)) for answer in own]
+    return Spell(answers, time.perf_counter() - start)
 
 
-def summary(outcomes: list[Outcome], seconds: float) -> list[str]:
-    _, latencies, failed, differs = zip(*outcomes, strict=True)
-    counts = (f"{count:,}" for count in (len(outcomes), sum(failed), sum(differs)))
-    return [*counts, f"{len(outcomes) / seconds:.1f}", *(f"{1e3 * p:,.0f}" for p in np.percentile(latencies, [50, 99]))]
+def search_for(client: httpx.Client, clients: int, seconds: float) -> Spell:
+    deadline = time.perf_counter() + seconds
+    return search(client, clients, lambda: time.perf_counter() < deadline)
+
+
+def load_page(client: httpx.Client, ids: list[str], side: int) -> float:
+    """The seconds until all thumbnails are there."""
+    start = time.perf_counter()
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        for response in pool.map(lambda own: client.get("api/photo", params={"id": own, "size": side}), ids):
+            response.raise_for_status()
+    return time.perf_counter() - start
+
+
+def figures(spells: list[Spell]) -> np.ndarray:
+    """Searches, searches a second, and the median and 95th percentile of their milliseconds."""
+    took = [1e3 * answer.seconds for spell in spells for answer in spell.answers]
+    return np.array([len(took), len(took) / sum(spell.seconds for spell in spells), *np.percentile(took, [50, 95])])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("index", type=Path)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default="siglip2", help="for the made-up photos")
     parser.add_argument("--clients", type=int, default=8)
-    parser.add_argument("--seconds", type=float, default=60, help="the lone client gets a third of this")
+    parser.add_argument("--rounds", type=int, default=3, help="the loads take turns, so that a slow spell hits all")
+    parser.add_argument("--seconds", type=float, default=5, help="of each number of clients in a round")
     arguments = parser.parse_args()
-    rows, faults = [], 0
-    with serving(arguments.index) as url, connect(url) as client:
-        calls = record_calls(client)
-        for clients, seconds in ((1, arguments.seconds / 3), (arguments.clients, arguments.seconds)):
-            outcomes, elapsed = run_clients(url, calls, clients, seconds)
-            faults += sum(outcome.failed or outcome.differs for outcome in outcomes)
-            for kind in ("all", *dict.fromkeys(call.kind for call in calls)):
-                if own := [outcome for outcome in outcomes if kind in ("all", outcome.kind)]:
-                    rows.append([str(clients), kind, *summary(own, elapsed)])
-    print_table(["clients", "request", "sent", "errors", "different answers", "a second", "p50 ms", "p99 ms"], rows)
-    if faults:
-        sys.exit(f"{faults:,} requests failed or got another answer than a lone client's")
+    folder, seconds = arguments.folder, arguments.seconds
+    index = folder if (folder / "index.json").exists() else made_up_index(folder, arguments.model)
+    alone, together, beside = [], [], []
+    with serving(index) as client, ThreadPoolExecutor(1) as browser:
+        has_photos, ids = client.get("api/info").json()["has_photos"], [hit["id"] for hit in hits(client, "a photo")]
+        for lap in range(arguments.rounds):
+            alone.append(search_for(client, 1, seconds))
+            together.append(search_for(client, arguments.clients, seconds))
+            if has_photos:
+                page = browser.submit(load_page, client, ids, THUMBNAIL_SIDE + lap)  # a size that is not cached
+                beside.append(search(client, 1, lambda page=page: not page.done()))
+                page.result()
+        for spell in together:
+            for text, scores, _ in spell.answers[1 :: max(1, len(spell.answers) // 3)]:
+                if not np.allclose(scores, [hit["score"] for hit in hits(client, text)], atol=1e-4):
+                    sys.exit(f"Under load, {text!r} got another answer than alone")
+        pages = [load_page(client, ids, THUMBNAIL_SIDE - 1) for _ in range(2 * has_photos)]
+
+    rows, base = [], figures(alone)
+    loads = {"1 client": alone, f"{arguments.clients} clients": together, "1 client, while thumbnails load": beside}
+    for name, spells in loads.items():
+        if spells:
+            own = figures(spells)
+            cells = (f"{own[n]:,.{digits}f} ({own[n] / base[n]:.2f}x)" for n, digits in ((1, 1), (2, 0), (3, 0)))
+            rows.append([name, f"{own[0]:,.0f}", *cells])
+    print_table(["load", "searches", "a second", "p50 ms", "p95 ms"], rows)
+    if pages:
+        busy = np.median([spell.seconds for spell in beside])
+        print(
+            f"{len(ids)} thumbnails take {pages[0]:.1f} s, {busy:.1f} s beside searches, and {pages[1]:.2f} s cached."
+        )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Train, evaluate and search with image-text retrieval models.
 
-`load`, `train`, `evaluate`, `Index`, `TernError` and the module `tern.parts` are the whole Python interface. The other
-submodules are private.
+`load`, `train`, `evaluate`, `Index`, `create_app`, `TernError` and the module `tern.parts` are the whole Python
+interface. The other submodules are private.
 """
 
 from importlib import import_module
@@ -14,13 +14,15 @@ if TYPE_CHECKING:
     from tern.index.api import Index
     from tern.models.retriever import load
     from tern.training.api import train
+    from tern.web.app import create_app
 
 __version__ = "0.1.0"
-__all__ = ["Index", "TernError", "evaluate", "load", "train"]
+__all__ = ["Index", "TernError", "create_app", "evaluate", "load", "train"]
 
 # Imported on first use: torch takes seconds to load, and FAISS must stay out of training and evaluation.
 _HOMES = {
     "Index": "tern.index.api",
+    "create_app": "tern.web.app",
     "evaluate": "tern.evaluation.metrics",
     "load": "tern.models.retriever",
     "train": "tern.training.api",

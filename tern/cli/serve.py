@@ -5,24 +5,42 @@ from typing import Annotated
 
 from typer import Option
 
-from tern.cli.options import (
-    TrustCode,
-)
+from tern.cli.options import TrustCode
 
 
 def serve(
     index: Path,
     port: Annotated[int, Option(min=0, max=65535)] = 8000,
-    host: Annotated[
-        str, Option(help="The address to listen on. There is no login, so widen it with care.")
-    ] = "127.0.0.1",
+    host: Annotated[str, Option(help="The address to listen on. Beyond loopback, set TERN_API_KEY.")] = "127.0.0.1",
+    allowed_host: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A name that requests may address; may be repeated.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="URL", help="A site whose scripts may call the API; may be repeated.")
+    ] = None,
+    prefix: Annotated[str, Option(metavar="/PATH", help="The path below which a proxy shows the server.")] = "",
+    originals: Annotated[
+        bool | None,
+        Option(help="Give the photos' own files, EXIF and all. By default only on loopback, without a proxy."),
+    ] = None,
+    writable: Annotated[bool, Option("--writable", help="Let clients with the key add and delete images.")] = False,
+    access_log: Annotated[bool, Option(help="Print a line for each request on standard output.")] = True,
     trust_code: TrustCode = False,
 ) -> None:
-    """Search an index from the browser, or over HTTP."""
+    """Search an index from the browser, or over HTTP. If TERN_API_KEY is set, clients need it."""
     from tern.index.format import INDEX
+    from tern.web.settings import Settings, key_in_environment
 
+    settings = Settings(
+        key=key_in_environment(),
+        writable=writable,
+        originals=originals,
+        allow_origins=allow_origin or (),
+        allowed_hosts=allowed_host or (),
+        prefix=prefix,
+    )
     INDEX.check(index)
 
     from tern.web.server import serve
 
-    serve(index, host, port, trust_code)
+    serve(index, host, port, settings, access_log=access_log, trust_code=trust_code)

@@ -1,6 +1,13 @@
 """Decoding uploaded photos, and encoding indexed ones for the browser."""
 
+import hashlib
 import io
+import os
+import sys
+import threading
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -8,14 +15,19 @@ from fastapi import HTTPException
 from PIL import Image
 
 from tern.errors import TernError
+from tern.io.packed import holder
 from tern.io.photos import DECODING_ERRORS, PHOTO_FORMATS, decode_photo, load_photo
 from tern.web.schema import MAX_UPLOAD_PIXELS
 
+_CACHE_BYTES = 64_000_000
+_PREVIEW_SIDE = 1024
+_NICENESS = 10  # not the lowest priority: on a busy machine such a thread would starve while it holds the GIL
 
-def read_upload(file: BinaryIO) -> Image.Image:
+
+def read_upload(file: BinaryIO, side: int | None = None) -> Image.Image:
     """Decode an uploaded photo, unless its header shows that it is too large."""
     try:
-        return decode_photo(file, MAX_UPLOAD_PIXELS)
+        return decode_photo(file, MAX_UPLOAD_PIXELS, side)
     except Image.DecompressionBombError:
         raise HTTPException(413, f"The photo has over {MAX_UPLOAD_PIXELS:,} pixels. Scale it down.") from None
     except TernError as error:
@@ -24,9 +36,51 @@ def read_upload(file: BinaryIO) -> Image.Image:
         raise HTTPException(415, f"The file is not a readable photo ({', '.join(PHOTO_FORMATS)}).") from None
 
 
-def as_jpeg(path: Path, side: int) -> bytes:
-    """The photo as the model saw it, at most `side` pixels wide and high, and without its metadata."""
-    photo, encoded = load_photo(path), io.BytesIO()
+def version_of(path: Path) -> str:
+    """Differs between photos, and changes with a photo's file."""
+    status = holder(path).stat()
+    return hashlib.sha256(f"{path!a} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()).hexdigest()
+
+
+class Thumbnails:
+    """Makes JPEGs on a few threads that give way to searches, and keeps those last used."""
+
+    def __init__(self, most_bytes: int = _CACHE_BYTES) -> None:
+        self._workers = ThreadPoolExecutor(max(1, min(4, (os.cpu_count() or 1) // 2)), "thumbnail", _give_way)
+        self._kept: OrderedDict[tuple[str, int], bytes] = OrderedDict()
+        self._room, self._lock = most_bytes, threading.Lock()
+
+    def kept(self, version: str, side: int) -> bytes | None:
+        with self._lock:
+            if (version, side) in self._kept:
+                self._kept.move_to_end((version, side))
+            return self._kept.get((version, side))
+
+    def make(self, path: Path, version: str, side: int) -> Future[bytes]:
+        """The photo as the model saw it, at most `side` pixels wide and high, and without its metadata."""
+        return self._workers.submit(self._make, path, version, side)
+
+    def preview(self, upload: BinaryIO) -> Future[bytes]:
+        return self._workers.submit(lambda: _as_jpeg(read_upload(upload, _PREVIEW_SIDE), _PREVIEW_SIDE))
+
+    def _make(self, path: Path, version: str, side: int) -> bytes:
+        # Another client may have asked for the same one meanwhile.
+        jpeg = self.kept(version, side) or _as_jpeg(load_photo(path, side), side)
+        with self._lock:
+            self._room += len(self._kept.get((version, side), b"")) - len(jpeg)
+            self._kept[version, side] = jpeg
+            while self._room < 0:
+                self._room += len(self._kept.popitem(last=False)[1])
+        return jpeg
+
+
+def _as_jpeg(photo: Image.Image, side: int) -> bytes:
     photo.thumbnail((side, side))
-    photo.save(encoded, "JPEG", quality=85)
+    photo.save(encoded := io.BytesIO(), "JPEG", quality=85)
     return encoded.getvalue()
+
+
+def _give_way() -> None:
+    if sys.platform == "linux":  # elsewhere a priority is the whole process's
+        with suppress(OSError):
+            os.nice(_NICENESS)

@@ -1,41 +1,63 @@
 """What the API takes and gives, and its limits. The OpenAPI description is made from these."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FiniteFloat, InstanceOf, Json, WithJsonSchema
+from starlette.datastructures import UploadFile
 
 MAX_K = 200
+MAX_DEPTH = 1000
 MAX_QUERY_CHARACTERS = 500
 MAX_UPLOAD_BYTES = 25_000_000
 MAX_UPLOAD_PIXELS = 64_000_000
 MAX_PHOTO_SIDE = 2048
+MAX_ENCODED = 64
 
 
-# A file name that is not UTF-8 holds surrogates, which neither JSON nor a URL can carry. They travel as `\udce9`.
-def _escaped(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+def escaped(value: Any) -> Any:
+    r"""A file name that is not UTF-8 holds surrogates, which neither JSON nor a URL can carry. They go as `\udce9`."""
+    if isinstance(value, dict):
+        return {escaped(name): escaped(own) for name, own in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(escaped, value))
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
 def _unescaped(text: str) -> str:
     return re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda found: chr(int(found[1], 16)), text)
 
 
-IdOut = Annotated[str, BeforeValidator(_escaped)]
+Name = Annotated[str, BeforeValidator(escaped)]
 IdIn = Annotated[str, AfterValidator(_unescaped), Field(description="The id of an indexed image.")]
+Text = Annotated[str, Field(max_length=MAX_QUERY_CHARACTERS)]
+Condition = Annotated[str, Field(max_length=4000)]
+Upload = Annotated[InstanceOf[UploadFile], WithJsonSchema({"type": "string", "format": "binary"})]
 
 
-class _Search(BaseModel, extra="forbid"):
+class Asked(BaseModel, extra="forbid"):
+    """No parameter or form field but those that a subclass names."""
+
+
+class Search(Asked, validate_by_name=True):  # FastAPI 0.120 passes `not` on by its field's name
     k: int = Field(10, ge=1, le=MAX_K, description="How many results.")
+    offset: int = Field(0, ge=0, description=f"How many to skip. With `k`, at most {MAX_DEPTH:,}.")
+    min_score: FiniteFloat | None = Field(None, description="Leave out results that score less.")
+    where: list[Condition] = Field(
+        [], max_length=64, description="Conditions on fields, such as `price<50`. All must hold."
+    )
+    group_by: str | None = Field(None, description="A field. Only the best result of each of its values is given.")
+    not_: list[Text] = Field([], alias="not", max_length=8, description="Texts to steer away from.")
     rerank: Literal["graph"] | None = Field(None, description="Blend in the Attribute-Graph score, and explain it.")
 
 
-class TextSearch(_Search):
-    q: str = Field(max_length=MAX_QUERY_CHARACTERS, description="What to look for.")
+class TextSearch(Search):
+    q: Text = Field(description="What to look for.")
     words: bool = Field(False, description="Add the region that each word matched.")
 
 
-class PhotoSearch(_Search):
+class PhotoSearch(Search):
+    q: Text | None = Field(None, description="A text to look for together with it.")
     captions: bool = Field(False, description="Find captions instead of images.")
 
 
@@ -43,9 +65,39 @@ class SimilarSearch(PhotoSearch):
     id: IdIn
 
 
-class PhotoRequest(BaseModel, extra="forbid"):
+class ImageRequest(Asked):
     id: IdIn
+
+
+class PhotoRequest(ImageRequest):
     size: int = Field(1024, ge=16, le=MAX_PHOTO_SIDE, description="The longer side at most, in pixels.")
+
+
+class PhotoForm(Asked):
+    photo: Upload
+
+
+class AddForm(PhotoForm):
+    fields: Json[dict[str, Any]] | None = Field(None, description="The image's fields, as a JSON object.")
+
+
+class VectorBody(Asked):
+    vector: list[FiniteFloat] = Field(min_length=1, max_length=2**16, description="As `/api/encode` gives one.")
+
+
+class EncodeBody(Asked):
+    texts: list[Text] = Field(max_length=MAX_ENCODED)
+
+
+class EncodeForm(Asked):
+    text: list[Text] = Field([], max_length=MAX_ENCODED)
+    photo: list[Upload] = Field([], max_length=MAX_ENCODED)
+
+
+class Vectors(BaseModel):
+    texts: list[list[float]] = Field(description="In the order given.")
+    photos: list[list[float]]
+    model: str = Field(description="The model's SHA-256. Vectors of different models cannot be compared.")
 
 
 class WordMatch(BaseModel, from_attributes=True):
@@ -73,11 +125,19 @@ class Graph(BaseModel):
     query_objects: list[GraphObject]
     objects: list[GraphObject]
     matches: list[GraphMatch]
+    rank_before: int = Field(description="The rank by the model alone, from 1.")
+    model_score: float
 
 
-class Hit(BaseModel):
-    id: IdOut
+class Indexed(BaseModel):
+    id: Name
+    file: Name | None = Field(None, description="The photo's path within the photo folder, if it has one.")
+    fields: Annotated[dict[str, Any], BeforeValidator(escaped)]
+
+
+class Hit(Indexed):
     score: float
+    image: Name | None = Field(None, description="The id of a caption's image.")
     caption: str | None = Field(None, description="The text, where captions were searched.")
     words: list[WordMatch] | None = Field(None, description="In the query's order, where they were asked for.")
     graph: Graph | None = Field(None, description="Where graphs reranked the results.")
@@ -89,9 +149,18 @@ class Results(BaseModel):
 
 class Limits(BaseModel):
     k: int = MAX_K
+    depth: int = Field(default=MAX_DEPTH, description="The most that `offset` and `k` may add up to.")
     query_characters: int = MAX_QUERY_CHARACTERS
     upload_bytes: int = MAX_UPLOAD_BYTES
     upload_pixels: int = MAX_UPLOAD_PIXELS
+
+
+class FieldSummary(BaseModel, from_attributes=True):
+    name: Name
+    kind: Literal["text", "number", "date", "boolean"]
+    values: Annotated[list[Any] | None, BeforeValidator(escaped)] = Field(description="All, if there are few.")
+    low: Any
+    high: Any
 
 
 class Info(BaseModel):
@@ -101,6 +170,9 @@ class Info(BaseModel):
     reads_photos: bool = Field(description="Whether the model can search by an uploaded photo.")
     matches_words: bool = Field(description="Whether it can tell the region that each word matched.")
     has_graphs: bool = Field(description="Whether it can rerank by Attribute-Graphs.")
+    has_originals: bool = Field(description="Whether `/api/original` gives the photos' own files.")
+    writable: bool = Field(description="Whether images can be added and deleted.")
+    fields: list[FieldSummary]
     limits: Limits = Limits()
 
 

@@ -5,23 +5,30 @@ import ipaddress
 import logging
 import os
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import uvicorn
 
 from tern.errors import TernError
-from tern.index.search import Request, Searcher
 from tern.runtime.devices import log_devices
-from tern.web.app import create_app
+from tern.web.access_log import AccessLog
+from tern.web.app import assemble
+from tern.web.live import LiveIndex
+from tern.web.service import Service
+from tern.web.settings import KEY_VARIABLE, Settings
 
 log = logging.getLogger(__name__)
 
 
-def serve(index: Path, host: str, port: int, trust_code: bool) -> None:
+def serve(index: Path, host: str, port: int, settings: Settings, *, access_log: bool, trust_code: bool) -> None:
     """Serve until interrupted. Port 0 is any free one."""
-    with listen(host, port) as listener, suppress(KeyboardInterrupt):
-        create_server(index, listener, trust_code).run([listener])
+    with listen(host, port) as listener, suppress(KeyboardInterrupt), ExitStack() as stack:
+        server = create_server(index, listener, settings, trust_code)
+        if access_log:
+            server.config.app = stack.enter_context(closing(AccessLog(server.config.app, settings.key)))
+        server.run([listener])
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -39,18 +46,20 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def create_server(index: Path, listener: socket.socket, trust_code: bool = False) -> uvicorn.Server:
-    searcher = Searcher(index, trust_code=trust_code)
-    # The first query sets the tokenizer up, which two threads must not do at once.
-    searcher.search(["a photo"], Request())
+def create_server(index: Path, listener: socket.socket, settings: Settings, trust_code: bool = False) -> uvicorn.Server:
+    live = LiveIndex(index, trust_code)
     address, port = listener.getsockname()[:2]
     host = f"[{address}]" if listener.family == socket.AF_INET6 else address
-    if ipaddress.ip_address(address).is_loopback:
-        hosts = [host, "localhost"]  # or any site could read the answers, by pointing its own name at this address
-    else:
-        hosts = ["*"]
-        log.warning("There is no login: whoever can reach port %d can search the index and see its photos.", port)
-    config = uvicorn.Config(create_app(searcher, hosts), log_config=None, access_log=False, ws="none")
-    log.info("Serving %s images at http://%s:%d/", f"{len(searcher):,}", host, port)
-    log_devices(searcher.model.device)  # second, since a script that gives --port 0 reads the first line
+    on_loopback = ipaddress.ip_address(address).is_loopback
+    is_private = on_loopback and not (settings.allowed_hosts or settings.root)  # either means that there is a proxy
+    if settings.originals is None:
+        settings = replace(settings, originals=is_private)
+    if on_loopback:  # or any site could read the answers, by pointing its own name at this address
+        settings = replace(settings, allowed_hosts=(*settings.allowed_hosts, host))
+    config = uvicorn.Config(assemble(Service(live, settings)), log_config=None, access_log=False, ws="none")
+    # A script that gives --port 0 reads the first line.
+    log.info("Serving %s images at http://%s:%d%s/", f"{len(live.searcher):,}", host, port, settings.root)
+    log_devices(live.searcher.model.device)
+    if not is_private and settings.key is None:
+        log.warning("There is no key: whoever reaches this server can search and see the photos. Set %s.", KEY_VARIABLE)
     return uvicorn.Server(config)

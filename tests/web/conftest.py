@@ -16,6 +16,7 @@ from tern.index.api import Index
 from tern.models.saving import describe_model, save_weights
 from tern.preparation import PhotoSource
 from tern.web.server import create_server, listen
+from tern.web.settings import Settings
 from tests.support import tiny_model
 
 ODD_IDS = ["été 索引/a b?c=1&d#e%2F+.jpg", "<img src=x onerror=alert(1)>.jpg"]
@@ -30,9 +31,9 @@ def build(store, text_model, pooling, folder):
 
 
 @contextmanager
-def serving(index):
+def serving(index, **settings):
     with listen("127.0.0.1", 0) as listener:
-        server = create_server(index, listener)
+        server = create_server(index, listener, Settings(**settings))
         thread = threading.Thread(target=server.run, args=([listener],))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread.start()
@@ -91,9 +92,9 @@ def client(index):
 
 @pytest.fixture
 def serve():
-    """Serves an index on a free port until the test ends, and gives a client of it."""
+    """Serves an index on a free port until the test ends, and gives a client of it. It takes `Settings`' fields."""
     with ExitStack() as stack:
-        yield lambda index: stack.enter_context(serving(index))
+        yield lambda index, **settings: stack.enter_context(serving(index, **settings))
 
 
 @pytest.fixture

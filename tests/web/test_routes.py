@@ -3,45 +3,30 @@ import json
 import os
 import shutil
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from PIL import Image
+from tern.index.queries import Query, Request
 
+from tern import load
 from tern.errors import TernError
 from tern.evaluation.relevance import ParserUnavailable
 from tern.index.api import Index
-from tern.index.search import Request, Searcher
+from tern.index.search import Searcher
+from tern.io.photos import load_photo
 from tern.language.spacy_model import find_spacy_model
 from tern.web.schema import MAX_UPLOAD_BYTES
-
-
-def get(client, route, **parameters):
-    return client.get(f"/api/{route}", params=parameters)
-
-
-def upload(client, content, **parameters):
-    return client.post("/api/search", params=parameters, files={"photo": ("query.jpg", content)})
-
-
-def hits(response):
-    assert response.status_code == 200, response.text
-    return response.json()["hits"]
-
-
-def ids(response):
-    return {hit["id"] for hit in hits(response)}
-
-
-def refusal(response, status):
-    assert response.status_code == status, response.text
-    return response.json()["detail"]
+from tests.web.calls import get, hits, ids, refusal, upload
 
 
 def as_json(found):
     """The library's hits as the API should give them: without their paths."""
-    captions = [{"caption": hit.caption} if hit.caption else {} for hit in found]
-    return [{"id": hit.id, "score": pytest.approx(hit.score), **own} for hit, own in zip(found, captions, strict=True)]
+    return [
+        {"id": hit.id, "score": pytest.approx(hit.score, abs=1e-5), "file": hit.image or hit.id, "fields": hit.fields}
+        | ({"caption": hit.caption, "image": hit.image} if hit.caption else {})
+        for hit in found
+    ]
 
 
 def encoded(photo, kind):
@@ -52,30 +37,77 @@ def encoded(photo, kind):
 def test_the_description_lists_the_routes_and_the_pages_that_need_a_cdn_are_off(client):
     paths = client.get("/openapi.json").json()["paths"]
     routes = {f"{method} {path}": route["responses"] for path in paths for method, route in paths[path].items()}
-    assert set(routes) == {"get /api/info", "get /api/search", "post /api/search", "get /api/similar", "get /api/photo"}
+    assert routes.pop("get /health").keys() == {"200", "503"}
+    assert set(routes) == {
+        *(f"get /api/{name}" for name in ("info", "search", "similar", "photo", "image", "original")),
+        *(f"post /api/{name}" for name in ("search", "encode", "preview", "session")),
+        *("put /api/image", "delete /api/image"),
+    }
+    search = paths["/api/search"]["post"]
+    assert {"not", "where", "q"} <= {parameter["name"] for parameter in search["parameters"]}
+    assert search["requestBody"]["content"].keys() == {"multipart/form-data", "application/json"}
     assert routes["get /api/search"]["200"]["content"]["application/json"]["schema"]["$ref"].endswith("/Results")
-    assert {status for responses in routes.values() for status in responses} == {"200", "4XX", "5XX"}
+    assert {status for responses in routes.values() for status in responses} == {"200", "204", "4XX", "5XX"}
     assert [client.get(page).status_code for page in ("/docs", "/redoc")] == [404, 404]
 
 
 def test_a_text_gets_the_librarys_hits_and_words(client, index):
     searcher = Searcher(index)
-    (expected,) = searcher.search(["Red boat"], Request(k=5))
+    (expected,) = searcher.search([Query(text="Red boat")], Request(k=5, words=True))
     assert hits(get(client, "search", q="Red boat", k=5)) == as_json(expected)
-    matches = searcher.word_matches("Red boat", [hit.id for hit in expected])
     assert [hit["words"] for hit in hits(get(client, "search", q="Red boat", k=5, words=True))] == [
-        [{"word": match.word, "box": list(match.box), "cosine": pytest.approx(match.cosine)} for match in own]
-        for own in matches
+        [{"word": match.word, "box": list(match.box), "cosine": pytest.approx(match.cosine)} for match in hit.words]
+        for hit in expected
     ]
 
 
 @pytest.mark.parametrize("captions", [False, True])
 def test_a_photo_or_an_id_gets_the_librarys_hits(captions, client, index, photos):
     searcher, photo = Searcher(index), photos / "turned.jpg"
-    (expected,) = searcher.search([photo], Request(captions=captions))
+    (expected,) = searcher.search([Query(photo=load_photo(photo))], Request(captions=captions))
     assert hits(upload(client, photo.read_bytes(), captions=captions)) == as_json(expected)
-    expected = searcher.similar("turned.jpg", Request(captions=captions))
+    (expected,) = searcher.search([Query(like="turned.jpg")], Request(captions=captions))
     assert hits(get(client, "similar", id="turned.jpg", captions=captions)) == as_json(expected)
+
+
+def test_texts_join_a_photo_or_an_id_and_steer_away(client, index, photos):
+    searcher, photo, asked = Searcher(index), photos / "turned.jpg", {"q": "red", "not": ["boat", "sea"]}
+    answers = {
+        "text": ({}, get(client, "search", **asked)),
+        "like": ({"like": "turned.jpg"}, get(client, "similar", id="turned.jpg", **asked)),
+        "photo": ({"photo": load_photo(photo)}, upload(client, photo.read_bytes(), **asked)),
+    }
+    for part, response in answers.values():
+        (expected,) = searcher.search([Query(text="red", without=("boat", "sea"), **part)], Request())
+        assert hits(response) == as_json(expected)
+    assert hits(answers["text"][1]) != hits(get(client, "search", q="red"))
+
+
+def test_an_offset_and_a_least_score_cut_the_same_ranking(client):
+    ranking = hits(get(client, "search", q="boat", k=12))
+    assert hits(get(client, "search", q="boat", k=4, offset=8)) == ranking[8:]
+    assert (
+        hits(get(client, "search", q="boat", min_score=(ranking[2]["score"] + ranking[3]["score"]) / 2)) == ranking[:3]
+    )
+
+
+def test_vectors_are_the_models_and_can_be_searched_by(client, index, bare_index, serve, photos):
+    model, files = load(bare_index / "model"), [photos / "0003.jpg", photos / "turned.jpg"]
+    bare = serve(bare_index)
+    vectors = bare.post("/api/encode", json={"texts": ["red boat", "a dog"]}).json()["texts"]
+    assert np.allclose(vectors, model.encode_texts(["red boat", "a dog"]).vectors, atol=1e-5)
+    by_vector, by_text = (
+        hits(bare.post("/api/search", json={"vector": vectors[1]})),
+        hits(get(bare, "search", q="a dog")),
+    )
+    assert by_vector == [hit | {"score": pytest.approx(hit["score"], abs=1e-3)} for hit in by_text]
+    assert "3" in refusal(bare.post("/api/search", json={"vector": [1, 2, 3]}), 400)
+
+    form = {"files": [("photo", (file.name, file.read_bytes())) for file in files], "data": {"text": "boat"}}
+    answer, searcher = client.post("/api/encode", **form).json(), Searcher(index)
+    expected = searcher.encode([Query(text="boat"), *(Query(photo=load_photo(file)) for file in files)]).vectors
+    assert np.allclose(answer["texts"] + answer["photos"], expected, atol=1e-4)
+    assert answer["model"] == searcher.identity["sha256"]
 
 
 def test_ids_are_any_text(client, odd_ids):
@@ -91,7 +123,9 @@ def test_a_file_name_need_not_be_utf8(own_index, serve, tmp_path):
     Index.build(tmp_path / "photos", own_index)
     client = serve(own_index)
     assert r"caf\udce9.jpg" in ids(get(client, "search", q="boat", words=True))
-    assert get(client, "photo", id=r"caf\udce9.jpg").status_code == 200
+    for route in ("photo", "original", "image"):
+        assert get(client, route, id=r"caf\udce9.jpg").status_code == 200
+    assert get(client, "info").status_code == 200
 
 
 def test_a_photo_is_upright_scaled_down_stripped_and_cacheable(client):
@@ -101,29 +135,94 @@ def test_a_photo_is_upright_scaled_down_stripped_and_cacheable(client):
     assert client.get(response.url, headers={"If-None-Match": response.headers["etag"]}).status_code == 304
 
 
-def test_only_indexed_files_are_served(own_index, serve, tmp_path):
+def test_an_original_is_the_file_itself_as_a_download(client, photos, odd_ids):
+    response = get(client, "original", id="turned.jpg")
+    assert (response.content, response.headers["content-type"]) == ((photos / "turned.jpg").read_bytes(), "image/jpeg")
+    disposition = get(client, "original", id=odd_ids[0]).headers["content-disposition"]
+    assert disposition == "attachment; filename*=UTF-8''a%20b%3Fc%3D1%26d%23e%252F%2B.jpg"
+    assert get(client, "image", id=odd_ids[0]).json()["file"] == odd_ids[0]
+
+
+def test_a_preview_is_a_small_jpeg(client):
+    response = client.post("/api/preview", files={"photo": encoded(Image.new("RGB", (2048, 100), "red"), "TIFF")})
+    preview = Image.open(io.BytesIO(response.content))
+    assert (preview.format, preview.size) == ("JPEG", (1024, 50))
+
+
+def test_only_indexed_photos_are_served(own_index, serve, tmp_path):
     client = serve(own_index)
     unindexed = shutil.copy(tmp_path / "photos/0003.jpg", tmp_path / "photos/later.jpg")
-    for name in ("later.jpg", unindexed, "../photos/0003.jpg", "../index/index.json", client.base_url, ""):
-        assert "There is no photo" in refusal(get(client, "photo", id=str(name)), 404)
+    for name in (
+        "later.jpg",
+        unindexed,
+        "../photos/0003.jpg",
+        "../index/index.json",
+        client.base_url,
+        "",
+        "0003.jpg\0",
+    ):
+        for route in ("photo", "original", "image"):
+            assert "There is no" in refusal(get(client, route, id=str(name)), 404)
     assert client.get("/page/%2e%2e/app.py").status_code == 404
+    (tmp_path / "photos/0004.jpg").unlink()
+    (tmp_path / "photos/0004.jpg").symlink_to(own_index / "index.json")
+    for route in ("photo", "original"):
+        assert "removed or damaged" in refusal(get(client, route, id="0004.jpg"), 404)
+
+
+def test_head_gives_the_headers_of_get(client):
+    for path in ("/", "/page/icon.svg", "/api/info", "/api/photo?id=0003.jpg", "/api/original?id=0003.jpg"):
+        head, whole = client.head(path), client.get(path)
+        assert (head.status_code, head.content) == (200, b"")
+        assert int(head.headers["content-length"]) == len(whole.content)
 
 
 @pytest.mark.parametrize(
     ("route", "parameters", "status", "message"),
     [
-        ("search", {}, 422, "q: Field required"),
+        ("search", {}, 422, "`q` is missing."),
         ("search", {"q": "  "}, 400, "at least one word"),
-        ("search", {"q": "a" * 501}, 422, "at most 500 characters"),
-        ("search", {"q": "boat", "k": 0}, 422, "k: Input should be greater than or equal to 1"),
-        ("search", {"q": "boat", "k": 201}, 422, "k: Input should be less than or equal to 200"),
-        ("search", {"q": "boat", "captions": True}, 422, "captions: Extra inputs are not permitted"),
+        ("search", {"q": "a" * 501}, 422, "`q` must be at most 500 characters long."),
+        ("search", {"q": "boat", "not": "a" * 501}, 422, "Each value of `not` must be at most 500 characters long."),
+        ("search", {"q": "boat", "k": 0}, 422, "`k` must be at least 1."),
+        ("search", {"q": "boat", "k": 201}, 422, "`k` must be at most 200."),
+        ("search", {"q": "boat", "k": "x", "words": "x"}, 422, "`k` must be a whole number. `words` must be true or"),
+        ("search", {"q": "boat", "offset": 991}, 422, "may add up to 1,000 at most"),
+        ("search", {"q": "boat", "min_score": "nan"}, 422, "`min_score` must be a finite number."),
+        ("search", {"q": "boat", "rerank": "x"}, 422, "`rerank` must be 'graph'."),
+        ("search", {"q": "boat", "captions": True}, 422, "`captions` is not known to this route."),
+        ("search", {"q": "boat", "where": "maker=/acme/x"}, 400, "maker"),
+        ("search", {"q": "boat", "group_by": "maker"}, 400, "maker"),
         ("similar", {"id": "absent"}, 404, "no image 'absent'"),
-        ("photo", {"id": "0003.jpg", "size": 2049}, 422, "size: Input should be less than or equal to 2048"),
+        ("photo", {"id": "0003.jpg", "size": 2049}, 422, "`size` must be at most 2,048."),
+        ("absent", {}, 404, "There is nothing at this address."),
     ],
 )
 def test_a_bad_request_gets_one_message(route, parameters, status, message, client):
     assert message in refusal(get(client, route, **parameters), status)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "message"),
+    [
+        ("search", {"files": {"photo": b"x"}, "data": {"k": "3"}}, 422, "`k` is not known to this route."),
+        ("preview", {"files": {"photo": b"x", "other": b"x"}}, 422, "`other` is not known to this route."),
+        ("search", {"files": [("photo", b"x"), ("photo", b"y")]}, 422, "`photo` is given more than once."),
+        ("search", {"data": {"photo": "dog.jpg"}}, 422, "`photo` must be a file"),
+        ("search", {"content": "x", "headers": {"Content-Type": "multipart/form-data"}}, 400, "cannot be read"),
+        ("search", {"content": "x", "headers": {"Content-Type": "multipart/form-data; boundary=b"}}, 400, "cannot be"),
+        ("search", {"content": "{", "headers": {"Content-Type": "application/json"}}, 422, "body is not valid JSON."),
+        ("search", {"json": [1]}, 422, "The body must be a JSON object."),
+        ("search", {"json": {"vector": []}}, 422, "`vector` is empty."),
+        ("search", {"json": {"vector": [1, "2"]}}, 422, "Each value of `vector` must be a number."),
+        ("encode", {"json": {"text": "boat"}}, 422, "`text` is not known to this route."),
+        ("encode", {"json": {"texts": ["boat"] * 65}}, 422, "`texts` may have at most 64 values."),
+        ("encode", {"json": {"texts": []}}, 400, "nothing to encode"),
+        ("encode?k=1", {"json": {"texts": ["boat"]}}, 422, "`k` is not known to this route."),
+    ],
+)
+def test_a_bad_body_gets_one_message(route, body, status, message, client):
+    assert message in refusal(client.post(f"/api/{route}", **body), status)
 
 
 def test_a_phones_heic_can_be_uploaded(client, photos):
@@ -136,7 +235,7 @@ def test_an_upload_must_be_a_photo_of_bounded_size(client, photos):
     for content in (b"", b"text", postscript, truncated):
         assert "not a readable photo" in refusal(upload(client, content), 415)
     assert "64,000,000 pixels" in refusal(upload(client, encoded(Image.new("1", (8001, 8000)), "PNG")), 413)
-    assert "photo: Field required" in refusal(client.post("/api/search"), 422)
+    assert "`photo` is missing." in refusal(client.post("/api/search"), 422)
 
 
 @pytest.mark.parametrize("chunked", [False, True])
@@ -162,54 +261,24 @@ def test_failures_name_the_servers_files_only_in_its_log(own_index, serve, tmp_p
     def absent(*_):
         raise TernError(f"{tmp_path} holds no extractor.")
 
-    client, photos = serve(own_index), tmp_path / "photos"
     monkeypatch.setattr("tern.backbones.image.load_backbone", absent)
+    client, photos = serve(own_index), tmp_path / "photos"
     (photos / "0003.jpg").unlink()
     (photos / "0004.jpg").write_bytes(b"torn")
-    details = [refusal(get(client, "photo", id=name), 404) for name in ("0003.jpg", "0004.jpg")]
+    details = [
+        refusal(get(client, route, id=name), 404)
+        for name in ("0003.jpg", "0004.jpg")
+        for route in ("photo", "original")
+    ]
     details.append(refusal(get(client, "similar", id="0005.jpg", captions=True), 400))
     details.append(refusal(upload(client, (photos / "0005.jpg").read_bytes()), 503))
-    manifest = (own_index / "index.json").read_bytes()
-    (own_index / "index.json").write_bytes(manifest[:20])
+    details.append(refusal(client.get("/health"), 503))
+    answers = [get(client, "info"), get(client, "search", q="boat"), get(client, "image", id="0005.jpg")]
+    details += [answer.raise_for_status().text for answer in answers]
+    monkeypatch.setattr(Searcher, "search_each", absent)
     details.append(refusal(get(client, "search", q="boat"), 503))
     assert tmp_path.name not in "".join(details)
-    assert f"{own_index} is damaged" in caplog.text
-    (own_index / "index.json").write_bytes(manifest)
-    assert len(hits(get(client, "search", q="boat"))) == 3
-
-
-def test_eight_clients_get_the_answers_of_one(index, serve, photos):
-    client = serve(index)  # a new one, so that the clients also race to load the extractor
-
-    def answers(number):
-        name = f"{number + 3:04}.jpg"
-        responses = (
-            upload(client, (photos / name).read_bytes()),
-            get(client, "search", q=f"red boat {'x' * number}", words=True),
-            get(client, "similar", id=name),
-            get(client, "photo", id=name),
-        )
-        return [response.raise_for_status().content for response in responses]
-
-    with ThreadPoolExecutor(8) as clients:
-        together = list(clients.map(answers, range(16)))
-    assert together == [answers(number) for number in range(16)]
-
-
-def test_while_an_index_is_updated_each_answer_is_of_the_old_or_the_new(own_index, serve, tmp_path):
-    client = serve(own_index)
-    old, new = {"0003.jpg", "0004.jpg", "0005.jpg"}, {"new.jpg", "0004.jpg", "0005.jpg"}
-    (tmp_path / "photos/0003.jpg").rename(tmp_path / "photos/new.jpg")
-    seen = [ids(get(client, "search", q="boat"))]
-    with ThreadPoolExecutor(1) as writer:
-        update = writer.submit(Index.build, tmp_path / "photos", own_index)
-        while not update.done():
-            seen.append(ids(get(client, "search", q="boat", words=True)))
-        update.result()
-    seen.append(ids(get(client, "search", q="boat")))
-    assert (seen[0], seen[-1]) == (old, new)
-    assert seen == [old] * seen.count(old) + [new] * seen.count(new)
-    assert get(client, "photo", id="new.jpg").status_code == 200
+    assert caplog.text.count(f"{tmp_path} holds no extractor.") == 2
 
 
 def test_an_upload_is_reranked_by_its_graph(serve, own_index, tiny_defaults):

@@ -1,20 +1,32 @@
 import re
 import signal
+import socket
 
 import httpx
+import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 
+from tern import TernError, create_app
+from tern.web.server import create_server
+from tern.web.settings import Settings
 from tests.support import finish, start
+from tests.web.calls import BEARER, KEY, get, refusal
 
 
-def test_the_command_prints_its_loopback_url_and_ends_quietly(bare_index):
-    process = start("-m", "tern", "serve", bare_index, "--port", 0)
+def test_the_command_prints_its_url_first_logs_no_key_and_ends_quietly(bare_index):
+    process = start("-m", "tern", "serve", bare_index, "--port", 0, TERN_API_KEY=KEY)
     try:
         url = re.fullmatch(r"Serving 40 images at (http://127\.0\.0\.1:\d+/)\n", process.stderr.readline())[1]
         assert process.stderr.readline().startswith("Running on ")
-        assert httpx.get(f"{url}api/info", timeout=120, trust_env=False).json()["images"] == 40
+        with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+            assert client.get("api/info", headers=BEARER).json()["images"] == 40
+            client.head(f"api/{KEY}/%0A", params={"key": KEY})
     finally:
         process.send_signal(signal.SIGINT)
-    assert finish(process) == ("", "")
+    out, err = finish(process)
+    lines = re.findall(r"(?m)^\d{4}-\S+Z 127\.0\.0\.1 (.*) \d+ ms$", out)
+    assert (lines, err) == (["GET /api/info 200", "HEAD /api/KEY/%0A 401"], "")
 
 
 def test_a_port_in_use_or_a_missing_index_is_one_message(client, index, tern, tmp_path):
@@ -23,9 +35,99 @@ def test_a_port_in_use_or_a_missing_index_is_one_message(client, index, tern, tm
     assert "is not a tern index" in tern("serve", tmp_path, "--port", 0, status=1).err
 
 
-def test_on_loopback_only_local_names_are_answered(client):
+@pytest.mark.parametrize(
+    ("flags", "key", "message"),
+    [
+        (["--writable"], None, "needs a key. Set TERN_API_KEY."),
+        ([], "", "TERN_API_KEY is empty"),
+        (["--allow-origin", "https://shop.example/"], None, "is not an origin"),
+        (["--allowed-host", "photos.example:443"], None, "without a port"),
+        (["--prefix", "photos"], None, "is not a path prefix"),
+    ],
+)
+def test_a_bad_setting_is_one_message(flags, key, message, tern, tmp_path, monkeypatch):
+    monkeypatch.delenv("TERN_API_KEY", raising=False)
+    if key is not None:
+        monkeypatch.setenv("TERN_API_KEY", key)
+    assert message in tern("serve", tmp_path, *flags, status=1).err
+
+
+def test_a_name_in_place_of_a_list_is_refused(tmp_path):
+    with pytest.raises(TernError, match="Give a list"):
+        create_app(tmp_path, allowed_hosts="photos.example")
+
+
+def test_on_loopback_only_local_and_allowed_names_are_answered(client, serve, bare_index):
+    def statuses(client, hosts):
+        return {host: client.get("/api/info", headers={"Host": host}).status_code for host in hosts}
+
     hosts = {"localhost:8000": 200, "127.0.0.1": 200, "photos.example": 400, "localhost.example": 400}
-    assert {host: client.get("/api/info", headers={"Host": host}).status_code for host in hosts} == hosts
+    assert statuses(client, hosts) == hosts
+    hosts |= {"photos.example": 200, "a.shop.example:8443": 200, "myshop.example": 400}
+    allowing = serve(bare_index, allowed_hosts=["Photos.example", "*.shop.example"])
+    assert statuses(allowing, hosts) == hosts
+    assert allowing.get("/health", headers={"Host": "node-7"}).status_code != 400
+
+
+@pytest.mark.parametrize(
+    ("settings", "has_originals", "warns"),
+    [
+        ({}, True, False),
+        ({"originals": False}, False, False),
+        ({"allowed_hosts": ["photos.example"]}, False, True),
+        ({"prefix": "/photos", "key": KEY}, False, False),
+        ({"prefix": "/photos", "originals": True}, True, True),
+    ],
+)
+def test_behind_a_proxy_originals_are_off_and_a_missing_key_warns(settings, has_originals, warns, serve, index, caplog):
+    client = serve(index, **settings)
+    client.headers.update(BEARER)
+    assert get(client, "info").json()["has_originals"] == has_originals
+    assert get(client, "original", id="0003.jpg").status_code == (200 if has_originals else 403)
+    assert ("There is no key" in caplog.text) == warns
+
+
+def test_beyond_loopback_originals_are_off_and_the_warning_follows_the_url(index, caplog):
+    class Listener:
+        family, getsockname = socket.AF_INET, lambda _: ("0.0.0.0", 8000)
+
+    caplog.set_level("INFO", "tern")
+    client = TestClient(create_server(index, Listener(), Settings()).config.app)
+    assert [line.split()[0] for line in caplog.messages] == ["Serving", "Running", "There"]
+    assert "--originals" in refusal(get(client, "original", id="0003.jpg"), 403)
+
+
+def test_a_prefix_may_be_passed_on_or_stripped(serve, bare_index):
+    client = serve(bare_index, prefix="/shop/photos/", key=KEY)
+    for root in ("/shop/photos", ""):
+        statuses = [client.get(root + path).status_code for path in ("/", "/page/icon.svg", "/api/info")]
+        assert statuses == [200, 200, 401]
+        assert client.get(f"{root}/openapi.json", headers=BEARER).json()["servers"] == [{"url": "/shop/photos"}]
+    assert client.get("/shop/photos?q=dog", follow_redirects=True).url.raw_path == b"/shop/photos/?q=dog"
+
+
+def test_a_mounted_app_takes_the_key_from_the_environment_and_gives_no_originals(index, monkeypatch):
+    monkeypatch.setenv("TERN_API_KEY", KEY)
+    site = FastAPI()
+    site.mount("/photos", create_app(str(index)))
+    client = TestClient(site, "https://shop.example/photos")
+    assert [client.get(path).status_code for path in ("/", "/page/icon.svg", "/api/info")] == [200, 200, 401]
+    assert "; secure" in client.post("/api/session", headers=BEARER).headers["set-cookie"].lower()
+    assert [get(client, route, id="0003.jpg").status_code for route in ("photo", "original")] == [200, 403]
+
+
+def test_only_allowed_origins_may_read_answers(serve, bare_index, client):
+    allowing, shop = serve(bare_index, key=KEY, allow_origins=["https://shop.example"]), "https://shop.example"
+    asking = {"Access-Control-Request-Method": "PUT", "Access-Control-Request-Headers": "authorization"}
+    assert allowing.options("/api/image", headers={"Origin": shop} | asking).status_code == 200
+    for server, origin, allowed in (
+        (allowing, shop, shop),
+        (allowing, "https://a.example", None),
+        (client, shop, None),
+    ):
+        headers = server.get("/api/info", headers={"Origin": origin}).headers
+        assert headers.get("access-control-allow-origin") == allowed
+        assert "access-control-allow-credentials" not in headers
 
 
 def test_the_page_may_load_nothing_from_elsewhere(client):

@@ -128,7 +128,6 @@ def test_two_data_sets_in_one_folder_are_not_mixed(tmp_path):
 def test_all_containers_give_one_store_and_their_photos_are_served(tern, siglip, tmp_path):
     from fastapi.testclient import TestClient
 
-    from tern.index.search import Searcher
     from tern.web.app import create_app
 
     photos = {f"{level}.png": grey(level) for level in (40, 90, 200)}
@@ -147,6 +146,6 @@ def test_all_containers_give_one_store_and_their_photos_are_served(tern, siglip,
         tern("index", store, "--model", siglip, "--out", index)
         (hit,) = (own for own in json.loads(tern("search", index, "a", "--json").out) if own["id"] == "90.png")
         assert json.loads(tern("search", index, "--image", hit["path"], "--json").out)[0]["id"] == "90.png"
-        served = TestClient(create_app(Searcher(index), ["*"])).get("/api/photo", params={"id": "90.png"})
+        served = TestClient(create_app(index)).get("/api/photo", params={"id": "90.png"})
         assert Image.open(io.BytesIO(served.content)).getpixel((0, 0)) == (90, 90, 90)
     assert len(digests) == 1

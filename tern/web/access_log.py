@@ -1,0 +1,60 @@
+"""A line for each request, on standard output."""
+
+import logging
+import os
+import threading
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from queue import Full, Queue
+from urllib.parse import quote
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+log = logging.getLogger(__name__)
+
+_STANDARD_OUTPUT = 1
+_BACKLOG = 10_000
+
+
+class AccessLog:
+    """It leaves out the headers and the query string, where a key may stand.
+
+    A thread of its own writes, so that a pipe which nobody reads does not stop the server.
+    """
+
+    def __init__(self, app: ASGIApp, key: str | None) -> None:
+        self.app, self._key, self._has_dropped = app, key, False
+        self._lines: Queue[str | None] = Queue(_BACKLOG)
+        self._writer = threading.Thread(target=self._write, name="access log", daemon=True)
+        self._writer.start()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start = time.perf_counter()
+
+        async def note_and_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._note(scope, message["status"], time.perf_counter() - start)
+            await send(message)
+
+        await self.app(scope, receive, note_and_send)
+
+    def close(self) -> None:
+        with suppress(Full):
+            self._lines.put_nowait(None)
+        self._writer.join(timeout=1)
+
+    def _note(self, scope: Scope, status: int, seconds: float) -> None:
+        path = scope["path"].replace(self._key, "KEY") if self._key else scope["path"]
+        now, client = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}", quote((scope.get("client") or "-")[0], safe=":")
+        try:
+            self._lines.put_nowait(f"{now} {client} {scope['method']} {quote(path)} {status} {1e3 * seconds:.0f} ms\n")
+        except Full:
+            if not self._has_dropped:
+                log.warning("Standard output is not being read, so the access log loses lines.")
+            self._has_dropped = True
+
+    def _write(self) -> None:
+        while (line := self._lines.get()) is not None:
+            with suppress(OSError):  # the reader has gone
+                os.write(_STANDARD_OUTPUT, line.encode())  # `sys.stdout` has a lock, which an exit would wait for

@@ -1,0 +1,87 @@
+"""Turns every failure into a JSON `detail`: plain sentences that name no path of the server's."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from fastapi import Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from tern.errors import TernError, describe_error
+from tern.index.search import NotIndexed
+from tern.web.schema import escaped
+
+log = logging.getLogger(__name__)
+
+FAILURES = (TernError, RequestValidationError, HTTPException, Exception)
+
+_SEE_THE_LOG = "The server's log has the cause."
+_PATH = re.compile(r"""(?<![^\s'"`(\[=])(?:~?/|\.\.?/|[A-Za-z]:\\|\\\\)[^\s'"`,;)]*[^\s'"`,;).:]""")
+_ROUTING = {
+    "Not Found": "There is nothing at this address. openapi.json lists the routes.",
+    "Method Not Allowed": "This route does not take that method. openapi.json lists the routes.",
+}
+_FAULTS = {  # by the start of pydantic's name for each
+    "missing": "is missing",
+    "extra_forbidden": "is not known to this route. Leave it out",
+    "greater_than_equal": "must be at least {ge:,}",
+    "less_than_equal": "must be at most {le:,}",
+    "string_too_long": "must be at most {max_length:,} characters long",
+    "string_too_short": "is empty",
+    "string": "must be text",
+    "too_long": "may have at most {max_length:,} values",
+    "too_short": "is empty",
+    "int": "must be a whole number",
+    "float": "must be a number",
+    "finite": "must be a finite number",
+    "bool": "must be true or false",
+    "literal": "must be {expected}",
+    "list": "must be a list",
+    "json": "is not valid JSON",
+    "dict": "must be a JSON object",
+    "model": "must be a JSON object",
+    "is_instance": "must be a file, as `curl -F photo=@FILE` sends it",
+    "value_error": "{error}",
+}
+
+
+def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+    return JSONResponse({"detail": escaped(detail)}, status, headers)
+
+
+async def explain(request: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, RequestValidationError):
+        return problem(422, " ".join(map(_sentence, error.errors()[:5])))
+    if isinstance(error, HTTPException):
+        return problem(error.status_code, _ROUTING.get(error.detail, error.detail), error.headers)
+    if not isinstance(error, TernError):
+        return problem(500, f"The request failed. {_SEE_THE_LOG}")
+    # A message that names a file, other than by quoting the request, is about the server and not about the request.
+    sent = [value for _, value in request.query_params.multi_items()] + getattr(request.state, "form_texts", [])
+    asked = " ".join(f"{value} {value!r}" for value in sent)
+    if any(path not in asked for path in _PATH.findall(str(error))):
+        log.warning("%s", error)
+        return problem(503, f"The index or one of its models cannot be used. {_SEE_THE_LOG}")
+    return problem(404 if isinstance(error, NotIndexed) else 400, str(error))
+
+
+@contextmanager
+def logged_as(status: int, summary: str, kind: type[Exception] = TernError) -> Iterator[None]:
+    """For failures that are known to be the server's: those go to the log, and the client gets `summary`."""
+    try:
+        yield
+    except (kind, OSError) as error:
+        log.warning("%s", describe_error(error))
+        raise HTTPException(status, f"{summary} {_SEE_THE_LOG}") from error
+
+
+def _sentence(fault: Mapping[str, Any]) -> str:
+    names = [part for part in fault["loc"] if isinstance(part, str)]
+    subject = f"`{names[-1]}`" if names else "The body"
+    each = "Each value of " * (bool(names) and isinstance(fault["loc"][-1], int))
+    wording = next((own for kind, own in _FAULTS.items() if fault["type"].startswith(kind)), "is not valid")
+    return f"{each}{subject} {wording.format_map(fault.get('ctx', {}))}."

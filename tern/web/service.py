@@ -1,0 +1,85 @@
+"""What the routes share: the index, the settings, and the threads that do each kind of work."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Annotated, TypeVar
+
+from fastapi import APIRouter, Depends, HTTPException, Request
+from PIL import Image
+from starlette.datastructures import UploadFile
+
+from tern.errors import TernError
+from tern.index import search
+from tern.web.batching import Batcher
+from tern.web.keys import Key
+from tern.web.live import LiveIndex
+from tern.web.photos import Thumbnails, read_upload
+from tern.web.schema import Problem
+from tern.web.settings import Settings
+
+T = TypeVar("T")
+
+NO_PHOTO_MODEL = "The model that reads photos cannot be run. The server's log has the cause."
+
+
+class Service:
+    """Its threads start when first needed and end with it, so it does not depend on a lifespan."""
+
+    def __init__(self, index: LiveIndex, settings: Settings) -> None:
+        self.index, self.settings = index, settings
+        self.key = None if settings.key is None else Key(settings.key)
+        self.batcher, self.thumbnails = Batcher(), Thumbnails()
+        self._slow = ThreadPoolExecutor(2, "slow")  # each may hold a decoded photo, so this bounds the memory
+        self._writer = ThreadPoolExecutor(1, "writer")  # it may wait long for `tern index` to finish
+        self._warming: Future[bool] | None = None
+
+    def start_warming(self) -> None:
+        """Also tries again after a failure."""
+        if not self.index.is_warm and (self._warming is None or self._warming.done()):
+            self._warming = self._slow.submit(self.index.warm_photos, self.index.searcher)
+
+    async def slowly(self, work: Callable[[], T]) -> T:
+        """For uploads, graphs and encoding in bulk, which would hold up a batch of plain queries."""
+        return await asyncio.wrap_future(self._slow.submit(work))
+
+    async def write(self, work: Callable[[search.Searcher], object]) -> None:
+        """Change the index. Every request after this one sees the change."""
+
+        def write_and_follow() -> None:
+            work(self.index.newest(patient=True))
+            self.index.newest(patient=True)
+
+        await asyncio.wrap_future(self._writer.submit(write_and_follow))
+
+    def photo_for(self, searcher: search.Searcher, upload: UploadFile) -> Image.Image:
+        """Decode an upload, and see that the model can read it."""
+        if not searcher.model.reads_photos:
+            raise TernError("This index's model was trained on ready features, so it cannot read photos. Give a text.")
+        photo = read_upload(upload.file)
+        if not self.index.warm_photos(searcher):
+            raise HTTPException(503, NO_PHOTO_MODEL)
+        return photo
+
+
+def api_router() -> APIRouter:
+    return APIRouter(
+        prefix="/api",
+        responses={
+            "4XX": {"model": Problem, "description": "The request is refused."},
+            "5XX": {"model": Problem, "description": "The index or its model cannot be used."},
+        },
+        generate_unique_id_function=lambda route: route.name,
+    )
+
+
+async def _service(request: Request) -> Service:
+    return request.app.state.service
+
+
+def _newest_searcher(request: Request) -> search.Searcher:
+    return request.app.state.service.index.newest()
+
+
+Shared = Annotated[Service, Depends(_service)]
+Searcher = Annotated[search.Searcher, Depends(_newest_searcher)]

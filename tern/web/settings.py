@@ -1,0 +1,56 @@
+"""Who may reach a server, and what they may do there."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tern.errors import TernError
+
+KEY_VARIABLE = "TERN_API_KEY"
+LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
+
+_ORIGIN = r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d+)?"
+_HOST = r"(?i)\*|(\*\.)?[a-z0-9_.-]+|\[[0-9a-f:]+\]"
+_PREFIX = r"(/(?!\.+(/|$))[A-Za-z0-9_.~-]+)*"
+
+
+def key_in_environment() -> str | None:
+    return os.environ.get(KEY_VARIABLE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """`create_app` explains each field."""
+
+    key: str | None = field(default=None, repr=False)
+    writable: bool = False
+    originals: bool | None = None  # None leaves it to where the server listens
+    allow_origins: Sequence[str] = ()
+    allowed_hosts: Sequence[str] = ()
+    prefix: str = ""
+
+    def __post_init__(self) -> None:
+        # An empty key is most often a secret that failed to arrive, so it must not open the server.
+        if self.key is not None and not re.fullmatch(r"[!-~]+", self.key):
+            raise TernError(
+                f"{KEY_VARIABLE} is empty, or holds a space or a character beyond ASCII. Set another, or unset it."
+            )
+        if self.writable and self.key is None:
+            raise TernError(f"A writable server needs a key. Set {KEY_VARIABLE}.")
+        _check_each(self.allow_origins, _ORIGIN, "an origin", "https://shop.example, in lower case and without a path")
+        _check_each(self.allowed_hosts, _HOST, "a host's name", "photos.example or *.example, without a port")
+        _check_each([self.root], _PREFIX, "a path prefix", "/photos")
+
+    @property
+    def root(self) -> str:
+        """The prefix, without a slash at its end."""
+        return self.prefix.removesuffix("/")
+
+
+def _check_each(values: Sequence[str], pattern: str, noun: str, example: str) -> None:
+    if isinstance(values, str):
+        raise TernError(f"Give a list, such as [{values!r}], in place of {values!r}.")
+    for value in values:
+        if not re.fullmatch(pattern, value):
+            raise TernError(f"{value!r} is not {noun}. Write it like {example}.")
