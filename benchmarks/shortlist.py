@@ -49,10 +49,10 @@ def main() -> None:
     exact = filled_index("Flat", gallery)
     with tempfile.TemporaryDirectory() as scratch:
         write_index(index, file := Path(scratch, "shortlist.faiss"))
-        shortlist = Shortlist(file)
+        shortlist = Shortlist(file, gallery)
         searches = {
             "exact FAISS": lambda query: exact.search(query[None], DEPTH)[1][0],
-            "tern": lambda query: shortlist.nearest(query[None], DEPTH)[0],
+            "tern": lambda query: shortlist.nearest(query, DEPTH),
         }
         results = {name: latencies(search, queries) for name, search in searches.items()}
     truth, slow = results["exact FAISS"]

@@ -41,7 +41,7 @@ def test_a_saved_index_has_the_recall_that_was_reported(factory, space, tmp_path
     index = filled_index(factory, images)
     tuning = tune(index, images, texts, 10, 0.9)
     write_index(index, tmp_path / "index.faiss")
-    found = np.array(Shortlist(tmp_path / "index.faiss").search(texts[1::2], 10)[1])
+    found = np.array(Shortlist(tmp_path / "index.faiss", images).search(texts[1::2], 10)[1])
     assert recalls(found, np.argsort(-texts[1::2] @ images.T)[:, :10]).mean() == pytest.approx(tuning.recall, abs=1e-3)
     assert 0.9 <= tuning.recall < 0.99
 
@@ -99,6 +99,6 @@ def test_with_faiss_gpu_the_gpu_clusters_and_scans_and_the_file_is_a_cpus(space,
     assert copies[0].ntotal == 32
     assert faiss.read_index(str(tmp_path / "lists.faiss")).ntotal == 4000
     write_index(filled_index("Flat", images), tmp_path / "flat.faiss")
-    flat = Shortlist(tmp_path / "flat.faiss")
+    flat = Shortlist(tmp_path / "flat.faiss", images)
     copies[1].search = lambda queries, count: (None, np.array([[7, 3]]))
     assert flat.nearest(texts[0], 2).tolist() == [7, 3]

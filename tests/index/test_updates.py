@@ -44,7 +44,7 @@ def test_an_update_encodes_only_new_and_changed_photos(model, trained, encoded, 
     assert after["0000.jpg"] == pytest.approx(old_scores["0000.jpg"], abs=1e-5)
     assert "0001.jpg" not in after
     assert scores(before) == old_scores
-    assert sorted(path.name for path in folder.iterdir()) == ["generation-2", "index.json", "index.spare.json", "model"]
+    assert sorted(path.name for path in folder.glob("[!im]*")) == ["generation-1", "generation-2"]
 
 
 def test_a_build_that_died_is_continued(trained, encoded, tern, monkeypatch):

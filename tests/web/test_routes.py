@@ -7,12 +7,12 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
-from tern.index.queries import Query, Request
 
 from tern import load
 from tern.errors import TernError
 from tern.evaluation.relevance import ParserUnavailable
 from tern.index.api import Index
+from tern.index.queries import Query, Request
 from tern.index.search import Searcher
 from tern.io.photos import load_photo
 from tern.language.spacy_model import find_spacy_model
