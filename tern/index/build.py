@@ -38,7 +38,7 @@ def build_index(listing: Listing, out: Path, run: Path | None, device: torch.dev
     """Returns the manifest. An update keeps the index's model."""
     options, path = listing.options, listing.path
     with ExitStack() as stack:
-        from_leader(lambda: (stack.enter_context(sole_writer(out)), mend_manifest(out), INDEX.check_replaceable(out)))
+        from_leader(lambda: _claim(out, stack))
         if run is None and INDEX.holds(out):
             model, identity = load_own_model(out, device, options.trust_code), read_manifest(out)["model"]
         elif run is None and listing.kind == "embeddings" and not open_embeddings(path).setting("model_sha256"):
@@ -50,6 +50,12 @@ def build_index(listing: Listing, out: Path, run: Path | None, device: torch.dev
         graphs = options.graphs or options.boxes is not None or brings_graphs or had_graphs(INDEX, out)
         source = open_source(listing, model, identity["sha256"], graphs=graphs, earlier=graph_origin(INDEX, out))
         return write_source(source, listing, out, identity)
+
+
+def _claim(out: Path, stack: ExitStack) -> None:
+    stack.enter_context(sole_writer(out))
+    mend_manifest(out)
+    INDEX.check_replaceable(out)
 
 
 def write_source(source: Source, listing: Listing, out: Path, identity: dict[str, str]) -> dict[str, Any]:

@@ -63,13 +63,10 @@ def _condition(name: str, operator: str, values: list[Any], kinds: Mapping[str, 
         return Condition(name, tuple(spans), operator == "!=")
     if len(spans) != 1:
         raise TernError(f"{name}{operator} compares with one value, and {len(spans)} were given.")
-    (start, end), (least, most) = (
-        spans[0],
-        (b"", _AFTER_ALL_TEXT) if isinstance(spans[0][0], bytes) else (-math.inf, math.inf),
-    )
-    return Condition(
-        name, ({"<": (least, start), "<=": (least, end), ">": (end, most), ">=": (start, most)}[operator],)
-    )
+    start, end = spans[0]
+    least, most = (b"", _AFTER_ALL_TEXT) if isinstance(start, bytes) else (-math.inf, math.inf)
+    ranges = {"<": (least, start), "<=": (least, end), ">": (end, most), ">=": (start, most)}
+    return Condition(name, (ranges[operator],))
 
 
 def _span(name: str, kind: str, value: Any) -> tuple[Key, Key]:

@@ -48,7 +48,7 @@ class GalleryWriter:
     def __init__(self, folder: Path, stack: ExitStack, earlier: "Gallery | None" = None) -> None:
         """`earlier` holds the rows in `folder` to go on from."""
         folder.mkdir(parents=True, exist_ok=True)
-        line_end, self._tokens = earlier.ends[-1] if earlier else (0, 0)
+        line_end, self._tokens = map(int, earlier.ends[-1] if earlier else (0, 0))
         self._lines = stack.enter_context((folder / "items.jsonl").open("rb+" if earlier else "wb"))
         self._lines.seek(self._lines.truncate(line_end))
         self._arrays = ArrayWriter(folder, stack, earlier.row_counts() if earlier else None)

@@ -299,12 +299,10 @@ class Searcher:
         self.model: DualEncoder = self._same[1]
         try:
             with INDEX.opening(self.folder, RuntimeError):  # how FAISS reports a torn file
-                self.photo_folder, has_tokens = (
-                    locate_path(manifest["photo_folder"], self.folder),
-                    self.model.scorer.uses_tokens,
-                )
+                self.photo_folder = locate_path(manifest["photo_folder"], self.folder)
+                has_tokens = self.model.scorer.uses_tokens
                 self.sides: dict[str, Side] = {
-                    name: Side.open(self.folder, name, manifest, has_tokens, earlier and earlier.sides[name])
+                    name: Side.open(self.folder, name, manifest, has_tokens, earlier.sides[name] if earlier else None)
                     for name in SIDES
                 }
                 if self.has_graphs and any(own.gallery.graphs is None for own in self.sides["images"].segments):

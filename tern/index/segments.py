@@ -98,7 +98,7 @@ class Side:
 
     def find(self, ids: Sequence[str]) -> dict[str, int]:
         """The rows of those `ids` that are there."""
-        hashes, found = id_hashes(ids), {}
+        hashes, found = id_hashes(ids), dict[str, int]()
         for start, segment, gone in zip(self.starts, self.segments, self.deleted, strict=False):
             rows = np.setdiff1d(np.flatnonzero(np.isin(segment.gallery.hashes, hashes)), gone, assume_unique=True)
             found |= {item.id: int(start + row) for row, item in zip(rows, segment.gallery.items(rows), strict=True)}

@@ -21,9 +21,7 @@ from tern.runtime.progress import progress, working
 
 SHORTLIST = "shortlist.faiss"
 CODES_A_VECTOR = 40  # scoring one vector exactly takes about as long as scanning so many codes
-_DEPTH_EXPONENT = (
-    0.6  # a filter that keeps a share s of the rows must see s ** this of those that a search usually does
-)
+_DEPTH_EXPONENT = 0.6  # a filter that keeps a share s of the rows must see s ** this of those that a search does
 _SAMPLED_ROWS, _CACHED_VALUES = 16_384, 1 << 18
 _MOST_EXACT_VALUES = 1 << 23  # a CPU scans so many in about two milliseconds
 _VALUES_AT_ONCE = 1 << 22
@@ -107,7 +105,7 @@ class Shortlist:
 
     def nearest(self, query: np.ndarray, count: int, mask: np.ndarray | None = None) -> np.ndarray:
         """The rows of `count` vectors near `query`, [width], among those that `mask` marks; all if there are fewer."""
-        matching = len(self) if mask is None else np.count_nonzero(mask)
+        matching = len(self) if mask is None else int(np.count_nonzero(mask))
         count, found = min(count, matching), np.arange(0)
         if mask is None:
             found = self.search(query[None], count)[1][0]

@@ -144,7 +144,8 @@ class StoreSource(Source):
         if self.graph_source:
             parts.append(self.graph_source.stamp(image))
         elif store.graphs:
-            parts.append(f"{hashlib.sha256(b''.join(store.graphs[rows].files().values())).hexdigest():.16}")
+            graph = b"".join(own.tobytes() for own in store.graphs[rows].files().values())
+            parts.append(f"{hashlib.sha256(graph).hexdigest():.16}")
         return Item(image.id, image.file, " ".join(parts), fields=self.fields.get(image.id, {}))
 
     def _graphs(self, images: list[CaptionedImage]) -> Graphs | None:
@@ -270,7 +271,7 @@ class PhotosSource(Source):
         path = Path(self.collection.photo_folder or "", item.file or "")
         try:
             with open_bytes(path) as stream:
-                item = item._replace(sha256=sha256 or f"{hashlib.file_digest(stream, 'sha256').hexdigest():.32}")  # type: ignore[arg-type]
+                item = item._replace(sha256=sha256 or f"{hashlib.file_digest(stream, 'sha256').hexdigest():.32}")  # type: ignore[call-overload]
             return item._replace(fields=photo_fields(path, str(item.file))) if self.describes_files else item
         except (OSError, TernError):
             return None
