@@ -15,7 +15,7 @@ from tern.evaluation.origin import flattened
 from tern.io.files import replacing_file, replacing_folder
 from tern.models.dual_encoder import DualEncoder
 from tern.models.run import CONFIG, LAST_CHECKPOINT, NOT_SAVED_YET, RUN, SavedRun
-from tern.models.saving import describe_model, read_checkpoint, write_manifest
+from tern.models.saving import describe_model, read_checkpoint, read_weights, write_manifest
 from tern.runtime.targets import TARGET, describe
 from tern.training.settings import HINGE, INFONCE, TrainSettings
 
@@ -67,6 +67,7 @@ def read_progress(settings: TrainSettings, model: DualEncoder, stores: Sequence[
             f"{out} was started with {', '.join(changes)}. Repeat its settings to continue it, or choose a new folder."
         )
     checkpoint = read_checkpoint(out, out / LAST_CHECKPOINT)
+    _check_best_weights(run)
     steps, best = checkpoint["global_step"], checkpoint["callbacks"]["Validation"]["best"]
     was_stopped = checkpoint.get("stopped_under") == recorded(settings)["trainer"]
     return Progress(run.origin | digests, steps, checkpoint.get("next_step", steps), was_stopped, best)
@@ -82,6 +83,18 @@ def open_run(settings: TrainSettings, model: DualEncoder, progress: Progress) ->
             (folder / NOT_SAVED_YET).touch()
     with replacing_file(out / CONFIG) as file:
         file.write_text(yaml.safe_dump(recorded(settings), sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+
+def _check_best_weights(run: SavedRun) -> None:
+    """Going on may never write them again, and would then end in a run that cannot be used."""
+    try:
+        if run.weights.exists():
+            read_weights(run)
+    except TernError as error:
+        raise TernError(
+            f"{run.weights} is damaged. The latest weights are still in {run.folder / LAST_CHECKPOINT}, which any "
+            "command takes as a model. For the best ones, train into a new folder."
+        ) from error
 
 
 def _upgraded(saved: dict[str, Any], run: SavedRun) -> dict[str, Any]:

@@ -110,6 +110,7 @@ def choose_fields(
     table = _Table(origin, records, chosen.catalogue)
     captions = table.given("caption", chosen.caption) or table.captions()
     several = table.numbered_photos() if chosen.catalogue and not chosen.image and len(captions) < 2 else None
+    file: Field | None
     if chosen.image:
         image_id, file = None, table.given("image", chosen.image)[0]
     else:
