@@ -32,7 +32,7 @@ class ParquetWriter:
         if (beside := self.files["caption"]).exists() and not _is_export(beside):
             raise TernError(f"{beside} is where the captions go, and is no export. Move it, or choose another --out.")
         formula = FORMULAS.get(settings["pooling"])
-        facts = {"tern": __version__, "export": uuid.uuid4().hex, "model": source.identity["path"]}
+        facts: dict[str, Any] = {"tern": __version__, "export": uuid.uuid4().hex, "model": source.identity["path"]}
         facts |= settings | {"formula": formula and formula + _FLOOR * settings.get("floor_regions", 0)}
         self.metadata = {METADATA_KEY: json.dumps(facts)}
         self.drafts = {"image": stack.enter_context(replacing_file(out))}
@@ -62,11 +62,11 @@ class ParquetWriter:
     def _labels(self, kind: str, entries: Entries) -> dict[str, list[str | None]]:
         items = entries.items
         labels: dict[str, list[str | None]] = {"id": [item.id for item in items]}
-        labels["path"] = [path and str(path.absolute()) for path in map(self.source.path, items)]
+        labels["path"] = [str(path.absolute()) if path else None for path in map(self.source.path, items)]
         if kind == "caption":
             labels |= {"image_id": [item.image for item in items], "text": [item.text for item in items]}
         elif self.source.has_fields:
-            labels["fields"] = [json.dumps(item.fields or {}, ensure_ascii=False) for item in items]
+            labels["fields"] = [json.dumps(dict(item.fields), ensure_ascii=False) for item in items]
         return labels
 
     def _flush(self, kind: str) -> None:

@@ -98,7 +98,7 @@ def _rows(entries: Entries) -> Iterator[tuple[str, dict[str, np.ndarray], dict[s
                 f"The regions of {item.id} hold {regions[row].size:,} numbers, and Qdrant takes {_MOST_NUMBERS:,}. "
                 "Index fewer regions, or use a narrower model."
             )
-        payload: dict[str, Any] = {"id": item.id, "file": item.file, "fields": dict(item.fields or {})}
+        payload: dict[str, Any] = {"id": item.id, "file": item.file, "fields": dict(item.fields)}
         try:
             text = json.dumps(payload, sort_keys=True, ensure_ascii=False).encode()
         except UnicodeEncodeError:

@@ -21,7 +21,8 @@ def pooling_of(scorer: Scorer) -> str:
     """One of `FORMULAS`, or the class's name for a user's own scorer."""
     if type(scorer) is MaxSim:
         return scorer.pooling
-    return {Cosine: "cls", PenalisedCosine: "cls", Fused: "fused"}.get(type(scorer), type(scorer).__name__)
+    names: dict[type[Scorer], str] = {Cosine: "cls", PenalisedCosine: "cls", Fused: "fused"}
+    return names.get(type(scorer), type(scorer).__name__)
 
 
 def floors_regions(scorer: Scorer) -> bool:

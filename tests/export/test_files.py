@@ -142,6 +142,9 @@ def test_an_indexs_fields_leave_with_it(siglip, scenes, tern):
     fields = {row["id"]: json.loads(row["fields"]) for row in pq.read_table("v.parquet").to_pylist()}
     assert set(fields) == {"007", *scenes.collection.image_ids[1:]}
     assert fields["007"] == {"brand": "é", "price": 5}
+    images, captions = (pq.read_table(file).to_pydict() for file in ("v.parquet", "v.captions.parquet"))
+    assert set(captions["image_id"]) == set(scenes.collection.image_ids[1:])
+    np.testing.assert_allclose(images["vector"], library.load(siglip).encode_images(images["path"]).vectors, atol=2e-3)
 
 
 def test_an_own_scorer_is_not_passed_off_as_a_built_in_one(runs, toy, tern):

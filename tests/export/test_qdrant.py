@@ -68,20 +68,68 @@ def payloads(qdrant):
     return {point.id: point.payload for point in qdrant.local.scroll("shop", limit=1000)[0]}
 
 
+def documented_search():
+    exec(
+        re.search(r"```python\n(from qdrant.*?)```", (ROOT / "docs/export.md").read_text("utf-8"), re.S)[1], docs := {}
+    )
+    return docs["search"]
+
+
 @pytest.mark.parametrize("pooling", ["cls", "MrSw", "MrAVGw", "fused"])
 def test_the_documented_query_gives_terns_exact_top_ten(pooling, indexed, toy, scenes, export, qdrant):
     folder = indexed(pooling)
     assert "warning" not in export(folder)
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text("utf-8"), re.S)[1], docs := {})
     index, entries = library.Index.open(folder), list(Searcher(folder).entries("images"))
     ids, images = [item.id for own in entries for item in own.items], Encoding.cat([own.encoding for own in entries])
     for text in (scenes if pooling == "fused" else toy).collection.captions[:30:6]:
         query = index.encode([text])
         exact = looped_scores(query, images, "MrSw" if pooling == "MrAVGw" else pooling)[0].topk(10)
-        points = docs["search"](qdrant.local, "shop", index, text)
+        points = documented_search()(qdrant.local, "shop", index, text)
         assert [point.payload["id"] for point in points] == [ids[row] for row in exact.indices]
         assert [point.payload["id"] for point in points] == [hit.id for hit in index.search(text)]
         assert [point.score for point in points] == pytest.approx(exact.values.tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("pooling", ["cls", "MrSw"])
+def test_an_edited_catalogue_ranks_as_its_live_photos_do(pooling, scenes, text_model, export, qdrant, tmp_path):
+    run = save_run(tmp_path / "run", tiny_model(text_model, pooling, scenes.spec))
+    photos = [scenes.collection.photo(image) for image in scenes.collection.images]
+    rows = [f"{n:03},{photo.name},{n}.5,2024-05-{n + 1:02}" for n, photo in enumerate(photos[:16])]
+    (tmp_path / "shop.csv").write_text("\n".join(["sku,image,price,added", *rows]))
+    folder, live = tmp_path / "index", {f"{n:03}": photo for n, photo in enumerate(photos[:16])}
+    index = library.Index.build(tmp_path / "shop.csv", folder, model=run, images=photos[0].parent, id_field="sku")
+    export(folder)
+
+    added = {"003": photos[16], "new": photos[17], "brief": photos[18]}
+    index.add(list(added.values()), ids=list(added), fields=[{"tags": ["a", "é"], "sale": True}] * 3)
+    index.delete(["000", "brief"])
+    assert [len(rows) for rows in Searcher(folder).sides["images"].deleted] == [2, 0]  # of two segments
+    assert "2 uploaded, 14 unchanged, 1 removed" in export(folder)
+    fields = {own["id"]: own["fields"] for own in payloads(qdrant).values()}
+    assert fields["003"] == {"tags": ["a", "é"], "sale": True}
+    assert (fields["004"]["price"], fields["004"]["added"]) == (4.5, "2024-05-05")
+
+    live = {name: photo for name, photo in (live | added).items() if name not in ("000", "brief")}
+    assert set(fields) == set(live)
+    images = (model := library.load(run)).encode_images(list(live.values()))
+    for text in scenes.collection.captions[:20:5]:
+        exact = dict(zip(live, model.score(model.encode_texts([text]), images)[0], strict=True))
+        points = documented_search()(qdrant.local, "shop", index, text)
+        assert [point.payload["id"] for point in points] == [hit.id for hit in index.search(text)]
+        # An index rounds what the model gives, to as few as 8 bits.
+        assert [point.score for point in points] == pytest.approx(
+            [exact[own.payload["id"]] for own in points], abs=0.05
+        )
+
+
+def test_an_index_of_format_1_is_uploaded_and_left_as_it_is(export, qdrant):
+    folder = ROOT / "tests/fixtures/v1/teran-index"
+    before = {file: file.stat().st_mtime_ns for file in folder.rglob("*")}
+    export(folder)
+    index = library.Index.open(folder)
+    points = documented_search()(qdrant.local, "shop", index, "a red circle")
+    assert [point.payload["id"] for point in points] == [hit.id for hit in index.search("a red circle")]
+    assert {file: file.stat().st_mtime_ns for file in folder.rglob("*")} == before
 
 
 def test_a_pooling_that_qdrant_lacks_is_named(indexed, export):
