@@ -8,6 +8,7 @@ from typing import Any
 
 from tern.io.files import replacing_file
 from tern.io.manifest import FolderFormat
+from tern.models.run import RUN
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +61,13 @@ def segment_folder(index: Path, side: str, record: dict[str, Any]) -> Path:
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
-    files = (file for file in folder.rglob("[!.]*") if file.is_file())
+    """But for a model's manifest, in which a user may correct a path."""
+    files = (file for file in folder.rglob("[!.]*") if file.is_file() and file.name != "run.json")
     return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
+
+
+def has_whole_model(index: Path, manifest: dict[str, Any]) -> bool:
+    return RUN.holds(index / MODEL) and has_sizes(index / MODEL, manifest["model_sizes"])
 
 
 def has_sizes(folder: Path, sizes: dict[str, int]) -> bool:

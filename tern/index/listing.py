@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tern.errors import TernError, abridge
-from tern.index.format import INDEX, MODEL, SIDES, has_sizes, read_manifest, segment_folder
+from tern.index.format import INDEX, SIDES, has_sizes, has_whole_model, read_manifest, segment_folder
 from tern.io.files import locate_path, record_path
 from tern.io.photo_files import walk_photos
 from tern.io.photos import load_photo
+from tern.models.run import SavedRun, find_model
 
 if TYPE_CHECKING:
     from tern.data.catalogue import Catalogue
@@ -98,11 +99,8 @@ def list_source(path: Path, out: Path, options: IndexOptions) -> Listing:
         return Listing(kind, path, options)
     if path.is_dir() and not is_table:
         walk = walk_photos(path)
-        if (
-            walk.stamps
-            or walk.unreachable
-            or not any(suffix.startswith((".tar", ".parquet", ".pq", ".tgz", ".gz", ".xls")) for suffix in walk.others)
-        ):
+        has_shards = any(kind.startswith((".tar", ".parquet", ".pq", ".tgz", ".gz", ".xls")) for kind in walk.others)
+        if walk.stamps or walk.unreachable or not has_shards:
             for reason, names in walk.others.items():
                 log.warning("Skipped %s (%s): %s.", reason, f"{len(names):,}", abridge(names))
             if not walk.stamps:
@@ -124,12 +122,10 @@ def unchanged_manifest(listing: Listing, out: Path, run: Path | None) -> dict[st
     manifest, options = read_manifest(out), listing.options
     if not manifest["source"] or manifest["source"]["digest"] != listing.digest:
         return None
-    is_asked_the_same = options.structure(manifest).items() <= manifest.items() and options.graphs <= bool(
-        manifest["graphs"]
-    )
-    segments = [(side, own) for side in SIDES for own in manifest.get(side, {}).get("segments", ())]
-    sizes = {out / MODEL: manifest["model_sizes"]} | {segment_folder(out, *own): own[1]["sizes"] for own in segments}
-    if not (is_asked_the_same and _is_own_model(run, manifest) and all(has_sizes(*own) for own in sizes.items())):
+    lacks_graphs = options.graphs and not manifest["graphs"]
+    if lacks_graphs or not options.structure(manifest).items() <= manifest.items():
+        return None
+    if not (_is_whole(out, manifest) and _is_own_model(run, manifest)):
         return None
     reasons, photos = [], locate_path(manifest["photo_folder"], out) or out
     for file in manifest["source"]["unread"]:
@@ -151,11 +147,15 @@ def warn_of_unreachable(listing: Listing) -> None:
         log.warning("Cannot reach %s (%s). Whatever the index holds of it is kept.", listing.path / name, reason)
 
 
+def _is_whole(index: Path, manifest: dict[str, Any]) -> bool:
+    segments = ((side, own) for side in SIDES for own in manifest.get(side, {}).get("segments", ()))
+    sound = (has_sizes(segment_folder(index, side, own), own["sizes"]) for side, own in segments)
+    return has_whole_model(index, manifest) and all(sound)
+
+
 def _is_own_model(run: Path | None, manifest: dict[str, Any]) -> bool:
     if run is None:
         return True
-    from tern.models.run import SavedRun, find_model
-
     found = find_model(run)
     if isinstance(found, SavedRun):
         return bool(found.weights_hash() == manifest["model"]["sha256"])

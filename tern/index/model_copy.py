@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tern.errors import TernError
-from tern.index.format import INDEX, MODEL, blank_manifest, file_sizes, has_sizes, read_manifest, write_manifest
+from tern.index.format import INDEX, MODEL, blank_manifest, file_sizes, has_whole_model, read_manifest, write_manifest
 from tern.io.files import replacing_folder
 from tern.models.dual_encoder import DualEncoder
 from tern.models.run import SavedRun
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def load_own_model(index: Path, device: torch.device, trust_code: bool) -> DualEncoder:
     manifest = read_manifest(index)
     try:
-        if has_sizes(index / MODEL, manifest["model_sizes"]):
+        if has_whole_model(index, manifest):
             return load_model(index / MODEL, device, trust_code=trust_code)
     except TernError as error:
         if manifest["model_sizes"] or str(index / MODEL) not in str(error) or "--trust-code" in str(error):
@@ -58,7 +58,7 @@ def _is_the_copy(index: Path, identity: dict[str, str]) -> bool:
 
 def _is_whole(index: Path, manifest: dict[str, Any], trust_code: bool) -> bool:
     if manifest["model_sizes"]:
-        return has_sizes(index / MODEL, manifest["model_sizes"])
+        return has_whole_model(index, manifest)
     try:  # tern 0.1 noted no sizes
         load_own_model(index, torch.device("cpu"), trust_code)
     except TernError:

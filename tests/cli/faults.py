@@ -28,13 +28,22 @@ class Outcome(NamedTuple):
     seconds: float = 0.0
 
 
+def context():
+    forking = multiprocessing.get_context("forkserver")
+    forking.set_forkserver_preload([__name__, *_PRELOADED])
+    return forking
+
+
+def is_change(event, details):
+    """Of the disk, for an audit hook."""
+    return event in _CHANGES or (event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR))
+
+
 def run(arguments, folder, *, kill_at_change=None, kill_after_seconds=None, largest_file=None):
     """`folder` is the working directory, and holds the cache."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, *_PRELOADED])
-    ours, theirs = context.Pipe(duplex=False)
+    ours, theirs = context().Pipe(duplex=False)
     arguments = [str(argument) for argument in arguments]
-    child = context.Process(target=_child, args=(arguments, folder, kill_at_change, largest_file, theirs))
+    child = context().Process(target=_child, args=(arguments, folder, kill_at_change, largest_file, theirs))
     child.start()
     theirs.close()
     try:
@@ -57,8 +66,7 @@ def _child(arguments, folder, kill_at_change, largest_file, parent):
     sys.argv, changes, err = ["tern", *arguments], itertools.count(), io.StringIO()
 
     def watch(event, details):
-        is_write = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
-        if (is_write or event in _CHANGES) and next(changes) == kill_at_change:
+        if is_change(event, details) and next(changes) == kill_at_change:
             os.kill(os.getpid(), signal.SIGKILL)
 
     if largest_file is not None:

@@ -1,6 +1,22 @@
+import csv
+
 import pytest
 
+import tern as library
 from tern.data.scenes import draw_scenes
+from tern.index import sources
+
+# image, sku, brand, price, added, in_stock
+PRODUCTS = [
+    ("0000.jpg", "A", "acme", "9.5", "2024-01-31", "true"),
+    ("0001.jpg", "A", "acme", "9.5", "2024-02-01", "true"),
+    ("0002.jpg", "A", "acme", "100", "2023-12-31", "false"),
+    ("0003.jpg", "B", "apex", "50", "2024-02-29", "true"),
+    ("0004.jpg", "B", "apex", "49.99", "2025-01-01", "false"),
+    ("0005.jpg", "C", "x' OR 1=1 --", "-3", "2024-06-01", "true"),
+    ("0006.jpg", "D", "a|b", "", "", "true"),
+    ("0007.jpg", "", "", "7", "2024-06-02", "false"),
+]
 
 
 @pytest.fixture
@@ -14,3 +30,44 @@ def trained(siglip, tern, train, tmp_path):
         return (tmp_path / name for name in ("scenes", "store", "run", "index"))
 
     return make
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """A folder of twelve."""
+    draw_scenes(tmp_path / "photos", {"test": 12})
+    for file in (tmp_path / "photos").iterdir():
+        if file.suffix != ".jpg":
+            file.unlink()
+    return tmp_path / "photos"
+
+
+@pytest.fixture
+def table(photos, tmp_path):
+    with (tmp_path / "shop.csv").open("w", newline="") as stream:
+        csv.writer(stream).writerows([("image", "sku", "brand", "price", "added", "in_stock"), *PRODUCTS])
+    return tmp_path / "shop.csv"
+
+
+@pytest.fixture
+def shop(table, photos, siglip, tmp_path):
+    return library.Index.build(table, tmp_path / "index", images=photos, model=siglip)
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The ids of the photos that have been read. Reading one in `encoded.fatal` kills the build."""
+
+    class Ids(list):
+        fatal = ()
+
+    ids, read = Ids(), sources.read_photos
+
+    def recording(source, images):
+        if any(image.id in ids.fatal for image in images):
+            raise KeyboardInterrupt
+        ids.extend(image.id for image in images)
+        return read(source, images)
+
+    monkeypatch.setattr(sources, "read_photos", recording)
+    return ids

@@ -46,6 +46,19 @@ def test_a_saved_index_has_the_recall_that_was_reported(factory, space, tmp_path
     assert 0.9 <= tuning.recall < 0.99
 
 
+@pytest.mark.parametrize("factory", ["IVF32,PQ8x4fs,Refine(SQ8)", "IVF32,Flat", "HNSW16", "Flat"])
+def test_a_filter_gives_all_that_were_asked_for_however_few_it_keeps(factory, space, tmp_path, monkeypatch):
+    images, texts = space
+    tune(index := filled_index(factory, images), images, texts, 10, 0.95)
+    write_index(index, tmp_path / "index.faiss")
+    saved, chance = Shortlist(tmp_path / "index.faiss", images), np.random.default_rng(0).random(len(images))
+    monkeypatch.setattr(shortlist, "CODES_A_VECTOR", 4000)  # so that so small an index is probed at all
+    for mask in (chance < 0.5, chance < 0.05, chance < 0.004, images[:, 0] > 0.3):
+        found = np.array([saved.nearest(text, 10, mask) for text in texts[:100]])
+        assert mask[found].all()
+        assert recalls(found, np.argsort(-np.where(mask, texts[:100] @ images.T, -2))[:, :10]).mean() > 0.9
+
+
 def test_an_index_is_tuned_with_texts_which_need_deeper_probes(space, train, tern, tmp_path):
     images, texts = space
     train("model=tern", "trainer.max_steps=1")

@@ -4,26 +4,7 @@ import threading
 import pytest
 
 import tern as library
-from tern.index import changes, mirroring, segments, sources
-
-
-@pytest.fixture
-def encoded(monkeypatch):
-    """The ids of the photos that have been read. Reading one in `encoded.fatal` kills the build."""
-
-    class Ids(list):
-        fatal = ()
-
-    ids, read = Ids(), sources.read_photos
-
-    def recording(source, images):
-        if any(image.id in ids.fatal for image in images):
-            raise KeyboardInterrupt
-        ids.extend(image.id for image in images)
-        return read(source, images)
-
-    monkeypatch.setattr(sources, "read_photos", recording)
-    return ids
+from tern.index import changes, mirroring, segments
 
 
 def scores(index):

@@ -1,0 +1,136 @@
+"""Adding, replacing and deleting by id."""
+
+import itertools
+import os
+import signal
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import tern as library
+from tests.cli import faults
+
+
+def test_added_photos_are_found_and_outlast_updates(shop, table, photos, tmp_path):
+    reader, raw = library.Index.open(tmp_path / "index"), (photos / "0009.jpg").read_bytes()
+    fields = [{"price": 1, "tags": ["new", "red"]}, {}, {"brand": "zeta"}]
+    shop.add([photos / "0008.jpg", raw, Image.open(photos / "0010.jpg")], ["path", "bytes", "0000.jpg"], fields)
+    assert (len(shop), len(reader)) == (10, 8)
+    assert shop.get("bytes").path.read_bytes() == raw
+    assert [hit.id for hit in shop.search("boat", where="tags=red")] == ["path"]
+    updated = library.Index.build(table, tmp_path / "index")
+    (hit,) = updated.search(photos / "0010.jpg", 1)
+    assert (len(updated), hit.id, hit.fields) == (10, "0000.jpg", {"brand": "zeta"})
+    copy = shop.get("bytes").path
+    reader.delete(["bytes"])  # on the index as it is now, and not as the reader saw it
+    assert len(reader) == 9
+    assert not copy.exists()
+
+
+def test_a_change_is_made_whole_or_not_at_all(shop, photos, tmp_path):
+    def files():
+        return {file: file.read_bytes() for file in (tmp_path / "index").rglob("[!.]*") if file.is_file()}
+
+    before, good = files(), (photos / "0008.jpg").read_bytes()
+    for change, cause in [
+        (lambda: shop.add([*[good] * 9, b"broken"], [*"abcdefghij"]), "because of 'j'"),
+        (lambda: shop.add([good, good], ["a", "a"]), "given twice"),
+        (lambda: shop.add([good], ["a", "b"]), "1 photos, 2 ids"),
+        (lambda: shop.add([good], fields=[{"price": "low"}]), "of the kind number"),
+        (lambda: shop.add(photos / "0008.jpg"), "as a list"),
+        (lambda: shop.add(7), "as a list"),
+        (lambda: shop.delete(["0001.jpg", "absent"]), "Nothing was deleted"),
+        (lambda: shop.delete("0001.jpg"), "as a list"),
+    ]:
+        with pytest.raises(library.TernError, match=cause):
+            change()
+        assert files() == before
+
+
+def test_deleting_an_image_deletes_its_captions(table, photos, siglip, tmp_path):
+    table.write_text("image,caption\n0000.jpg,a red boat\n0000.jpg,a boat\n0001.jpg,a tree\n")
+    index = library.Index.build(table, tmp_path / "index", images=photos, model=siglip)
+    index.delete(["0000.jpg"])
+    assert [(hit.caption, hit.image) for hit in index.search(photos / "0000.jpg", captions=True)] == [
+        ("a tree", "0001.jpg")
+    ]
+    index.delete(["0001.jpg"])
+    assert index.search("boat") == []
+    assert index.add([photos / "0005.jpg"]) == [hit.id for hit in index.search("boat")] == ["0005.jpg"]
+
+
+def change(index, added, deleted):
+    if deleted:
+        index.delete(deleted)
+    else:
+        photos, fields = zip(*added.values(), strict=True)
+        index.add([photo.read_bytes() for photo in photos], list(added), fields)
+
+
+def change_until_killed(folder, added, deleted, moment):
+    index, changes = library.Index.open(folder), itertools.count()
+
+    def watch(event, details):
+        if faults.is_change(event, details) and next(changes) == moment:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+    change(index, added, deleted)
+
+
+def answers(index):
+    asked = [{"k": 99}, {"k": 3, "offset": 1}, {"where": "price<5"}, {"group_by": "brand"}, {"without": "tree"}]
+    # Ids may share a photo, and then a score.
+    scores = [[hit.score for hit in index.search("red boat", **options)] for options in asked]
+    return {hit.id: (hit.path.read_bytes(), hit.fields) for hit in index.search("dog", 99)}, np.concatenate(scores)
+
+
+@pytest.mark.parametrize("model", ["model=tern", "model=teran"])
+def test_any_sequence_of_changes_and_kills_answers_as_a_fresh_index(model, trained, tmp_path, pytestconfig):
+    scenes, _, run, folder = trained(model)
+    random, pool, table = np.random.default_rng(0), sorted(scenes.glob("*.jpg")), tmp_path / "table.csv"
+
+    def product(code):
+        fields = {"code": code, "price": int(random.integers(10)), "brand": f"b{random.integers(4)}"}
+        return pool[random.integers(len(pool))], fields
+
+    def build(products, out):
+        rows = (f"{own},{photo.name},{f['price']},{f['brand']}\n" for own, (photo, f) in products.items())
+        table.write_text("code,image,price,brand\n" + "".join(rows))
+        return library.Index.build(table, out, model=run, images=scenes, id_field="code")
+
+    products, kills = {f"p{number}": product(f"p{number}") for number in range(30)}, 0
+    writer, reader = build(products, folder), library.Index.open(folder)
+    for step in range(12 * pytestconfig.getoption("moments")):
+        seen = [hit.id for hit in reader.search("dog", 99)]
+        deleted = random.choice(sorted(products), random.integers(1, 4), replace=False).tolist() * (step % 3 == 0)
+        added = {} if deleted else {f"p{n}": product(f"p{n}") for n in random.integers(45, size=random.integers(1, 5))}
+        changed = {own: value for own, value in (products | added).items() if own not in deleted}
+        if random.random() < 0.5:
+            change(writer, added, deleted)
+        else:
+            child = faults.context().Process(
+                target=change_until_killed, args=(folder, added, deleted, random.integers(25))
+            )
+            child.start()
+            child.join()
+            assert child.exitcode in (0, -signal.SIGKILL)
+            kills += bool(child.exitcode)
+            writer = library.Index.open(folder)
+            if child.exitcode and answers(writer)[0] == {own: (p.read_bytes(), f) for own, (p, f) in products.items()}:
+                changed = products
+        products = changed
+        assert [hit.id for hit in reader.search("dog", 99)] == seen
+        reader.refresh()
+        content, scores = answers(build(products, tmp_path / f"fresh-{step}"))
+        for index in (writer, reader):
+            assert answers(index)[0] == content
+            assert answers(index)[1] == pytest.approx(scores, abs=0.03)
+    assert kills >= 3
+    writer.delete([next(iter(products))])
+    assert len([*folder.glob("generation-*")]) <= 4
+    assert len([file for file in folder.glob("photos/*/*")]) == sum(
+        folder in hit.path.parents for hit in writer.search("dog", 99)
+    )

@@ -1,0 +1,103 @@
+"""An update loses nothing that the user did not ask it to."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+import tern as library
+
+
+def held(index):
+    return sorted(hit.id for hit in library.Index.open(index).search("boat", 99))
+
+
+def test_another_source_needs_replace(shop, photos, tern, tmp_path):
+    index, other = tmp_path / "index", tmp_path / "other"
+    other.mkdir()
+    shutil.copy(photos / "0011.jpg", other / "0000.jpg")
+    assert "--replace" in tern("index", other, "--out", index, status=1).err
+    assert len(held(index)) == 8
+    tern("index", other, "--out", index, "--replace")
+    assert held(index) == ["0000.jpg"]
+    assert "--replace" in tern("index", photos, "--out", index, status=1).err
+
+
+def test_the_same_photos_in_a_new_place_are_not_encoded_again(photos, siglip, encoded, tmp_path):
+    library.Index.build(photos, tmp_path / "index", model=siglip)
+    moved = shutil.copytree(photos, tmp_path / "moved", copy_function=shutil.copy)  # with new times
+    encoded.clear()
+    assert library.Index.build(moved, tmp_path / "index").get("0003.jpg").path == moved / "0003.jpg"
+    assert not encoded
+
+
+def test_what_cannot_be_reached_is_kept(photos, siglip, tern, monkeypatch, tmp_path):
+    index, drive = tmp_path / "index", tmp_path / "drive"
+    for folder, name in ((drive, "0000.jpg"), (photos / "locked", "0001.jpg")):
+        folder.mkdir()
+        (photos / name).rename(folder / name)
+    (photos / "linked").symlink_to(drive)
+    tern("index", photos, "--model", siglip, "--out", index)
+    before, scandir = held(index), os.scandir
+    assert {"linked/0000.jpg", "locked/0001.jpg"} < {*before}
+
+    def refusing(path):  # modes do not stop root
+        if str(path).rstrip("/").endswith("locked"):
+            raise PermissionError(13, "Permission denied")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    drive.rename(tmp_path / "offline")
+    (photos / "0002.jpg").unlink()
+    for _ in range(2):
+        warnings = tern("index", photos, "--out", index).err
+        assert warnings.count("is kept") == 2
+        assert held(index) == [own for own in before if own != "0002.jpg"]
+
+
+def test_an_update_remembers_its_options(table, photos, siglip, encoded, tern, tmp_path):
+    index = tmp_path / "index"
+    table.write_text("code,picture,price\n" + "".join(f"p{n},{n:04}.jpg,{n}\n" for n in range(11)))
+    options = [
+        "--images",
+        photos,
+        "--id-field",
+        "code",
+        "--image-field",
+        "picture",
+        "--factory",
+        "SQ8",
+        "--recall",
+        0.5,
+    ]
+    tern("index", table, "--model", siglip, "--out", index, *options)
+    assert "Nothing has changed" in tern("index", table, "--out", index).err
+    table.write_text("code,picture,price\n" + "".join(f"p{n},{n:04}.jpg,{n + 0.5}\n" for n in range(12)))
+    encoded.clear()
+    assert "12 images, in SQ8" in tern("index", table, "--out", index).out
+    assert encoded == ["p11"]
+    assert library.Index.open(index).get("p3").fields == {"code": "p3", "price": 3.5}
+    assert json.loads((index / "index.json").read_text())["recall"] == 0.5
+    assert "searched exactly" in tern("index", table, "--out", index, "--factory", "auto").out
+
+
+@pytest.mark.parametrize("file", ["index.json", "model/run.json", "model/model.safetensors", "generation-1/images/vectors.npy"])
+def test_building_again_mends_a_file_that_is_cut_short(file, photos, siglip, tern, tmp_path):
+    index = tmp_path / "index"
+    tern("index", photos, "--model", siglip, "--out", index)
+    os.truncate(index / file, 30)
+    assert "damaged" in tern("search", index, "boat", status=1).err
+    assert "damaged" in tern("index", photos, "--model", siglip, "--out", index).err
+    assert len(held(index)) == 12
+
+
+def test_a_run_that_is_cut_short_is_refused(train, store, tern, tmp_path):
+    train("trainer.max_steps=1")
+    tern("index", store.folder, "--model", tmp_path / "run", "--out", tmp_path / "index")
+    os.truncate(tmp_path / "run" / "model.safetensors", 300)
+    assert "is damaged" in train("trainer.max_steps=1", status=1).err
+    assert (
+        "is damaged"
+        in tern("index", store.folder, "--model", tmp_path / "run", "--out", tmp_path / "index", status=1).err
+    )

@@ -1,0 +1,140 @@
+"""Fields, filters, groups, and queries of several parts."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import tern as library
+
+FILTERS = [
+    ("brand=acme", "012"),
+    ("brand!=acme", "34567"),
+    ("brand=acme|apex", "01234"),
+    (r"brand=a\|b", "6"),
+    ("brand=x' OR 1=1 --", "5"),
+    ("brand=nobody", ""),
+    ("price<50", "01457"),
+    ("price<=50", "013457"),
+    ("price>9.5", "234"),
+    ("price>=-3", "0123457"),
+    ("added=2024-02", "13"),
+    ("added<2024", "2"),
+    ("added>2024", "4"),
+    ("in_stock=false", "247"),
+    (["brand=acme", "price<50"], "01"),
+    ({"sku": ["B", "C"], "in_stock": True}, "35"),
+    ([("brand", "=", "a|b")], "6"),
+]
+
+
+def ids(hits):
+    return [hit.id for hit in hits]
+
+
+def test_a_tables_columns_become_typed_fields(shop):
+    assert shop.get("0003.jpg").fields == {
+        "sku": "B",
+        "brand": "apex",
+        "price": 50,
+        "added": "2024-02-29",
+        "in_stock": True,
+    }
+    fields = {own.name: (own.kind, own.low, own.high) for own in shop.fields}
+    assert fields["price"] == ("number", -3, 100)
+    assert fields["added"] == ("date", "2023-12-31", "2025-01-01")
+
+
+def test_a_filter_keeps_what_matches_in_the_same_order(shop):
+    ranking = ids(shop.search("red boat", 99))
+    for where, kept in FILTERS:
+        expected = [own for own in ranking if own[3] in kept]
+        assert ids(shop.search("red boat", 99, where=where)) == expected, where
+        assert ids(shop.search("red boat", 2, where=where)) == expected[:2], where
+
+
+def test_groups_offsets_and_thresholds(shop, tern, tmp_path):
+    hits, firsts = shop.search("red boat", 99), {}
+    for hit in hits:
+        firsts.setdefault(hit.fields.get("sku", hit.id), hit.id)
+    assert len(firsts) == 5
+    assert ids(shop.search("red boat", 99, group_by="sku")) == [*firsts.values()]
+    assert ids(shop.search("red boat", 2, offset=3)) == ids(hits[3:5])
+    assert ids(shop.search("red boat", min_score=hits[2].score)) == ids(hits[:3])
+    options = ["--group-by", "sku", "--offset", 1, "-k", 2, "--where", "price>-9", "--json"]
+    printed = json.loads(tern("search", tmp_path / "index", "red boat", *options).out)
+    assert [hit["id"] for hit in printed] == [own for own in firsts.values() if own != "0006.jpg"][1:3]
+    assert printed[0]["fields"] == shop.get(printed[0]["id"]).fields
+
+
+def test_a_folders_photos_have_their_folder_size_and_date(photos, siglip, tmp_path):
+    (photos / "trip").mkdir()
+    exif = Image.Exif()
+    exif.get_ifd(0x8769)[0x9003] = "2021:07:04 10:30:00"
+    Image.new("RGB", (30, 20)).save(file := photos / "trip" / "a.jpg", exif=exif)
+    (hit,) = library.Index.build(photos, tmp_path / "index", model=siglip).search("boat", where="taken=2021-07")
+    size = {"size": file.stat().st_size, "width": 30, "height": 20}
+    assert hit.fields == {"folder": "trip", "taken": "2021-07-04T10:30:00"} | size
+
+
+def test_a_photo_is_the_same_query_in_any_form(shop, photos, tern, tmp_path):
+    photo = photos / "0009.jpg"
+    expected, vector = shop.search(photo), shop.encode([photo]).vectors[0]
+    for query in (photo.read_bytes(), Image.open(photo), np.array(Image.open(photo)), vector, 3 * vector.numpy()):
+        assert [hit.score for hit in shop.search(query)] == pytest.approx([hit.score for hit in expected], abs=2e-3)
+    (tmp_path / "vector.json").write_text(json.dumps(vector.tolist()))
+    printed = json.loads(tern("search", tmp_path / "index", "--vector", tmp_path / "vector.json", "--json").out)
+    assert [hit["id"] for hit in printed] == ids(expected)
+
+
+def test_the_parts_of_a_query_count_in_standard_deviations(shop, photos, tern, tmp_path):
+    def standard(query):
+        scores = np.array([hit.score for hit in sorted(shop.search(query), key=lambda hit: hit.id)])
+        return (scores - scores.mean()) / scores.std()
+
+    expected = (standard(photos / "0009.jpg") + standard("red boat") - standard("tree") / 2) / 2
+    arguments = ["red boat", "--image", photos / "0009.jpg", "--not", "tree", "--json"]
+    hits = json.loads(tern("search", tmp_path / "index", *arguments).out)
+    assert [hit["score"] for hit in hits] == pytest.approx(sorted(expected, reverse=True), abs=0.02)
+    assert [int(hit["id"][:4]) for hit in hits] == np.argsort(-expected).tolist()
+
+
+def test_a_bad_query_says_why(shop, photos):
+    for query, options, cause in [
+        (None, {}, "is empty"),
+        (7, {}, "photo"),
+        (b"no photo", {}, "photo"),
+        (photos / "absent.jpg", {}, "absent.jpg"),
+        (np.ones(3), {}, "16 numbers"),
+        (np.zeros(16), {}, "all zero"),
+        ("boat", {"k": "3"}, "k must be"),
+        ("boat", {"offset": -1}, "offset must be"),
+        ("boat", {"min_score": "high"}, "min_score"),
+        ("boat", {"where": "colour=red"}, "no field 'colour'"),
+        ("boat", {"where": "price<cheap"}, "holds numbers"),
+        ("boat", {"where": "price"}, "Cannot read the condition"),
+        ("boat", {"where": 5}, "Cannot read the condition"),
+        ("boat", {"group_by": "colour"}, "no field 'colour'"),
+        ("boat", {"without": [3]}, "must be a str"),
+        (None, {"like": "absent"}, "no image 'absent'"),
+    ]:
+        with pytest.raises(library.TernError, match=cause):
+            shop.search(query, **options)
+
+
+def test_copies_of_a_photo_are_one_group(photos, siglip, tern, tmp_path):
+    for name in ("copy.jpg", "other.jpg"):
+        shutil.copy(photos / "0001.jpg", photos / name)
+    Image.new("RGB", (9, 9), "blue").save(photos / "blue.png")
+    Image.new("RGB", (50, 50), "blue").save(photos / "large.png")
+    for number in (0, *range(2, 12)):
+        (photos / f"{number:04}.jpg").unlink()
+    Image.new("RGB", (9, 9), "red").save(photos / "red.png")
+    tern("index", photos, "--model", siglip, "--out", tmp_path / "index")
+    groups = json.loads(tern("duplicates", tmp_path / "index", "--min-score", 1, "--json").out)
+    assert [[hit["id"] for hit in group] for group in groups] == [
+        ["0001.jpg", "copy.jpg", "other.jpg"],
+        ["blue.png", "large.png"],
+    ]
