@@ -23,6 +23,15 @@ SHORT_RUN = ["trainer.max_steps=20", "trainer.log_every_n_steps=1", "validation.
 UNTIMED_STEPS = 3
 
 
+def unpack(revision: str, folder: Path) -> Path:
+    archive = subprocess.run(["git", "archive", revision], cwd=ROOT, stdout=subprocess.PIPE, check=False)
+    if archive.returncode:
+        sys.exit(f"git cannot unpack {revision}")
+    folder.mkdir(exist_ok=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
+
+
 def importing_from(tree: Path) -> dict[str, str]:
     """The environment in which Python takes tern from `tree`, and neither from the current folder nor as installed."""
     environment = {"PYTHONPATH": str(tree), "PYTHONSAFEPATH": "1"}
@@ -58,12 +67,8 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
-    archive = subprocess.run(["git", "archive", arguments.release], cwd=ROOT, stdout=subprocess.PIPE, check=False)
-    if archive.returncode:
-        sys.exit(f"git cannot unpack {arguments.release}")
     with tempfile.TemporaryDirectory() as release:
-        subprocess.run(["tar", "-x", "-C", release], input=archive.stdout, check=True)
-        sides = [importing_from(Path(release)), importing_from(ROOT)]
+        sides = [importing_from(unpack(arguments.release, Path(release))), importing_from(ROOT)]
         overrides = [f"data.path={arguments.store}", *arguments.overrides]
         rounds = [[train(side, overrides) for side in sides] for _ in range(arguments.rounds)]
     if any(old.keys() != new.keys() for (_, old), (_, new) in rounds):

@@ -10,13 +10,12 @@ In `time` the two sides take turns, after a round that fills each one's cache of
 import argparse
 import json
 import multiprocessing
-import subprocess
 import tempfile
 from pathlib import Path
 from statistics import median
 
 import numpy as np
-from against_release import ROOT, importing_from
+from against_release import ROOT, importing_from, unpack
 from measure import Cost, print_table, run_tern
 
 WIDTH, CAPTIONS_AN_IMAGE, NOISE = 256, 5, 4.5  # that noise gives recalls like a real model's
@@ -36,9 +35,7 @@ def memory(scratch: Path, source: Path, copies: int) -> None:
 
 
 def time(scratch: Path, source: Path, release: str, rounds: int) -> None:
-    (earlier := scratch / "release").mkdir()
-    archive = subprocess.check_output(["git", "archive", release], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
+    earlier = unpack(release, scratch / "release")
     file, rows = _embeddings(scratch, len((source / "test_caps.txt").read_bytes().splitlines())), []
     for label, relevance in RELEVANCES.items():
         overrides = f"embeddings={file}", f"data.path={source}", "protocol=5k", f"relevance={relevance}"

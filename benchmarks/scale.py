@@ -21,9 +21,12 @@ from measure import latencies, print_table, resident_megabytes
 
 from tern.data.ragged import Ragged
 from tern.data.store import Store
-from tern.index.build import IndexOptions, write_generation
-from tern.index.gallery import Entries, Gallery, Item
-from tern.index.search import Request, Searcher
+from tern.index.build import write_source
+from tern.index.gallery import Entries, Item
+from tern.index.listing import IndexOptions, Listing
+from tern.index.queries import Query, Request
+from tern.index.ranking import Part
+from tern.index.search import Searcher
 from tern.index.sources import StoreSource
 from tern.index.tuning import recalls
 from tern.models.dual_encoder import DualEncoder
@@ -42,14 +45,12 @@ class Blends(StoreSource):
     def __init__(self, store: Store, model: DualEncoder, count: int) -> None:
         super().__init__(store, store.collection.split("val").first_captions(1), model)
         self.graph_origin = None  # blends have no graphs, even if the store has
-        self.real, self.count = (
-            Encoding.cat(list(encode_store(model, store, store.collection.head(REAL_IMAGES)))),
-            count,
-        )
+        self.real = Encoding.cat(list(encode_store(model, store, store.collection.head(REAL_IMAGES))))
+        self.image_items = [Item(str(number)) for number in range(count)]
 
-    def images(self, earlier: Sequence[Gallery]) -> Iterator[Entries]:
+    def images(self, places: Sequence[int]) -> Iterator[Entries]:
         generator, regions = torch.Generator().manual_seed(0), self.real.tokens.padded()
-        for numbers in batches_of(range(self.count), 100):
+        for numbers in batches_of(places, 100):
             parents = torch.randint(len(self.real), (len(numbers), len(BLEND)), generator=generator)
             weights = torch.tensor(BLEND).expand_as(parents)
             vectors, blended = (
@@ -58,7 +59,7 @@ class Blends(StoreSource):
             )
             tokens = Ragged(F.normalize(blended.view(-1, regions.shape[2])), np.full(len(numbers), regions.shape[1]))
             yield Entries(
-                [Item(str(number)) for number in numbers],
+                [self.image_items[number] for number in numbers],
                 self.model.for_search(Encoding(F.normalize(vectors), tokens)),
             )
 
@@ -66,7 +67,7 @@ class Blends(StoreSource):
 def build(store: Path, run: Path, out: Path, count: int) -> dict[str, str]:
     model = load_model(run, torch.device("cpu"))
     source, start = Blends(Store(store), model, count), time.perf_counter()
-    facts = write_generation(source, out, model, model_identity(run, model), IndexOptions())["images"]
+    facts = write_source(source, Listing("store", store, IndexOptions()), out, model_identity(run, model))["images"]
     return {
         "structure": f"{facts['factory']} {facts.get('parameters', '')}",
         "build, seconds": f"{time.perf_counter() - start:.0f}",
@@ -85,12 +86,12 @@ def search(store: Path, index: Path) -> dict[str, str]:
         "open, seconds": f"{time.perf_counter() - start:.2f}",
         "open, MB with the model": f"{resident_megabytes('VmRSS') - before:,.0f}",
     }
-    queries, encoding = latencies(lambda text: searcher.encode_texts([text]), texts)
-    results, searching = latencies(lambda query: searcher.answer(query, (), Request(k=10), by_text=True)[0], queries)
+    queries, encoding = latencies(lambda text: searcher.encode([Query(text=text)]), texts)
+    results, searching = latencies(lambda query: searcher.answer([Part("text", query)], Request()), queries)
     for name, took in (("query encoding", encoding), ("search", searching)):
         figures[f"{name}, p50 and p99 ms"] = "{:.1f}, {:.1f}".format(*np.percentile(took, [50, 99]))
 
-    gallery, checked, scores = searcher.galleries["images"], Encoding.cat(queries[:CHECKED_QUERIES]), []
+    gallery, checked, scores = searcher.sides["images"].segments[0].gallery, Encoding.cat(queries[:CHECKED_QUERIES]), []
     for rows in batches_of(np.arange(len(gallery)), 500):
         scores.append(searcher.model.scorer.score(checked, gallery.encoding(rows)))
         gallery.release()

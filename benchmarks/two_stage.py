@@ -12,8 +12,11 @@ import torch
 from measure import print_table
 
 from tern.data.store import Store
-from tern.index.build import IndexOptions, write_generation
-from tern.index.search import Request, Searcher
+from tern.index.build import write_source
+from tern.index.listing import IndexOptions, Listing
+from tern.index.queries import Request
+from tern.index.ranking import Part
+from tern.index.search import Searcher
 from tern.index.sources import StoreSource
 from tern.models.encoding import Encoding
 from tern.models.inference import encode_captions, encode_store
@@ -41,20 +44,17 @@ def main() -> None:
     scores, owners, each_image = model.scorer.score(captions, images), split.caption_images, np.arange(len(split))
 
     with tempfile.TemporaryDirectory() as scratch:
-        write_generation(
-            StoreSource(store, split, model), Path(scratch), model, model_identity(arguments.run, model), IndexOptions()
-        )
-        searcher, places = (
-            Searcher(Path(scratch)),
-            dict(zip(split.image_ids + split.caption_ids, [*each_image, *owners], strict=True)),
-        )
-        t2i, i2t = (
-            np.array([[places[hit.id] for hit in hits] for hits in results])
-            for results in (
-                searcher.answer(model.for_search(captions), (), Request(k=10), by_text=True),
-                searcher.answer(model.for_search(images), (), Request(k=10, captions=True), by_text=False),
-            )
-        )
+        listing = Listing("store", arguments.store, IndexOptions())
+        write_source(StoreSource(store, split, model), listing, Path(scratch), model_identity(arguments.run, model))
+        searcher = Searcher(Path(scratch))
+        places = dict(zip(split.image_ids + split.caption_ids, [*each_image, *owners], strict=True))
+
+        def found(kind: str, queries: Encoding) -> np.ndarray:
+            queries, request = model.for_search(queries), Request(captions=kind == "image")
+            results = (searcher.answer([Part(kind, queries[n : n + 1])], request) for n in range(len(queries)))
+            return np.array([[places[hit.id] for hit in hits] for hits in results])
+
+        t2i, i2t = found("text", captions), found("image", images)
     rows = {
         "exhaustive": recall_cells(scores.topk(10).indices.numpy(), owners)
         + recall_cells(owners[scores.T.topk(10).indices], each_image),

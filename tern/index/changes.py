@@ -8,7 +8,7 @@ import logging
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -72,6 +72,7 @@ def apply(index: Path, manifest: dict[str, Any], changes: Mapping[str, Change], 
     manifest = manifest | {"generation": (manifest["generation"] or 0) + 1}
     images = changes["images"]
     own_photos = images.side.items(np.array(images.deleted, int)) if manifest["has_added"] else []
+    manifest["discarded"] = [item.file for item in own_photos if item.is_copied]  # so that a kill cannot orphan them
     try:
         ready = {name: _Writing(index, name, manifest, changes, model).write() for name in changes}
         for name, (facts, folder) in ready.items():
@@ -85,9 +86,6 @@ def apply(index: Path, manifest: dict[str, Any], changes: Mapping[str, Change], 
         keep_spare_manifest(index)  # before the files that the former one names are swept
     finally:
         sweep(index)
-    for item in own_photos:
-        if item.is_copied and item.file:
-            (index / item.file).unlink(missing_ok=True)
     return read_manifest(index)
 
 
@@ -106,6 +104,11 @@ def sweep(index: Path) -> None:
         if generation not in (folder.parent for folder in named):
             shutil.rmtree(generation, ignore_errors=True)
     shutil.rmtree(next_photo_folder(index, manifest), ignore_errors=True)
+    for copy in (index / file for file in manifest["discarded"]):
+        if copy.resolve().parent.parent == index.resolve() / PHOTOS:  # a manifest may come from anyone
+            copy.unlink(missing_ok=True)
+            with suppress(OSError):
+                copy.parent.rmdir()
 
 
 def next_photo_folder(index: Path, manifest: dict[str, Any]) -> Path:

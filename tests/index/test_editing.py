@@ -131,6 +131,5 @@ def test_any_sequence_of_changes_and_kills_answers_as_a_fresh_index(model, train
     assert kills >= 3
     writer.delete([next(iter(products))])
     assert len([*folder.glob("generation-*")]) <= 4
-    assert len([file for file in folder.glob("photos/*/*")]) == sum(
-        folder in hit.path.parents for hit in writer.search("dog", 99)
-    )
+    copies = {hit.path for hit in writer.search("dog", 99) if folder in hit.path.parents}
+    assert set(folder.glob("photos/*/*")) == copies

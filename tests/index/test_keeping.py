@@ -82,11 +82,11 @@ def test_an_update_remembers_its_options(table, photos, siglip, encoded, tern, t
     assert "searched exactly" in tern("index", table, "--out", index, "--factory", "auto").out
 
 
-@pytest.mark.parametrize("file", ["index.json", "model/run.json", "model/model.safetensors", "generation-1/images/vectors.npy"])
+@pytest.mark.parametrize("file", ["index.json", "model/run.json", "model/model.safetensors", "*/images/vectors.npy"])
 def test_building_again_mends_a_file_that_is_cut_short(file, photos, siglip, tern, tmp_path):
     index = tmp_path / "index"
     tern("index", photos, "--model", siglip, "--out", index)
-    os.truncate(index / file, 30)
+    os.truncate(next(index.glob(file)), 30)
     assert "damaged" in tern("search", index, "boat", status=1).err
     assert "damaged" in tern("index", photos, "--model", siglip, "--out", index).err
     assert len(held(index)) == 12
