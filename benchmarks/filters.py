@@ -3,7 +3,8 @@
 Usage: python benchmarks/filters.py STORE FOLDER [--images 1000000]
 
 An image blends three regions of a store made by the `siglip2` extractor, and the queries are its captions. All three
-indexes hold the same vectors, and stay in FOLDER for the next run. Times are the processor's, without the query's encoding.
+indexes hold the same vectors, and stay in FOLDER for the next run. Times are the processor's, and leave out
+the query's encoding.
 """
 
 import argparse
