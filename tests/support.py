@@ -47,11 +47,11 @@ def save_tokenizer(folder):
     return len(pieces)
 
 
-def save_dual_encoder(folder, family="siglip"):
+def save_dual_encoder(folder, family="siglip", layers=1):
     """A tiny CLIP, SigLIP or NaFlex SigLIP 2, with the real SigLIP's 14 x 14 patches."""
     import transformers
 
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": layers, "num_attention_heads": 2}
     text = {"vocab_size": save_tokenizer(folder), "max_position_embeddings": 64, "eos_token_id": 3, "bos_token_id": 2}
     vision = {"patch_size": 4} | ({"num_patches": 196} if family == "siglip2" else {"image_size": 56})
     config = transformers.AutoConfig.for_model(family, text_config=sizes | text, vision_config=sizes | vision)

@@ -7,7 +7,7 @@ model:
   pooling: ${if_teran:fused,cls}  # fused: the single vectors' cosine, plus each word's best region by a learnt weight
 data:
   batch_size: 256
-loss_defaults:  # scores are half of a cosine, and these models' cosines span a narrow range
+loss_defaults:  # a loss sees half of each cosine, and these models' cosines span a narrow range
   hinge:
     margin: 0.025
   infonce:

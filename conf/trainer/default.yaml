@@ -2,9 +2,10 @@
 accelerator: auto  # cuda where there is a GPU, else cpu; Apple's mps is not used
 devices: auto  # processes a node: every GPU, one on a CPU, or what torchrun or srun started
 num_nodes: 1  # torchrun and srun say it themselves
-precision: auto  # bf16-mixed on GPUs that have it, else 32-true, which also turns TF32 off
+precision: auto  # bf16-mixed on GPUs that have it, else 32-true, which also turns TF32 off; fastest: also on such CPUs
 compile: false  # torch.compile the encoder layers
 chunk_size: null  # gradient caching: hold the activations of only so many images or captions at once
+gradient_checkpointing: false  # the unfrozen layers of a CLIP or SigLIP keep only their inputs, and run twice
 max_epochs: 30
 max_steps: null  # stop early, with the schedule unchanged
 checkpoint_every_n_steps: 1000  # and after each epoch

@@ -5,15 +5,10 @@ from tern.backbones.open_clip_model import shared_width
 from tern.backbones.open_clip_text import OpenClipText
 from tern.backbones.pretrained import OPEN_CLIP, dual_encoder_config, model_type
 from tern.backbones.text import TextBackbone
-from tern.errors import TernError
 
 
-def text_half(name: str, unfrozen_layers: int = 0) -> TextBackbone:
-    if model_type(name) != OPEN_CLIP:
-        return ClipText(name, unfrozen_layers)
-    if unfrozen_layers:
-        raise TernError(f"{name} is an open_clip model, which cannot be unfrozen. Set model.unfrozen_layers=0.")
-    return OpenClipText(name)
+def text_half(name: str) -> TextBackbone:
+    return OpenClipText(name) if model_type(name) == OPEN_CLIP else ClipText(name)
 
 
 def vector_width(name: str) -> int:

@@ -12,15 +12,6 @@ from tern.errors import TernError
 _SAMPLES_A_TENSOR = 4096
 
 
-def unfreeze(network: Any, layers: int, ending: list[nn.Module]) -> None:
-    """Freeze a CLIP or SigLIP network, but for its last `layers` and, if there are any, the `ending` after them."""
-    if layers > (depth := len(network.encoder.layers)):
-        raise TernError(f"model.unfrozen_layers is {layers}, but a tower has {depth} layers.")
-    network.requires_grad_(False)
-    for module in (*network.encoder.layers[depth - layers :], *ending):
-        module.requires_grad_(layers > 0)
-
-
 def fingerprint(module: nn.Module, label: str) -> bytes:
     """A hash of `label` and of a sample of each weight, since all of them can be gigabytes."""
     digest = hashlib.sha256(label.encode())

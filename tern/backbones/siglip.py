@@ -8,7 +8,6 @@ from PIL import Image
 from torch import Tensor
 from transformers import AutoImageProcessor, Siglip2VisionModel, SiglipVisionModel
 
-from tern.backbones.frozen import leave_out_frozen, unfreeze
 from tern.backbones.image import ImageBackbone
 from tern.backbones.pretrained import load_pretrained, pretrained_config
 from tern.backbones.windows import coverage, windows
@@ -24,25 +23,17 @@ class WindowBatch(ImageBatch):
 
 
 class SiglipWindows(ImageBackbone):
-    """The head that pools the whole image pools each window too, so regions lie in the space of SigLIP's texts.
-
-    Its last `unfrozen_layers` layers and that head can train. It never uses dropout, as in its own training.
-    """
+    """The head that pools the whole image pools each window too, so regions lie in the space of SigLIP's texts."""
 
     has_boxes = has_whole = True
 
-    def __init__(self, name: str, unfrozen_layers: int = 0) -> None:
+    def __init__(self, name: str) -> None:
         super().__init__()
         self.keeps_shape = pretrained_config(name).model_type.startswith("siglip2")  # NaFlex
         self.processor = load_pretrained(AutoImageProcessor, name)
         kind = Siglip2VisionModel if self.keeps_shape else SiglipVisionModel
         self.model = load_pretrained(kind, name, dtype=torch.float32)
         self.width = self.model.config.hidden_size
-        unfreeze(self.model, unfrozen_layers, [self.model.post_layernorm, self.model.head])
-        leave_out_frozen(self)
-
-    def train(self, mode: bool = True) -> "SiglipWindows":
-        return super().train(False)
 
     def preprocess(self, photo: Image.Image) -> dict[str, Tensor]:
         return dict(self.processor(images=photo, return_tensors="pt"))

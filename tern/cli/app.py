@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from tern import __version__
-from tern.cli import export, index, programs, serve
+from tern.cli import cache, export, index, programs, serve
 from tern.cli.options import (
     Boxes,
     CaptionField,
@@ -220,5 +220,5 @@ def import_(
     log.info("Wrote %s.", out)
 
 
-for command in (export.export, index.index, index.search, index.duplicates, serve.serve):
+for command in (export.export, index.index, index.search, index.duplicates, serve.serve, cache.cache):
     app.command()(command)

@@ -24,6 +24,10 @@ def train(config: Any, overrides: list[str]) -> None:
         raise
     if run.metrics and not is_follower():
         print(f"{printable(settings.out)} holds the best weights, with a validation rsum of {run.metrics['rsum']:.1f}.")
+        if run.start:
+            gain = round(run.metrics["rsum"], 1) - round(run.start["rsum"], 1)
+            verdict = f"a gain of {gain:.1f}" if gain > 0 else "so training gained nothing in rsum"
+            print(f"Before training it was {run.start['rsum']:.1f}, {verdict}.")
 
 
 def evaluate(config: Any, _: list[str]) -> None:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from tern.backbones.image import ImageBackbone, StoredBackbone
 from tern.backbones.text import TextBackbone
 from tern.data.collection import Collection
@@ -44,6 +46,10 @@ class Architecture(Part):
 
     def calibrate(self, model: DualEncoder, store: Store, training: Collection) -> None:
         """Update whatever follows from the weights and the training data. Called before each validation."""
+
+    def pretrained_weights(self, model: DualEncoder) -> dict[str, Tensor]:
+        """Those of the model's weights that can be interpolated, as they were before any training."""
+        return {}
 
 
 def build_model(settings: dict[str, Any], features: FeatureSpec, text_files: str | None = None) -> DualEncoder:

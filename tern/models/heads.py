@@ -1,4 +1,4 @@
-"""Small residual heads on a CLIP or SigLIP model. Their weights start at zero, so training starts from that model."""
+"""Small residual heads on a CLIP or SigLIP model, whose last blocks may train too. It all starts as that model."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,8 +11,11 @@ from torch import Tensor, nn
 
 from tern.backbones.dual import text_half
 from tern.backbones.image import ImageBackbone
+from tern.backbones.lora import is_input_factor
 from tern.backbones.pretrained import is_dual_encoder, model_type
 from tern.backbones.text import TextBackbone
+from tern.backbones.tuned_text import TunedText
+from tern.backbones.tuning import Tuned, Tuning
 from tern.backbones.weights import extractor_source
 from tern.data.batches import ImageBatch
 from tern.data.collection import Collection
@@ -23,7 +26,7 @@ from tern.errors import TernError
 from tern.models.architecture import Architecture
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
-from tern.models.hubness import SCALE, Hubness, PenalisedCosine, with_penalty, without_penalty
+from tern.models.hubness import SCALE, FoldedHubness, Hubness, PenalisedCosine
 from tern.models.inference import encode_captions, encode_store
 from tern.models.maxsim import MaxSim
 from tern.models.scorer import Scorer
@@ -50,21 +53,26 @@ class Heads(Architecture):
                 "This experiment starts from the CLIP or SigLIP model that prepared the store, but the store holds "
                 f"{features}. Prepare it with --extractor siglip2, or train with experiment=small."
             )
+        layers = self.settings.unfrozen_layers
+        self.tuning = Tuning(layers, self.settings.lora_rank) if layers else None
+        if layers and model_type(self.name) not in ("clip", "siglip"):
+            raise TernError(
+                f"{self.name} cannot be unfrozen: only transformers' CLIP and SigLIP of a fixed image size can. "
+                "Use experiment=siglip2, with model.unfrozen_layers=0."
+            )
 
     def scorer(self) -> Scorer:
-        return Fused() if self.settings.pooling == "fused" else PenalisedCosine()
+        return (Fused if self.settings.pooling == "fused" else PenalisedCosine)(self.settings.cosine_scale)
 
     def image_backbone(self) -> ImageBackbone:
-        if not self.settings.unfrozen_layers:
+        if self.tuning is None:
             return super().image_backbone()
-        from tern.backbones.siglip import SiglipWindows  # slow to import
+        from tern.backbones.tuned_image import TunedClip, TunedSiglip  # slow to import
 
-        if model_type(self.name) != "siglip":
-            raise TernError(f"Only a SigLIP of a fixed image size can be unfrozen, and {self.name} is not one.")
-        return SiglipWindows(self.name, self.settings.unfrozen_layers)
+        return (TunedClip if model_type(self.name) == "clip" else TunedSiglip)(self.name, self.tuning)
 
     def text_backbone(self) -> TextBackbone:
-        return text_half(self.name, self.settings.unfrozen_layers)
+        return text_half(self.name) if self.tuning is None else TunedText(self.name, self.tuning)
 
     def image_tower(self, backbone: ImageBackbone, scorer: Scorer) -> ImageTower:
         return ImageHeads(backbone, self.settings, scorer)
@@ -72,17 +80,32 @@ class Heads(Architecture):
     def text_tower(self, backbone: TextBackbone, scorer: Scorer) -> TextTower:
         return TextHeads(backbone, self.settings, scorer)
 
+    @torch.no_grad()
     def calibrate(self, model: DualEncoder, store: Store, training: Collection) -> None:
         """Switch on the words' share of the score, and give the hubness penalties the training data to compare with."""
+        if isinstance(model.text, TextHeads) and model.text.importance is not None:
+            model.text.strength.fill_(self.settings.word_weight * (1 if self.settings.cosine_scale else SCALE))
+        sides = [tower.hubness for tower in (model.image, model.text) if isinstance(tower, ImageHeads | TextHeads)]
+        for side in sides:
+            side.forget()
+        if not (sides and self.settings.hubness):
+            return
         most = self.settings.remembered
-        if isinstance(model.text, TextHeads):
-            if model.text.importance is not None:
-                model.text.strength.fill_(SCALE * self.settings.word_weight)
-            images = encode_store(model, store, replace(training, images=tuple(_evenly_spaced(training.images, most))))
-            model.text.hubness.remember(without_penalty(torch.cat([part.vectors for part in images])))
-        if isinstance(model.image, ImageHeads):
-            captions = encode_captions(model, _evenly_spaced(training.captions, most))
-            model.image.hubness.remember(without_penalty(torch.cat([part.vectors for part in captions])))
+        some = replace(training, images=tuple(_evenly_spaced(training.images, most)))
+        images = torch.cat([part.vectors for part in encode_store(model, store, some)])
+        texts = torch.cat([part.vectors for part in encode_captions(model, _evenly_spaced(training.captions, most))])
+        for side in sides:
+            side.remember(*((texts, images) if side.of_images else (images, texts)))
+
+    def pretrained_weights(self, model: DualEncoder) -> dict[str, Tensor]:
+        """Of all that makes the single vectors. An adapter's product is interpolated by its second factor alone."""
+        weights: dict[str, Tensor] = {}
+        for side, tower in (("image", model.image), ("text", model.text)):
+            if isinstance(tower, ImageHeads | TextHeads):
+                weights |= Residual(tower.backbone.width).state_dict(prefix=f"{side}.head.")
+            if isinstance(tower.backbone, Tuned):
+                weights |= getattr(self, f"{side}_backbone")().state_dict(prefix=f"{side}.backbone.")
+        return {name: own for name, own in weights.items() if own.is_floating_point() and not is_input_factor(name)}
 
 
 class Fused(PenalisedCosine):
@@ -90,16 +113,16 @@ class Fused(PenalisedCosine):
 
     uses_tokens = True
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.of_vectors, self.of_words = PenalisedCosine(), MaxSim("MrSw")
+    def __init__(self, cosine_scale: bool = False) -> None:
+        super().__init__(cosine_scale)
+        self.of_words = MaxSim("MrSw")
 
     def forward(self, captions: Encoding, images: Encoding) -> Tensor:
-        return self.of_vectors(captions, images) + self.of_words(captions, images)
+        return super().forward(captions, images) + self.of_words(captions, images)
 
     def terms(self) -> list[Scorer]:
         """Each learns to rank alone. Trained on their sum, the words measured worse on validation."""
-        return [self.of_vectors, self.of_words]
+        return [*super().terms(), self.of_words]
 
 
 class ImageHeads(ImageTower):
@@ -107,12 +130,13 @@ class ImageHeads(ImageTower):
 
     def __init__(self, backbone: ImageBackbone, settings: HeadSettings, scorer: Scorer) -> None:
         super().__init__(backbone)
-        self.head, self.hubness = Residual(backbone.width), Hubness(settings, backbone.width)
+        self.head, self.hubness = Residual(backbone.width), _hubness(settings, backbone.width, of_images=True)
+        _ask_for_parts(backbone, scorer)
         self.region_head = Residual(backbone.width, _TOKEN_LR_MULTIPLIER) if scorer.uses_tokens else None
 
     def forward(self, regions: ImageBatch) -> Encoding:
         vectors, tokens = self.head(regions.whole), regions.features.map(self.region_head) if self.region_head else None
-        return Encoding(with_penalty(vectors, self.hubness(vectors), of_images=True), tokens)
+        return Encoding(self.hubness(vectors), tokens)
 
 
 class TextHeads(TextTower):
@@ -123,7 +147,8 @@ class TextHeads(TextTower):
 
     def __init__(self, backbone: TextBackbone, settings: HeadSettings, scorer: Scorer) -> None:
         super().__init__(backbone)
-        self.head, self.hubness = Residual(backbone.width), Hubness(settings, backbone.width)
+        self.head, self.hubness = Residual(backbone.width), _hubness(settings, backbone.width, of_images=False)
+        _ask_for_parts(backbone, scorer)
         self.word_head = Residual(backbone.width, _TOKEN_LR_MULTIPLIER) if scorer.uses_tokens else None
         self.importance = None
         if isinstance(scorer, Fused):
@@ -131,8 +156,7 @@ class TextHeads(TextTower):
             self.register_buffer("strength", torch.zeros(()))
 
     def forward(self, states: Ragged) -> Encoding:
-        vectors = self.head(states.last())
-        return Encoding(with_penalty(vectors, self.hubness(vectors), of_images=False), self._tokens(self.words(states)))
+        return Encoding(self.hubness(self.head(states.last())), self._tokens(self.words(states)))
 
     def _tokens(self, words: Ragged) -> Ragged | None:
         if self.word_head is None or self.importance is None:
@@ -166,6 +190,15 @@ class Residual(ZeroLinear):
     def forward(self, states: Tensor) -> Tensor:
         states = F.normalize(states, dim=1)
         return F.normalize(states + super().forward(states), dim=1)
+
+
+def _hubness(settings: HeadSettings, width: int, *, of_images: bool) -> Hubness:
+    return (FoldedHubness if settings.cosine_scale else Hubness)(settings, width, of_images=of_images)
+
+
+def _ask_for_parts(backbone: nn.Module, scorer: Scorer) -> None:
+    if isinstance(backbone, Tuned):
+        backbone.gives_parts = scorer.uses_tokens
 
 
 def _evenly_spaced(items: Sequence[T], most: int) -> list[T]:

@@ -1,8 +1,16 @@
-"""The cheapest input for each tower: a frozen backbone's saved outputs, and else pixels or token ids."""
+"""The cheapest input for each tower: what the frozen part of its backbone gave, and else pixels or token ids."""
+
+import logging
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
+from PIL import Image
+from torch import nn
 
-from tern.backbones.text_cache import CachedStates
+from tern.backbones.cached_outputs import CachedOutputs
+from tern.backbones.image_cache import CachedImageActivations
+from tern.backbones.text_cache import CachedStates, CachedTextActivations, HalfReadTexts
+from tern.backbones.tuning import Tuned
 from tern.data.batches import ImageBatch, PixelBatch
 from tern.data.photos import read_photo
 from tern.data.ragged import Ragged
@@ -10,41 +18,103 @@ from tern.data.store import Store
 from tern.errors import TernError
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
+from tern.runtime.cache import in_units
+
+if TYPE_CHECKING:
+    from tern.backbones.tuned_image import TunedImage
+    from tern.backbones.tuned_text import TunedText
+
+log = logging.getLogger(__name__)
+
+Cache = TypeVar("Cache", bound=CachedOutputs)
 
 
 class ImageInputs:
-    """A store's images, as its regions if they are the output of the model's backbone, and else as their photos."""
+    """A store's images: its regions if they are the output of the model's backbone; the frozen blocks' cached
+    activations while the later ones train; and else the photos. Those that are `augmented` cannot be cached."""
 
-    def __init__(self, model: DualEncoder, store: Store) -> None:
+    def __init__(self, model: DualEncoder, store: Store, *, augmented: bool = False) -> None:
         model.check_accepts(store.spec, store.folder)
-        self.model, self.store = model, store
+        self.model, self.store, self.activations = model, store, None
         self.are_stored = model.reads_stored_regions
+        if _is_cut(model.image.backbone) and not augmented:
+            cache = CachedImageActivations(cast("TunedImage", model.image.backbone), store.collection, self._pixels)
+            self.activations = _if_it_fits(cache, len(store.collection))
 
-    def read(self, rows: np.ndarray, keep: np.ndarray | None = None) -> ImageBatch | PixelBatch:
-        """The images in these rows. `keep`, [regions], marks which stored regions to read."""
+    def fill_cache(self, rows: np.ndarray) -> None:
+        if self.activations is not None:
+            self.activations.fill(rows)
+
+    def read(
+        self, rows: np.ndarray, keep: np.ndarray | None = None, crops: np.ndarray | None = None
+    ) -> ImageBatch | PixelBatch:
+        """The images in these rows. `keep`, [regions], marks which stored regions to read; `crops`, [images, 4], is
+        the part of each photo to read, as fractions."""
         if self.are_stored:
             return ImageBatch.read(self.store, rows, keep)
-        collection, preprocess = self.store.collection, self.model.image.backbone.preprocess
-        try:  # one at a time: a batch of full-size photos would take gigabytes
-            return PixelBatch([preprocess(read_photo(collection, collection.images[row])) for row in rows])
-        except TernError as error:
-            raise TernError(f"This model's backbone must read each photo. {error} Prepare the store again.") from error
+        return self._pixels(rows, crops) if self.activations is None else PixelBatch(self.activations[rows])
 
     def encode(self, batch: ImageBatch | PixelBatch) -> Encoding:
         batch = batch.map(lambda tensor: tensor.to(self.model.device, non_blocking=True))
-        return self.model.encode_pixels(batch) if isinstance(batch, PixelBatch) else self.model.encode_regions(batch)
+        if isinstance(batch, ImageBatch):
+            return self.model.encode_regions(batch)
+        if self.activations is None:
+            return self.model.encode_pixels(batch)
+        return self.model.encode_regions(batch.drop_regions(self.activations.backbone.trained_part(batch.photos)))
+
+    def _pixels(self, rows: np.ndarray, crops: np.ndarray | None = None) -> PixelBatch:
+        collection = self.store.collection
+        # One at a time: a batch of full-size photos would take gigabytes.
+        photos = (read_photo(collection, collection.images[row]) for row in rows)
+        shown = photos if crops is None else map(_cropped, photos, crops)
+        try:
+            return PixelBatch(list(map(self.model.image.backbone.preprocess, shown)))
+        except TernError as error:
+            raise TernError(f"This model's backbone must read each photo. {error} Prepare the store again.") from error
 
 
 class TextInputs:
-    """Captions, as cached states if the model's backbone is frozen, and else as token ids."""
+    """Captions: cached states if the model's backbone is frozen; the frozen blocks' cached activations while the
+    later ones train; and else token ids, as also for a backbone that trains on `augmented` ones."""
 
-    def __init__(self, model: DualEncoder, captions: list[str]) -> None:
-        self.model, self.ids = model, model.text.backbone.tokenizer(captions)
-        self.states = CachedStates(model.text.backbone, self.ids) if model.text.backbone.frozen else None
+    def __init__(self, model: DualEncoder, captions: list[str], *, augmented: bool = False) -> None:
+        backbone = model.text.backbone
+        self.model, self.ids, self.activations = model, backbone.tokenizer(captions), None
+        self.states = CachedStates(backbone, self.ids) if backbone.frozen else None
+        if _is_cut(backbone) and not augmented:
+            self.activations = _if_it_fits(CachedTextActivations(cast("TunedText", backbone), self.ids), len(self.ids))
 
-    def read(self, rows: np.ndarray) -> Ragged:
+    def fill_cache(self) -> None:
+        if cache := self.states or self.activations:
+            cache.fill(np.arange(len(self.ids)))
+
+    def read(self, rows: np.ndarray) -> Ragged | HalfReadTexts:
+        if self.activations:
+            return HalfReadTexts(self.activations[rows], self.ids.lengths[rows])
         return (self.states or self.ids)[rows]
 
-    def encode(self, batch: Ragged) -> Encoding:
-        encode = self.model.encode_states if self.states else self.model.encode_tokens
-        return encode(batch.to(self.model.device))
+    def encode(self, batch: Ragged | HalfReadTexts) -> Encoding:
+        batch = batch.map(lambda tensor: tensor.to(self.model.device, non_blocking=True))
+        if isinstance(batch, HalfReadTexts):
+            return self.model.encode_states(cast("TunedText", self.model.text.backbone).trained_part(batch))
+        return self.model.encode_states(batch) if self.states else self.model.encode_tokens(batch)
+
+
+def _is_cut(backbone: nn.Module) -> bool:
+    return isinstance(backbone, Tuned) and backbone.is_training and backbone.frozen_blocks > 0
+
+
+def _if_it_fits(cache: Cache, count: int) -> Cache | None:
+    if cache.fits(np.arange(count)):
+        return cache
+    size = in_units(cache.size(np.arange(count)))
+    log.warning(
+        "The activations of %s %s would take %s, more than TERN_CACHE_GB allows, so the frozen blocks run each time.",
+        *(f"{count:,}", cache.noun, size),
+    )
+    return None
+
+
+def _cropped(photo: Image.Image, box: np.ndarray) -> Image.Image:
+    (left, top), (right, bottom) = np.floor(box[:2] * photo.size), np.ceil(box[2:] * photo.size)
+    return photo.crop((left, top, right, bottom))

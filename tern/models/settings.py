@@ -51,12 +51,16 @@ class HeadSettings(Settings):
     hubness: Share
     neighbours: Count
     remembered: Count
-    unfrozen_layers: Whole
+    unfrozen_layers: Whole | Literal["all"]
+    lora_rank: Count | None = None
+    cosine_scale: Flag = False  # runs from before this setting keep their scores
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.remembered < self.neighbours:
             raise TernError(f"model.remembered must be at least model.neighbours, {self.neighbours}.")
+        if self.lora_rank and not self.unfrozen_layers:
+            raise TernError("model.lora_rank adapts the unfrozen layers, and there are none. Set it to null.")
         return self
 
 

@@ -43,10 +43,13 @@ def usable_gpus(accelerator: str = "auto") -> int:
 
 
 def resolve_precision(setting: str, device: torch.device) -> str:
-    """`auto` is bf16 on a GPU that has it."""
-    if setting != "auto":
+    """`auto` is bf16 on a GPU that has it, and `fastest` also on such a CPU."""
+    if setting not in ("auto", "fastest"):
         return setting
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cuda":
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        has_bf16 = setting == "fastest" and torch.cpu._is_avx512_bf16_supported()
     return "bf16-mixed" if has_bf16 else "32-true"
 
 

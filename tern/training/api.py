@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from tern.runtime.composition import hydra_override, resolved
 from tern.runtime.settings import conf_folder
 from tern.runtime.targets import TARGET
 from tern.training.settings import TrainSettings
-from tern.training.starting_run import inherited_model, starting_run
+from tern.training.starting_run import inherited_model, predates, starting_run
 
 PathLike = str | os.PathLike[str]
 
@@ -33,6 +33,7 @@ class Run:
 
     path: Path
     metrics: dict[str, float]  # of its best weights, on validation
+    start: dict[str, float] = field(default_factory=dict)  # likewise of a pretrained model or run that it started from
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -93,6 +94,8 @@ def training_settings(config: DictConfig, overrides: Sequence[str], given: Mappi
             values["optim"][name] = value
     if start:
         values["model"] = inherited_model(start, values["model"], overridden("model"), values["trust_code"] is True)
+    if "cosine_scale" not in overridden("model") and predates(values["out"], "cosine_scale"):
+        values["model"].pop("cosine_scale", None)
     if values["model"].get("scorer") and "pooling" in overridden("model"):
         raise TernError("model.pooling has no effect beside an own scorer. Leave it out, or give +model.scorer=null.")
     return TrainSettings.of(values)

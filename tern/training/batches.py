@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tern.backbones.text_cache import HalfReadTexts
 from tern.data.batches import ImageBatch, PixelBatch, kept_regions
 from tern.data.collection import Collection
 from tern.data.ragged import Ragged
@@ -20,9 +21,10 @@ from tern.models.dual_encoder import DualEncoder
 from tern.models.inputs import ImageInputs, TextInputs
 from tern.runtime.distributed import rank, world_size
 from tern.training.losses.contract import Pairs
+from tern.training.neighbours import beside_neighbours
 from tern.training.settings import DataSettings
 
-_ORDER, _AUGMENTATION = 0, 1  # keep the two random streams apart
+_ORDER, _AUGMENTATION, _CROPS = 0, 1, 2  # keep the random streams apart
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Batch:
 
     step: int  # counts the batches of all epochs
     images: ImageBatch | PixelBatch
-    texts: Ragged
+    texts: Ragged | HalfReadTexts
     pairs: Pairs
 
     def pin_memory(self) -> "Batch":
@@ -45,7 +47,8 @@ class TrainingBatches:
         self, model: DualEncoder, store: Store, collection: Collection, settings: DataSettings, seed: int
     ) -> None:
         self.model, self.store, self.collection, self.settings, self.seed = model, store, collection, settings, seed
-        self.images, self.texts = ImageInputs(model, store), TextInputs(model, collection.captions)
+        self.images = ImageInputs(model, store, augmented=bool(settings.crop))
+        self.texts = TextInputs(model, collection.captions, augmented=bool(settings.word_masking))
         self.tokenizer, self.rank, self.ranks = model.text.backbone.tokenizer, rank(), world_size()
         self.caption_images = collection.caption_images
         self.caption_rows = store.rows(collection.images)[self.caption_images]
@@ -61,6 +64,14 @@ class TrainingBatches:
             )
         if settings.word_masking and not self.texts.states and self.tokenizer.mask_id is None:
             raise TernError("This text model has no mask or unknown token. Set data.word_masking=0.")
+        if settings.crop and self.images.are_stored:
+            raise TernError(
+                "data.crop needs a backbone that reads the photos, as in experiment=finetune. Leave it out."
+            )
+        if settings.similar_images and store.whole is None:
+            raise TernError(
+                f"data.similar_images needs whole images' vectors, which {store.folder} lacks. Leave it out."
+            )
         self._shuffled = lru_cache(maxsize=2)(self._shuffle)
 
     def __getitem__(self, step: int) -> Batch:
@@ -74,12 +85,20 @@ class TrainingBatches:
         is_known = self.images.are_stored and self.model.image.keeps_regions
         kept_counts = np.add.reduceat(kept, np.cumsum(counts) - counts) if is_known else None
         pairs = Pairs(image_ids=rows, caption_counts=sizes, region_counts=kept_counts, rank=self.rank, ranks=self.ranks)
-        images = self.images.read(rows[pairs.own_images], kept[_tokens_of(pairs.own_images, counts)])
+        crops = self._crops(step, len(rows))[pairs.own_images] if self.settings.crop else None
+        images = self.images.read(rows[pairs.own_images], kept[_tokens_of(pairs.own_images, counts)], crops)
         if isinstance(images, PixelBatch):  # its regions do not exist yet
             seeds = random.integers(2**62, size=len(rows))
             images = PixelBatch(images.photos, dropout, seeds[pairs.own_images].tolist())
         texts = self.texts.read(captions[pairs.own_captions])
-        return Batch(step, images, self._hide(texts, hidden[_tokens_of(pairs.own_captions, lengths)]), pairs)
+        if isinstance(texts, Ragged):
+            texts = self._hide(texts, hidden[_tokens_of(pairs.own_captions, lengths)])
+        return Batch(step, images, texts, pairs)
+
+    def fill_caches(self) -> None:
+        """Before the batches are read, which may be in processes that cannot run the model."""
+        self.texts.fill_cache()
+        self.images.fill_cache(np.unique(self.caption_rows))
 
     def store_rows(self, step: int) -> np.ndarray:
         """The images of a step, on all ranks."""
@@ -97,7 +116,17 @@ class TrainingBatches:
         """The captions shuffled within each image, and the groups shuffled."""
         random = np.random.default_rng([self.seed, _ORDER, epoch])
         within_images = np.lexsort((random.random(len(self.caption_images)), self.caption_images))
-        return within_images, random.permutation(len(self.group_starts))
+        groups = random.permutation(len(self.group_starts))
+        if size := self.settings.similar_images:
+            groups = groups[beside_neighbours(self.store, self.caption_rows[self.group_starts[groups]], size, random)]
+        return within_images, groups
+
+    def _crops(self, step: int, images: int) -> np.ndarray:
+        """[images, 4]: boxes of each photo's own shape, as fractions of it."""
+        random = np.random.default_rng([self.seed, _CROPS, step])
+        sides = np.sqrt(random.uniform(self.settings.crop or 1, 1, (images, 1)))
+        corners = random.random((images, 2)) * (1 - sides)
+        return np.hstack([corners, corners + sides]).clip(max=1)
 
     def _hide(self, texts: Ragged, hidden: np.ndarray) -> Ragged:
         """Mask the marked words. A frozen backbone has already read them, so their states are left out instead."""

@@ -23,24 +23,33 @@ class BestWeights(pl.Callback):
         self.module = module
         self.best: dict[str, float] = {}
         self.best_step: int | None = None
+        self.start: dict[str, float] = {}  # of the starting weights, where they were validated
+        self.share = 1.0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "best_step": self.best_step}
+        return {"best": self.best, "best_step": self.best_step, "start": self.start, "share": self.share}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best, self.best_step = state_dict["best"], state_dict["best_step"]
+        self.start, self.share = state_dict.get("start", {}), state_dict.get("share", 1.0)
 
     def on_validation_end(self, trainer: pl.Trainer, *_: Any) -> None:
         if trainer.sanity_checking and trainer.num_sanity_val_steps != math.inf:
             return
-        metrics, data = self.module.metrics, self.module.data
-        if improved := not self.best or self._merit(metrics) > self._merit(self.best):
-            self.best, self.best_step = metrics, trainer.global_step
+        module = self.module
+        if not trainer.global_step:
+            self.start = module.metrics
+        epoch = module.data.next_step / module.data.batches.steps_an_epoch
+        speed = f" at {module.pairs_a_second:,.0f} pairs a second" * bool(module.pairs_a_second)
+        self.consider(module.metrics, f"Epoch {epoch:.4g}{speed}")
+
+    def consider(self, metrics: dict[str, float], label: str, share: float = 1.0) -> None:
+        """Keep the model's present weights if they are the best. They hold this `share` of what training changed."""
+        if improved := not self.best or self.merit(metrics) > self.merit(self.best):
+            self.best, self.best_step, self.share = metrics, self.module.global_step, share
             self._save()
         shown = "  ".join(f"{key} {metrics[key]:.1f}" for key in ("t2i/r1", "i2t/r1", "rsum"))
-        epoch = data.next_step / data.batches.steps_an_epoch
-        speed = f" at {self.module.pairs_a_second:,.0f} pairs a second" * bool(self.module.pairs_a_second)
-        log.info("Epoch %.4g%s, validation: %s%s", epoch, speed, shown, "  (best)" * improved)
+        log.info("%s, validation: %s%s", label, shown, "  (best)" * improved)
 
     def on_train_end(self, *_: Any) -> None:
         if not self.best:
@@ -52,7 +61,7 @@ class BestWeights(pl.Callback):
     def _save(self) -> None:
         from_leader(lambda: save_weights(Path(self.module.settings.out), self.module.model, self.module.global_step))
 
-    def _merit(self, metrics: dict[str, float]) -> float:
+    def merit(self, metrics: dict[str, float]) -> float:
         """rsum, or an nDCG summed over both directions."""
         best_by = self.module.settings.validation.best_by
         return sum(value for key, value in metrics.items() if key.rpartition("/")[2] == best_by)

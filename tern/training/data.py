@@ -65,8 +65,7 @@ class RetrievalData(pl.LightningDataModule):
             )
 
     def train_dataloader(self) -> DataLoader:
-        if self.batches.texts.states:
-            self.batches.texts.states.fill()
+        self.batches.fill_caches()
         workers = self.settings.data.workers
         workers = _WORKERS_FOR_A_GPU * self.on_gpu if workers is None else workers
         loading: dict[str, Any] = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": self.on_gpu}

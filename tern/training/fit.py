@@ -15,9 +15,11 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
+from tern.backbones.tuning import Tuned
 from tern.data.store import Store
 from tern.errors import TernError
 from tern.io.files import sole_writer
+from tern.models.dual_encoder import DualEncoder
 from tern.models.run import LAST_CHECKPOINT
 from tern.runtime.devices import resolve_precision
 from tern.runtime.distributed import from_leader, is_leader, world_size
@@ -28,6 +30,7 @@ from tern.training.best_weights import BestWeights
 from tern.training.checkpoints import Checkpoints
 from tern.training.cluster import Joined, hardware_arguments, quieten_lightning
 from tern.training.data import RetrievalData
+from tern.training.interpolation import Interpolation
 from tern.training.loggers import make_logger
 from tern.training.losses.contract import Loss, WholeMatrixLoss
 from tern.training.module import RetrievalModule
@@ -35,7 +38,7 @@ from tern.training.monitor import Monitor
 from tern.training.optimizers import make_optimizer
 from tern.training.resume import Progress, open_run, read_progress, recorded
 from tern.training.settings import TrainSettings
-from tern.training.starting_run import own_model, started_model, starting_run
+from tern.training.starting_run import own_model, started_model, starting_run, take_weights
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +53,16 @@ def fit(settings: TrainSettings) -> Run:
         torch.manual_seed(settings.seed)
         start, features = starting_run(settings.init_from, out), stores[0].spec
         model = started_model(start, settings.model, features) if start else own_model(out, settings.model, features)
+        _start_tuning(model, settings, device)
+        if start:
+            take_weights(model, start)
         data = RetrievalData(stores, model.to(device), settings)
         module = RetrievalModule(data, _make_loss(settings.loss).to(device))
         make_optimizer(model, module.loss, settings.optim)  # so that a mistake is refused before anything is written
         progress = from_leader(lambda: read_progress(settings, model, stores))
         if advice := _why_finished(progress, data):
             log.info("%s has already taken its %d steps. %s to go on.", out, progress.steps, advice)
-            return Run(out, progress.best)
+            return Run(out, progress.best, progress.start)
 
         logger, best = make_logger(settings.logger, out, progress.origin["id"]), BestWeights(module)
         validates_start = not progress.steps and (model.architecture.is_pretrained or start is not None)
@@ -75,7 +81,21 @@ def fit(settings: TrainSettings) -> Run:
         if best.best_step == 0:
             before = settings.init_from or "the pretrained model"
             log.warning("No epoch beat %s on validation, so the run keeps the weights that it started with.", before)
-        return Run(out, best.best)
+        elif best.share == 0:
+            log.warning("Training gained nothing on validation: the run keeps the pretrained weights, calibrated.")
+        return Run(out, best.best, best.start)
+
+
+def _start_tuning(model: DualEncoder, settings: TrainSettings, device: torch.device) -> None:
+    trainer = settings.trainer
+    tuned = [backbone for backbone in (model.image.backbone, model.text.backbone) if isinstance(backbone, Tuned)]
+    if trainer.gradient_checkpointing and not tuned:
+        raise TernError("trainer.gradient_checkpointing is for model.unfrozen_layers. Use trainer.chunk_size instead.")
+    if settings.validation.shares and not model.architecture.is_pretrained:
+        raise TernError("validation.shares needs a pretrained model, as in experiment=finetune. Leave it out.")
+    in_bf16 = resolve_precision(trainer.precision, device) == "bf16-mixed"
+    for backbone in tuned:
+        backbone.start_training(in_bf16=in_bf16, checkpoints=trainer.gradient_checkpointing)
 
 
 def _for_less_memory(settings: TrainSettings, ranks: int) -> str:
@@ -138,7 +158,7 @@ def _make_trainer(
         "num_sanity_val_steps": -1 if validates_start else 0,
         "default_root_dir": out,
         "logger": logger,
-        "callbacks": [checkpoints, monitor, best, *callbacks],
+        "callbacks": [Interpolation(best), checkpoints, monitor, best, *callbacks],
         "plugins": [Joined(), checkpoints.writer, *plugins],
         "use_distributed_sampler": False,
     } | {key: any(isinstance(callback, kind) for callback in callbacks) for key, kind in switches.items()}

@@ -28,6 +28,7 @@ class RetrievalModule(pl.LightningModule):
         super().__init__()
         self.model, self.loss, self.data, self.settings = data.batches.model.train(), loss, data, data.settings
         self.metrics: dict[str, float] = {}  # of the latest validation
+        self.validated: list[list[np.ndarray]] = []  # its steps
         self.pairs_a_second = 0.0  # of the latest logged steps, on all ranks together
         self.relevances: dict[str, np.ndarray] = {}  # of the validation captions, on the first rank
         if self.settings.trainer.compile:
@@ -61,8 +62,10 @@ class RetrievalModule(pl.LightningModule):
             self.model.architecture.calibrate(self.model, self.data.store, self.data.train)
         shape = self.data.val_scores.start(self.data.store).shape
         self.val_matrix, self.is_scored = np.empty(shape, np.float32), np.zeros(shape[0], bool)
+        self.validated = []
 
     def validation_step(self, batches: list[np.ndarray]) -> None:
+        self.validated.append(batches)
         with torch.autocast(self.device.type, enabled=False):  # as in `tern evaluate`, so that both report the same
             scores = self.data.val_scores
             for batch, block in zip(batches, scores.share(scores.cells, batches), strict=True):
@@ -70,11 +73,20 @@ class RetrievalModule(pl.LightningModule):
                 self.val_matrix[rows], self.is_scored[rows] = block[places], True
 
     def on_validation_epoch_end(self) -> None:
-        self.metrics = from_leader(self._measure)
-        del self.data.val_scores.images  # or they would take up the device while it trains
+        self.metrics = self._end_validation()
         figures = {f"val/{name}": value for name, value in self.metrics.items()}
         self.log_dict(figures, logger=False, sync_dist=True)
         self.write_to_loggers(figures)
+
+    def validate_again(self) -> dict[str, float]:
+        """The metrics of the weights as they are now, on the captions of the latest validation. Nothing is logged."""
+        steps = self.validated
+        self.model.eval()
+        self.on_validation_epoch_start()
+        for batches in steps:
+            self.validation_step(batches)
+        self.model.train()
+        return self._end_validation(logs=False)
 
     def write_to_loggers(self, figures: dict[str, float]) -> None:
         """At once and under the number of steps taken. `self.log` would write only every so many steps, and nothing
@@ -102,12 +114,16 @@ class RetrievalModule(pl.LightningModule):
             clip = clip_grad_value_ if gradient_clip_algorithm == "value" else clip_grad_norm_
             clip(self.parameters(), limit, foreach=True)
 
-    def _measure(self) -> dict[str, float]:
+    def _end_validation(self, *, logs: bool = True) -> dict[str, float]:
+        del self.data.val_scores.images  # or they would take up the device while it trains
+        return from_leader(lambda: self._measure(logs))
+
+    def _measure(self, logs: bool) -> dict[str, float]:
         """The metrics of the captions that were scored: all, unless the trainer limits validation."""
         val = self.data.val
         images, columns = np.unique(val.caption_images[self.is_scored], return_inverse=True)
         cells = ... if self.is_scored.all() else np.ix_(self.is_scored, images)
-        if cells is ...:
+        if logs and cells is ...:
             for logger in self.loggers:
                 log_retrievals(logger, self.val_matrix, val, self.global_step)
         return evaluate(

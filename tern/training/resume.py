@@ -33,6 +33,7 @@ class Progress:
     next_step: int = 0  # the number of the next batch, counted over all epochs
     was_stopped: bool = False  # by a callback, under the same trainer settings as now
     best: dict[str, float] = field(default_factory=dict)
+    start: dict[str, float] = field(default_factory=dict)
 
 
 def recorded(settings: TrainSettings) -> dict[str, Any]:
@@ -68,9 +69,10 @@ def read_progress(settings: TrainSettings, model: DualEncoder, stores: Sequence[
         )
     checkpoint = read_checkpoint(out, out / LAST_CHECKPOINT)
     _check_best_weights(run)
-    steps, best = checkpoint["global_step"], checkpoint["callbacks"]["Validation"]["best"]
+    steps, validation = checkpoint["global_step"], checkpoint["callbacks"]["Validation"]
     was_stopped = checkpoint.get("stopped_under") == recorded(settings)["trainer"]
-    return Progress(run.origin | digests, steps, checkpoint.get("next_step", steps), was_stopped, best)
+    best, start = validation["best"], validation.get("start", {})
+    return Progress(run.origin | digests, steps, checkpoint.get("next_step", steps), was_stopped, best, start)
 
 
 def open_run(settings: TrainSettings, model: DualEncoder, progress: Progress) -> None:

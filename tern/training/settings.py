@@ -26,6 +26,8 @@ class DataSettings(Settings):
     captions_per_image: Count = 1
     region_dropout: Share = 0.0
     word_masking: Share = 0.0
+    crop: Annotated[Amount, Field(gt=0, le=1)] | None = None
+    similar_images: Annotated[Count, Field(ge=2)] | None = None
     val_share: Share = 0.1
     workers: Whole | None = None
 
@@ -72,6 +74,7 @@ class ValidationSettings(Settings):
     images: Count | None
     relevance: Relevances
     best_by: Literal["rsum", "ndcg_rouge_l", "ndcg_spice"]
+    shares: list[Share] | None = None
 
     @property
     def needed_relevances(self) -> list[str]:
@@ -81,9 +84,10 @@ class ValidationSettings(Settings):
 class TrainerSettings(Hardware, extra="allow"):
     """Any further keys go to Lightning's `Trainer`."""
 
-    precision: Literal["auto", "32-true", "bf16-mixed"] = "auto"
+    precision: Literal["auto", "fastest", "32-true", "bf16-mixed"] = "auto"
     compile: Flag = False
     chunk_size: Count | None = None
+    gradient_checkpointing: Flag = False
     max_epochs: Count
     max_steps: Count | None = None
     checkpoint_every_n_steps: Count = 1000

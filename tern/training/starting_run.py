@@ -30,6 +30,11 @@ def starting_run(init_from: object, out: object) -> SavedRun | None:
     return run
 
 
+def predates(out: object, key: str) -> bool:
+    """Whether `out` holds a run to continue that began before this setting of the model existed."""
+    return (own := Path(str(out), LAST_CHECKPOINT)).exists() and key not in SavedRun.open(own).model
+
+
 def inherited_model(start: SavedRun, recipe: dict[str, Any], overridden: set[str], trust_code: bool) -> dict[str, Any]:
     """The `model` settings of `start`, with those of `recipe` that the user has `overridden` or that name a part."""
     if recipe.get(TARGET) != start.model[TARGET] or recipe.get("kind") != start.model.get("kind"):
@@ -64,9 +69,8 @@ def own_model(out: Path, settings: dict[str, Any], features: "FeatureSpec") -> "
 
 
 def started_model(start: SavedRun, settings: dict[str, Any], offered: "FeatureSpec") -> "DualEncoder":
-    """The model that `settings` describe, with all the weights of `start` that it has a place for."""
+    """The model that `settings` describe, for the features of `start`. `take_weights` completes it."""
     from tern.models.architecture import build_model
-    from tern.models.saving import read_weights
 
     same_text = settings.get("text_model") == start.model.get("text_model")
     features = start.features
@@ -74,6 +78,14 @@ def started_model(start: SavedRun, settings: dict[str, Any], offered: "FeatureSp
         features = replace(features, extractor=offered.extractor, weights=offered.weights)
     model = build_model(settings, features, str(start.folder / TEXT_FILES) if same_text else None)
     model.pretrained |= start.pretrained if same_text else {}
+    return model
+
+
+def take_weights(model: "DualEncoder", start: SavedRun) -> None:
+    """All those of `start` that the model has a place for."""
+    from tern.models.saving import read_weights
+
+    same_text = model.description.get("text_model") == start.model.get("text_model")
     saved, needed = read_weights(start), model.state_dict()
     taken = {
         name: saved[name]
@@ -89,4 +101,6 @@ def started_model(start: SavedRun, settings: dict[str, Any], offered: "FeatureSp
     log.info("The model's settings and weights come from %s.", start.weights)
     if fresh := sorted(needed.keys() - taken.keys()):
         log.warning("It has no weights for %s, which start as in a new run.", abridge(fresh, 3))
-    return model
+    lost = sorted(name for name in saved.keys() - needed.keys() if ".backbone." in name)
+    if lost and start.model.get("unfrozen_layers"):
+        log.warning("This model has no place for its %s, so those layers are as pretrained again.", abridge(lost, 3))

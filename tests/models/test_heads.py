@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 
 import tern as library
 from tern.data.captions import read_captions
@@ -16,11 +17,12 @@ from tern.data.scenes import draw_scenes
 from tern.data.store import Store
 from tern.data.store_writer import write_store
 from tern.models.architecture import build_model
+from tern.models.hubness import FoldedHubness
 from tern.models.inference import CaptionScores, score_collection, score_images
 from tern.models.saving import load_model
-from tern.models.settings import HEADS
+from tern.models.settings import HEADS, HeadSettings
 from tern.preparation import PhotoSource
-from tests.support import assert_same_first_step, finish, logged, start, weights_of
+from tests.support import assert_same_first_step, batches_for, finish, hinge_loss, logged, start, weights_of
 
 CPU = torch.device("cpu")
 SMALL = ["data.batch_size=8", "model.remembered=20", "model.neighbours=2", "trainer.accelerator=cpu"]
@@ -78,6 +80,31 @@ def test_hubs_lose_half_their_mean_cosine_with_the_nearest_training_queries(sigl
     np.testing.assert_allclose(2 * score_collection(model, scenes, whole), expected, atol=1e-5)
 
 
+def test_new_runs_score_on_the_scale_of_a_cosine(siglip, scenes):
+    cosines = score_collection(load_model(siglip, CPU), scenes, scenes.collection)
+    scores = score_collection(heads(scenes, cosine_scale=True), scenes, scenes.collection)
+    np.testing.assert_allclose(scores, cosines, atol=1e-6)
+
+
+def test_a_folded_penalty_lowers_hubs_and_keeps_the_level_of_the_scores():
+    """Each side lies in a narrow cone, as those of CLIP and SigLIP do."""
+    torch.manual_seed(0)
+    images, texts = (F.normalize(torch.randn(300, 256) / 16 + axis, dim=1) for axis in torch.eye(256)[:2])
+    settings = HeadSettings(pooling="cls", word_weight=0, hubness=0.5, neighbours=8, remembered=200, unfrozen_layers=0)
+    hubness = FoldedHubness(settings, 256, of_images=True).eval()
+    hubness.remember(texts[:200], images)
+    penalties = 0.5 * (images @ texts[:200].T).sort().values[:, -8:].mean(1)
+    lost, expected = texts[200:] @ (images - hubness(images)).T, penalties - penalties.mean()
+    torch.testing.assert_close(hubness(images).norm(dim=1), torch.ones(300))
+    assert (lost - expected).std() < 0.1 * expected.std()
+    assert lost.mean().abs() < 0.1 * expected.std()
+
+
+def test_a_loss_sees_the_same_scores_on_either_scale(scenes):
+    old, new = (heads(scenes, cosine_scale=own).train() for own in (False, True))
+    assert hinge_loss(batches_for(new, scenes)).item() == pytest.approx(hinge_loss(batches_for(old, scenes)).item())
+
+
 def test_words_add_a_tenth_of_their_mean_best_cosine(siglip, scenes):
     model, whole = heads(scenes, hubness=0.0), scenes.collection
     before = score_collection(model, scenes, whole)[0, 0]
@@ -112,7 +139,8 @@ def test_two_ranks_take_the_step_of_one(tune, scenes, tmp_path):
 
 
 def test_the_start_is_kept_where_training_gives_nothing_better(tune, siglip, scenes, tmp_path):
-    err = tune("optim.lr=0", "model.hubness=0", "model.word_weight=0", "trainer.max_epochs=1").err
+    out, err = tune("optim.lr=0", "model.hubness=1e-9", "model.word_weight=0", "trainer.max_epochs=1")
+    assert "so training gained nothing" in out
     assert "No epoch beat the pretrained model" in err
     assert "A run of 7 steps will learn little" in err
     assert "Among 9 validation images" in err
@@ -174,7 +202,7 @@ def test_an_evaluation_shows_the_model_as_it_came(protocol, tune, tern, siglip, 
         printed = tern("evaluate", f"checkpoint={model}", "split=all", *options).out
         return json.loads((tmp_path / out / "metrics.json").read_text()), printed
 
-    tune("optim.lr=0.3", "trainer.max_epochs=1")
+    tune("optim.lr=0.03", "trainer.max_epochs=3")  # faster, and single words would take all the weight
     (trained, printed), (start, _) = evaluated(tmp_path / "run/last.ckpt", "trained"), evaluated(siglip, "start")
     assert trained["pretrained"]["metrics"] == start["metrics"] != trained["metrics"]
     assert "as it came" in printed

@@ -65,7 +65,7 @@ def test_a_frozen_backbone_reads_each_caption_once(text_model, store, tmp_path, 
     ids = backbone.tokenizer(store.collection.captions[:20])
     expected = model.encode_tokens(ids).vectors
     backbone.register_forward_hook(lambda *_: calls.append(1))
-    CachedStates(backbone, ids).fill()
+    CachedStates(backbone, ids).fill(np.arange(20))
     states = CachedStates(backbone, ids)[:]
     assert torch.equal(
         CachedStates(backbone, ids[5:9])[np.arange(3, -1, -1)].values, states[np.arange(8, 4, -1)].values
@@ -81,7 +81,7 @@ def test_a_damaged_text_cache_is_named(text_model, tmp_path, monkeypatch):
     monkeypatch.setenv("TERN_CACHE", str(tmp_path))
     backbone = tiny_model(text_model, freeze_text=True).text.backbone
     states = CachedStates(backbone, backbone.tokenizer(["a dog"]))
-    states.fill()
+    states[:]
     states.file.write_bytes(b"x" * 5000)
     with pytest.raises(TernError, match=r"\.sqlite.*delete that file"):
         states[:]

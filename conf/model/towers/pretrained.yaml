@@ -5,4 +5,6 @@ word_weight: 0.1  # TERAN only: of the words' best regions, beside the single ve
 hubness: 0.5  # the share of an item's mean cosine with its nearest training queries that its scores lose
 neighbours: 16  # how many of them
 remembered: 8192  # training captions, and images, among which they are found
-unfrozen_layers: 0  # also train the last so many layers of each tower, from pixels; for a GPU
+unfrozen_layers: 0  # also train the last so many blocks of each backbone, or all
+lora_rank: null  # train those through adapters of this rank, and not whole
+cosine_scale: true  # false halves the scores, and carries the hubness penalty in four more dimensions

@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from tern import language
 from tern.io.files import replacing_file
-from tern.runtime.cache import cache_folder
+from tern.runtime.cache import cache_folder, mark_used, prune
 from tern.runtime.progress import progress
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,7 @@ def cached_matrix(
     """
     key = hashlib.sha256(json.dumps([_code_digest(), inputs]).encode()).hexdigest()[:32]
     entry = cache_folder("relevance") / f"{label.lower()}-{key}.npy"
+    mark_used(entry)
     if not _is_sound(entry):
         with FileLock(entry.with_name(f".{entry.name}.computing")):
             if not _is_sound(entry):  # the process that we waited for may have written it
@@ -42,6 +43,7 @@ def cached_matrix(
                     log.warning("%s is damaged, so it is computed again.", entry)
                 log.info("Computing %s for %d captions and %d images; later runs reuse it.", label, *shape)
                 _write(entry, label, shape, compute())
+                prune()
     return np.load(entry, mmap_mode="r")
 
 

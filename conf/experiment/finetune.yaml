@@ -1,0 +1,25 @@
+# @package _global_
+# Adapts the last blocks of SigLIP 2, or of whichever CLIP or SigLIP prepared the store. What the frozen blocks give
+# is cached, so it suits a CPU.
+defaults:
+  - siglip2
+  - override /model: tern
+  - override /loss: infonce
+  - _self_
+
+model:
+  unfrozen_layers: 4
+  lora_rank: 16
+  remembered: 4096
+data:
+  batch_size: 160
+  captions_per_image: 5
+  similar_images: 8
+optim:
+  pretrained_lr_scale: 5  # for adapters; with model.lora_rank=null, give 0.2
+validation:
+  shares: [0.75, 0.5, 0.25, 0]
+trainer:
+  precision: fastest
+  max_epochs: 1
+  checkpoint_every_n_steps: 50

@@ -1,0 +1,287 @@
+"""`experiment=finetune`, on a tiny SigLIP and a tiny CLIP of three blocks."""
+
+import os
+import sys
+from functools import cache
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
+
+import tern as library
+from tern.backbones.tuning import Tuned
+from tern.data.captions import read_captions
+from tern.data.photos import read_photo
+from tern.data.scenes import draw_scenes
+from tern.data.store import Store
+from tern.data.store_writer import write_store
+from tern.models.architecture import build_model
+from tern.models.inference import score_collection
+from tern.models.saving import load_model
+from tern.models.settings import HEADS
+from tern.preparation import PhotoSource
+from tern.training.losses.infonce import InfoNCE
+from tern.training.module import RetrievalModule
+from tern.training.neighbours import beside_neighbours
+from tern.training.step import batch_loss
+from tests.simulated_cuda import simulated_gpus
+from tests.support import assert_same_first_step, batches_for, finish, save_dual_encoder, start, weights_of
+
+CPU = torch.device("cpu")
+SMALL = ["experiment=finetune", "model.unfrozen_layers=2", "model.lora_rank=2", "model.remembered=6"]
+SMALL += ["model.neighbours=2", "data.batch_size=20", "data.similar_images=2", "optim.lr=3e-3", "optim.warmup_steps=0"]
+SMALL += ["trainer.precision=32-true", "model=teran"]
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    @cache
+    def of(family):
+        folder = tmp_path_factory.mktemp(family)
+        draw_scenes(folder / "scenes", {"train": 12, "val": 5, "test": 2})
+        collection, model = read_captions(folder / "scenes"), save_dual_encoder(folder / "model", family, layers=3)
+        write_store(collection, PhotoSource(collection, str(model), CPU), folder / "store")
+        return Store(folder / "store")
+
+    return of
+
+
+@pytest.fixture
+def scenes(stores):
+    return stores("siglip")
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TERN_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def tune(tern, scenes, tmp_path):
+    def run(*overrides, out="run", data=scenes, status=0):
+        return tern("train", f"data.path={data.folder}", f"out={tmp_path / out}", *SMALL, *overrides, status=status)
+
+    return run
+
+
+def plain_model(store, **changes):
+    settings = {"pooling": "fused", "word_weight": 0.5, "hubness": 0.0, "neighbours": 2, "remembered": 6}
+    settings |= {"unfrozen_layers": 2, "lora_rank": 2, "cosine_scale": True}
+    return build_model({"_target_": HEADS} | settings | changes, store.spec).eval()
+
+
+def model_in_training(store, checkpoints=False, in_bf16=False, **changes):
+    """With backbones that have moved."""
+    torch.manual_seed(0)
+    model = plain_model(store, **changes)
+    for backbone in (model.image.backbone, model.text.backbone):
+        backbone.start_training(in_bf16=in_bf16, checkpoints=checkpoints)
+        for weight in (own for own in backbone.parameters() if own.requires_grad):
+            weight.detach().add_(0.1 * torch.randn_like(weight))
+    model.architecture.calibrate(model, store, store.collection)
+    return model
+
+
+@pytest.mark.parametrize("changes", [{}, {"pooling": "cls", "lora_rank": None}, {"unfrozen_layers": "all"}])
+@pytest.mark.parametrize("family", ["siglip", "clip"])
+def test_the_merged_model_scores_as_the_one_in_training(family, changes, stores, monkeypatch):
+    store = stores(family)
+    training, merged = model_in_training(store, **changes), plain_model(store, **changes)
+    expected, before = (score_collection(model, store, store.collection) for model in (training, merged))
+    assert np.abs(expected - before).max() > 0.05
+    monkeypatch.setitem(sys.modules, "peft", None)
+    for _ in range(2):  # loading twice must not add an adapter twice
+        merged.load_state_dict(training.state_dict())
+        np.testing.assert_allclose(score_collection(merged, store, store.collection), expected, atol=3e-3)
+    torch.testing.assert_close(merged.state_dict(), training.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["siglip", "clip"])
+@torch.no_grad()
+def test_a_model_in_training_is_transformers_own_with_the_adapters_added(family, stores):
+    store = stores(family)
+    model, name = model_in_training(store, pooling="cls"), store.spec.extractor
+    saved, oracle = model.state_dict(), AutoModel.from_pretrained(name)
+    for key in (key for key in saved if "lora_A" in key):
+        side, _, _, layer = key.removesuffix(".lora_A.default.weight").split(".", 3)
+        half = oracle.vision_model if side == "image" else oracle.text_model
+        half.get_submodule(layer).weight += saved[key.replace("lora_A", "lora_B")] @ saved[key]
+    test = store.collection.split("test")
+    pixels = AutoImageProcessor.from_pretrained(name)(
+        [read_photo(test, own) for own in test.images], return_tensors="pt"
+    )
+    ids = AutoTokenizer.from_pretrained(name)(test.captions, padding="max_length", max_length=64, return_tensors="pt")
+    output = oracle(input_ids=ids.input_ids, **pixels)
+    np.testing.assert_allclose(
+        score_collection(model, store, test), output.text_embeds @ output.image_embeds.T, atol=2e-3
+    )
+
+
+def test_bf16_gives_nearly_the_scores_of_fp32(scenes):
+    exact, rounded = (model_in_training(scenes, in_bf16=own) for own in (False, True))
+    errors = np.abs(np.subtract(*(score_collection(model, scenes, scenes.collection) for model in (exact, rounded))))
+    assert 1e-4 < errors.max() < 0.03
+
+
+def test_the_frozen_blocks_read_each_item_once(tune, scenes, tmp_path, monkeypatch):
+    read, through = [], Tuned._through_frozen
+    monkeypatch.setattr(Tuned, "_through_frozen", lambda own, states: read.append(len(states)) or through(own, states))
+    err = tune("trainer.max_epochs=2").err
+    images = [image for image in scenes.collection.images if image.split != "test"]
+    captions = [caption for image in images for caption in image.captions]
+    assert len(images) + len(set(captions)) <= sum(read) <= len(images) + len(captions)
+    assert f"12 photos take 75 kB in the cache {tmp_path / 'cache/activations'}" in err  # 196 x 16 x 2 bytes each
+
+    read.clear()
+    tune("model.lora_rank=null", "model=tern", out="other")
+    assert not read
+    photo = scenes.collection.photo(images[0])
+    os.utime(photo, (0, photo.stat().st_mtime + 5))
+    tune(out="changed")
+    assert read == [1]
+
+
+def test_activations_beyond_the_limit_are_computed_each_time(tune, tmp_path, monkeypatch):
+    monkeypatch.setenv("TERN_CACHE_GB", "0")
+    assert "more than TERN_CACHE_GB allows" in tune("trainer.max_steps=1", "optim.clip=null", out="direct").err
+    assert not list(tmp_path.glob("cache/activations/*"))
+    monkeypatch.delenv("TERN_CACHE_GB")
+    tune("trainer.max_steps=1", "optim.clip=null")
+    assert_same_first_step(tmp_path / "direct", tmp_path / "run", tolerance=1e-2)
+
+
+@pytest.mark.parametrize("lora_rank", [2, None])
+def test_gradient_caching_and_checkpointing_give_the_plain_gradients(lora_rank, scenes):
+    def step(checkpoints, chunk_size):
+        model = model_in_training(scenes, checkpoints, unfrozen_layers="all", lora_rank=lora_rank).train()
+        batches, kept = batches_for(model, scenes, crop=0.5, word_masking=0.2, region_dropout=0.2), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda own: kept.append(own.numel()) or own, lambda own: own):
+            loss = batch_loss(batches, batches[0], InfoNCE(0.1), chunk_size)[0]
+        loss.backward()
+        return {name: own.grad for name, own in model.named_parameters() if own.requires_grad}, sum(kept)
+
+    plain, plain_size = step(False, None)
+    assert all(any(f"{side}.backbone.model.encoder.layers.0." in name for name in plain) for side in ("image", "text"))
+    for settings in ((True, None), (False, 3), (True, 3)):
+        gradients, size = step(*settings)
+        torch.testing.assert_close(gradients, plain, atol=1e-4, rtol=1e-3)
+        assert size < plain_size / 2
+
+
+def test_crops_follow_from_the_step_and_keep_their_share_of_the_photo(scenes):
+    batches = batches_for(model_in_training(scenes), scenes, crop=0.5)
+    boxes = batches._crops(0, 1000)
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    assert boxes.min() >= 0 and boxes.max() <= 1 and 0.5 <= areas.min() < 0.52 and areas.max() > 0.98
+    first, again = (batches[0].images.photos[0]["pixel_values"] for _ in range(2))
+    assert torch.equal(first, again)
+    row = batches.store_rows(0)[:1]
+    photo = read_photo(scenes.collection, scenes.collection.images[row[0]])
+    half = batches.model.image.backbone.preprocess(photo.crop((photo.width // 2, 0, *photo.size)))["pixel_values"]
+    assert torch.equal(batches.images.read(row, crops=np.array([[0.5, 0, 1, 1]])).photos[0]["pixel_values"], half)
+    assert not torch.equal(first, batches.images.read(row).photos[0]["pixel_values"])
+
+
+def test_similar_images_come_in_runs(scenes):
+    class Clusters:
+        whole = np.repeat(np.eye(5), 3, axis=0) + np.random.default_rng(0).normal(0, 0.05, (15, 5))
+
+    random = np.random.default_rng(0)
+    rows = random.permutation(15)
+    runs = rows[beside_neighbours(Clusters, rows, 3, random)].reshape(5, 3)
+    assert sorted(map(sorted, runs.tolist())) == np.arange(15).reshape(5, 3).tolist()
+    twice = np.array([0, 0, 1, 1])
+    assert sorted(twice[beside_neighbours(Clusters, twice, 2, random)][:2]) == [0, 1]
+
+    batches = batches_for(plain_model(scenes), scenes, batch_size=20, captions_per_image=5, similar_images=2)
+    epoch = np.concatenate([batches.store_rows(step) for step in range(3)])
+    assert sorted(epoch) == sorted(scenes.rows(batches.collection.images))
+    cosines = torch.cosine_similarity(*(torch.tensor(scenes.whole[own]).float() for own in (epoch[:, None], epoch)), -1)
+    assert cosines.diagonal(1)[::2].mean() > cosines.diagonal(1)[1::2].mean()
+
+
+@pytest.mark.parametrize("overrides", [[], ["model=tern", "model.lora_rank=null", "trainer.precision=bf16-mixed"]])
+def test_a_run_resumes_holds_only_what_changed_and_is_searched(overrides, tune, scenes, tmp_path):
+    overrides = [*overrides, "trainer.max_epochs=2"]
+    tune(*overrides)
+    tune(*overrides, "trainer.max_steps=2", out="broken")
+    tune(*overrides, out="broken")
+    weights = weights_of(tmp_path / "run")
+    torch.testing.assert_close(weights_of(tmp_path / "broken"), weights, atol=0, rtol=0)
+    tuned = [name for name in weights if ".backbone.model." in name]
+    assert not [name for name in tuned if "embeddings" in name or "layers.0" in name]
+    assert all("lora_" in name for name in tuned) == ("model=tern" not in overrides)
+
+    last, collection = tmp_path / "run/last.ckpt", scenes.collection
+    scores = score_collection(load_model(last, CPU), scenes, collection)[0]
+    index = library.Index.build(collection.photo_folder, tmp_path / "index", model=last)
+    found = {hit.path: hit.score for hit in index.search(collection.captions[0], k=len(collection))}
+    np.testing.assert_allclose([found[collection.photo(image)] for image in collection.images], scores, atol=5e-3)
+    tune(*overrides, f"init_from={last}", "optim.lr=0", "trainer.max_steps=1", out="next")
+    torch.testing.assert_close(*([own[name] for name in tuned] for own in (weights_of(tmp_path / "next"), weights)))
+
+
+@pytest.mark.parametrize("lora_rank", [2, "null"])
+def test_validation_chooses_the_share_of_the_change(lora_rank, tune, scenes, tmp_path, monkeypatch):
+    rsums = iter([100.0, 110.0, 120.0, 130.0, 125.0])  # the start, the epoch, and the shares up to the first that falls
+    measure = RetrievalModule._measure
+    monkeypatch.setattr(RetrievalModule, "_measure", lambda *given: measure(*given) | {"rsum": next(rsums)})
+    out, err = tune(f"model.lora_rank={lora_rank}")
+    assert "With 25% of the change" in err and "With 0%" not in err
+    assert "rsum of 130.0.\nBefore training it was 100.0, a gain of 30.0." in out
+    assert out == tune(f"model.lora_rank={lora_rank}").out
+
+    pretrained = AutoModel.from_pretrained(scenes.spec.extractor)
+    best, last = (load_model(tmp_path / own, CPU) for own in ("run", "run/last.ckpt"))
+    for side, half in (("image", pretrained.vision_model), ("text", pretrained.text_model)):
+        name = "encoder.layers.2.mlp.fc1.weight"
+        half_way, trained = (own.get_parameter(f"{side}.backbone.model.{name}") for own in (best, last))
+        assert (trained - half.get_parameter(name)).abs().max() > 1e-3
+        torch.testing.assert_close(half_way, (trained + half.get_parameter(name)) / 2, atol=1e-6, rtol=0)
+    torch.testing.assert_close(best.text.head.weight, last.text.head.weight / 2)
+    vectors = best.image.hubness.queries
+    ids = best.text.backbone.tokenizer(scenes.collection.split("train").captions[:1])
+    torch.testing.assert_close(vectors[:1], best.text.head(best.text.backbone(ids).last()), atol=2e-3, rtol=0)
+
+
+def test_a_gain_from_calibration_alone_is_not_put_down_to_training(tune, tmp_path, monkeypatch):
+    rsums = iter([100.0, 50.0, 40.0, 60.0, 90.0, 105.0])
+    measure = RetrievalModule._measure
+    monkeypatch.setattr(RetrievalModule, "_measure", lambda *given: measure(*given) | {"rsum": next(rsums)})
+    assert "Training gained nothing on validation" in tune().err
+    weights = safetensors.torch.load_file(tmp_path / "run/model.safetensors")
+    assert not any(weights[name].any() for name in weights if "lora_B" in name)
+
+
+def test_two_ranks_take_the_step_of_one(tune, scenes, tmp_path):
+    settings = ["trainer.max_steps=2", "optim.lr=0", "optim.clip=null", "trainer.log_every_n_steps=1", "data.crop=0.5"]
+    settings += ["trainer.gradient_checkpointing=true", "trainer.chunk_size=4", "validation.shares=[0.5]"]
+    tune(*settings, out="one")
+    arguments = [f"data.path={scenes.folder}", f"out={tmp_path / 'two'}", *SMALL, *settings, "trainer.accelerator=cpu"]
+    finish(start("train.py", *arguments, "trainer.devices=2"))
+    assert_same_first_step(tmp_path / "two", tmp_path / "one", tolerance=1e-2)
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+@pytest.mark.parametrize(("family", "recipe"), [("siglip", "finetune_gpu"), ("clip", "finetune")])
+def test_a_simulated_gpu_takes_the_cpus_step(family, recipe, tune, stores, tmp_path, monkeypatch):
+    settings = [f"experiment={recipe}", "trainer.max_steps=1", "optim.clip=null", "data.workers=0"]
+    if recipe == "finetune_gpu":
+        settings += ["model.unfrozen_layers=all", "trainer.chunk_size=8", "trainer.gradient_checkpointing=true"]
+    tune(*settings, data=stores(family), out="cpu")
+    monkeypatch.setenv("TERN_CACHE", str(tmp_path / "other"))
+    with simulated_gpus("A") as gpu:
+        tune(*settings, data=stores(family), out="gpu")
+        assert library.load(tmp_path / "gpu/last.ckpt").encode_texts(["a boat"]).vectors.is_cuda
+    assert "scaled_dot_product_attention" in gpu.used
+    assert_same_first_step(tmp_path / "gpu", tmp_path / "cpu", tolerance=1e-2)
+
+
+def test_what_cannot_be_tuned_is_refused(tune, train, stores):
+    assert "cannot be unfrozen" in tune(data=stores("siglip2"), status=1).err
+    assert "there are none" in tune("model.unfrozen_layers=0", status=1).err
+    for setting in ("data.crop=0.5", "data.similar_images=4", "validation.shares=[0.5]"):
+        assert f"{setting.partition('=')[0]} needs" in train(setting, status=1).err
+    assert "Use trainer.chunk_size" in train("trainer.gradient_checkpointing=true", status=1).err
