@@ -17,7 +17,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +33,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from training import SHARED_CAPTIONS, Bench, profile
 
 import tern
+from tern.backbones.precision import available_precisions
 from tern.data.batches import ImageBatch
 from tern.models.inference import encode_store
 from tern.runtime.batching import batches_of
@@ -135,15 +136,20 @@ class Kit:
         files = [self.scratch / f"{number}.jpg" for number in range(self.size.photos)]
         for file in files:
             Image.fromarray(random.integers(256, size=(30, 40, 3), dtype=np.uint8)).resize((640, 480)).save(file)
-        model, processor = tern.load(folder, self.device), transformers.AutoImageProcessor.from_pretrained(folder)
+        processor = transformers.AutoImageProcessor.from_pretrained(folder)
         rival = transformers.SiglipVisionModel.from_pretrained(folder, use_kernels=False).to(self.device)
+        files *= 8  # enough for several of a GPU's batches
 
         def plain() -> torch.Tensor:
             batches = (processor(list(map(Image.open, own)), return_tensors="pt") for own in batches_of(files, 32))
             return torch.cat([F.normalize(rival(**own.to(self.device)).pooler_output) for own in batches])
 
-        torch.testing.assert_close(model.encode_images(files).vectors, plain(), atol=2e-3, rtol=0)
-        self._race("encoding photos with SigLIP", len(files), plain, lambda: model.encode_images(files))
+        expected = plain()
+        for precision, dtype, tolerance in (("fp32", torch.float32, 2e-3), ("bf16", torch.bfloat16, 2e-2)):
+            if precision in available_precisions(self.device):
+                ours = partial(tern.load(folder, self.device, precision=precision).encode_images, files)
+                torch.testing.assert_close(ours().vectors, expected, atol=tolerance, rtol=0)
+                self._race(f"encoding photos with SigLIP in {precision}", len(files), plain, ours, dtype)
 
     def _bench(self, *overrides: str) -> Bench:
         return Bench(published_teran(*self.overrides, *overrides), self.store, self.device)

@@ -32,13 +32,17 @@ def race(entrants: Mapping[str, Callable[[], object]], rounds: int) -> dict[str,
 
 
 def run_tern(*arguments: object, **environment: str) -> Cost:
+    return run_python("-m", "tern", *arguments, **environment)
+
+
+def run_python(*arguments: object, **environment: str) -> Cost:
     """The cost of a whole command, from the start of Python. Its output goes to standard error."""
     start = time.perf_counter()
-    command = [sys.executable, "-m", "tern", *map(str, arguments)]
+    command = [sys.executable, *map(str, arguments)]
     process = subprocess.Popen(command, env=os.environ | environment, stdout=sys.stderr)
     _, process.returncode, usage = os.wait4(process.pid, 0)
     if process.returncode:
-        sys.exit(f"tern {arguments[0]} failed")
+        sys.exit(f"{' '.join(command[1:4])} failed")
     peak = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
     return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak)
 

@@ -1,9 +1,10 @@
 """`tern prepare`: captions with photos or ready features become a store."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,7 +16,8 @@ from tern.data.captions.fields import is_url
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.features import find_features, open_features
 from tern.data.graphs import had_graphs
-from tern.data.photos import photo_stamp, read_photos, survey_photos
+from tern.data.photos import photo_path, photo_stamp, survey_photos
+from tern.data.precision import recorded_precision
 from tern.data.reading import Reading
 from tern.data.regions import Regions, RegionSource, Unreadable
 from tern.data.store import STORE
@@ -25,7 +27,7 @@ from tern.io.packed import is_present
 if TYPE_CHECKING:  # torch is imported only once the input has been read, so that a mistake is refused at once
     import torch
 
-    from tern.backbones.image import ImageBackbone
+    from tern.backbones.feed import Fed
     from tern.rerank.builder import GraphSource
 
 log = logging.getLogger(__name__)
@@ -70,9 +72,15 @@ def plan(
     return Plan(Reading(collection, facts, {**reading.skipped, **lost}), name)
 
 
-def prepare(plan: Plan, out: Path, *, graphs: bool, boxes: Path | None, devices: int | None) -> None:
+def prepare(
+    plan: Plan, out: Path, *, graphs: bool, boxes: Path | None, devices: int | None, precision: str | None = None
+) -> None:
+    """Without a `precision`, a store that is prepared again keeps its own."""
     collection, regions = plan.reading.collection, plan.regions
     graphs = graphs or boxes is not None or had_graphs(STORE, out)
+    if precision and not (graphs or isinstance(regions, str)):
+        raise TernError("Ready features are not encoded, so --precision has no effect. Leave it out.")
+    recorded = None if precision else recorded_precision(STORE, out)
 
     from tern.backbones.weights import identify
     from tern.data.store_writer import write_store
@@ -84,9 +92,12 @@ def prepare(plan: Plan, out: Path, *, graphs: bool, boxes: Path | None, devices:
         log.info("%s", plan.reading)
         weights = from_leader(partial(identify, regions)) if isinstance(regions, str) else None
         graph_source = GraphSource(collection, boxes, device) if graphs else None
+        source: RegionSource | PhotoSource
         if graphs or isinstance(regions, str):
-            regions = PhotoSource(collection, regions, device, graph_source)
-        write_store(collection, regions, out, graph_source.origin if graph_source else None, weights)
+            source = PhotoSource(collection, regions, device, graph_source, precision, recorded)
+        else:
+            source = regions
+        write_store(collection, source, out, graph_source.origin if graph_source else None, weights)
 
 
 class PhotoSource:
@@ -98,33 +109,43 @@ class PhotoSource:
         regions: str | RegionSource,
         device: "torch.device",
         graphs: "GraphSource | None" = None,
+        precision: str | None = None,
+        recorded: str | None = None,
     ) -> None:
-        self.collection, self.device, self.graphs = collection, device, graphs
-        self.ready = None if isinstance(regions, str) else regions
+        from tern.backbones.feed import PhotoFeed
+        from tern.backbones.image import load_backbone
+        from tern.backbones.precision import choose_precision
+
+        self.collection, self.graphs = collection, graphs
         self.extractor = regions if isinstance(regions, str) else regions.extractor
+        self.ready = None if isinstance(regions, str) else regions
+        backbones = graphs.backbones if graphs else []
+        if isinstance(regions, str):
+            backbones.insert(0, load_backbone(regions, device))
+            backbones[0].check()
+        self.precision = choose_precision(precision, device, recorded, backbones[0].needs_fp32)
+        self.feed = PhotoFeed(backbones, device, self.precision)
+        log.info("Encoding photos in %s.", self.precision)
 
     def stamp(self, image: CaptionedImage) -> str:
         own = self.ready.stamp(image) if self.ready else photo_stamp(self.collection, image)
         return f"{own} {self.graphs.stamp(image)}" if self.graphs else own
 
-    def read(self, images: Sequence[CaptionedImage]) -> list[Regions | Unreadable]:
-        from tern.backbones.image import Photos
+    def batch_size(self) -> int:
+        return self.feed.shared_batch_size()
 
-        decoded, failures = read_photos(self.collection, images)
-        results: dict[CaptionedImage, Regions | Unreadable] = {**failures}
-        if decoded:
-            readable, photos = list(decoded), Photos(list(decoded.values()))
-            regions = self.ready.read(readable) if self.ready else photos.through(self._backbone).unbind()
-            graphs = self.graphs(readable, photos) if self.graphs else None
-            for row, (image, own) in enumerate(zip(readable, regions, strict=True)):
-                with_graph = graphs and isinstance(own, Regions) and replace(own, graph=graphs[np.array([row])])
-                results[image] = with_graph or own
-        return [results[image] for image in images]
+    def stream(self, batches: Sequence[Sequence[CaptionedImage]]) -> Generator[list[Regions | Unreadable], None, None]:
+        with closing(self.feed.read(batches, partial(photo_path, self.collection))) as read:
+            for images, batch in zip(batches, read, strict=True):
+                results = self._regions(batch) | {image: Unreadable(str(why)) for image, why in batch.failures.items()}
+                yield [results[image] for image in images]
 
-    @cached_property
-    def _backbone(self) -> "ImageBackbone":
-        from tern.backbones.image import load_backbone
-
-        backbone = load_backbone(self.extractor, self.device)
-        backbone.check()
-        return backbone
+    def _regions(self, batch: "Fed[CaptionedImage]") -> dict[CaptionedImage, Regions | Unreadable]:
+        if not batch.keys:
+            return {}
+        regions = self.ready.read(batch.keys) if self.ready else batch.photos.through(self.feed.backbones[0]).unbind()
+        graphs = self.graphs(batch.keys, batch.photos) if self.graphs else None
+        return {
+            image: replace(own, graph=graphs[np.array([row])]) if graphs and isinstance(own, Regions) else own
+            for row, (image, own) in enumerate(zip(batch.keys, regions, strict=True))
+        }

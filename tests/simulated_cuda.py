@@ -48,6 +48,7 @@ class SimulatedCuda(TorchFunctionMode):
         self.current, self.in_backward = 0, False
         self.used = set()  # the names of the functions that ran on a GPU
         self.with_tf32, self.without_tf32 = set(), set()  # those, by whether TF32 was allowed
+        self.asynchronous_copies = 0  # to a GPU, from pinned memory
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         keywords, name = dict(keywords or {}), function.__name__
@@ -63,9 +64,6 @@ class SimulatedCuda(TorchFunctionMode):
             _place(arguments[1], _mark(arguments[0]))
         inputs = _tensors(arguments, keywords)
         gpu = next((mark for mark in map(_mark, inputs) if mark not in (None, CPU)), None)
-        if name == "pin_memory":
-            assert gpu is None, "only a tensor on the host can be pinned"
-            return arguments[0]
         if gpu:
             self._check(name, gpu, arguments, inputs)
         target = self._device(keywords["device"]) if keywords.get("device") is not None else gpu or CPU
@@ -116,6 +114,8 @@ class SimulatedCuda(TorchFunctionMode):
             device = source if device is None else self._device(device)
         if device.type == "meta" or tensor.is_meta:
             return tensor.to(*arguments, **keywords)
+        is_pinned = hasattr(tensor.untyped_storage(), "is_simulated_pinned")
+        self.asynchronous_copies += device.type == "cuda" and is_pinned and keywords.get("non_blocking", False)
         return _place(tensor.to(dtype or tensor.dtype, copy=copy or device != source), device)
 
     def _backward(self, loss, gradient=None, retain_graph=None, create_graph=False, inputs=None):
@@ -152,6 +152,12 @@ def simulated_gpus(*names):
         assert (backend, device_id) == ("nccl", mode._device("cuda"))
         init_group("gloo", *arguments)
 
+    def pin(tensor, *_):
+        """Not left to the mode, which other threads do not see."""
+        assert _mark(tensor) in (None, CPU), "only a tensor on the host can be pinned"
+        tensor.untyped_storage().is_simulated_pinned = True
+        return tensor
+
     cuda = {
         "is_available": lambda: True,
         "device_count": lambda: len(names),
@@ -160,6 +166,7 @@ def simulated_gpus(*names):
         "get_device_name": lambda device=None: f"simulated GPU {name_of(device)}",
         "get_device_properties": lambda device=None: SimpleNamespace(uuid=name_of(device)),
         "get_device_capability": lambda device=None: (9, 0),
+        "mem_get_info": lambda device=None: (2**33, 2**33),
         "is_bf16_supported": lambda including_emulation=True: True,
         "is_current_stream_capturing": lambda: False,
         "default_generators": [torch.default_generator] * len(names),
@@ -178,6 +185,7 @@ def simulated_gpus(*names):
             patch.dict(checkpoint._allowed_determinism_checks_to_fns, default=lambda own: {"shape": own.shape})
         )
         stack.enter_context(patch.object(torch.autocast, "__init__", on_cpu))
+        stack.enter_context(patch.object(Tensor, "pin_memory", pin))
         stack.enter_context(patch.object(dist, "init_process_group", by_gloo))
         stack.enter_context(patch.object(DDPStrategy, "determine_ddp_device_ids", lambda _: None))
         yield stack.enter_context(mode)

@@ -13,6 +13,7 @@ from tern.backbones.pretrained import load_pretrained
 from tern.backbones.windows import coverage, windows
 from tern.data.batches import ImageBatch
 from tern.data.ragged import Ragged
+from tern.io.photo_workers import InputSize
 
 
 class ClipWindows(ImageBackbone):
@@ -26,6 +27,7 @@ class ClipWindows(ImageBackbone):
         both = load_pretrained(CLIPModel, name, dtype=torch.float32)
         self.model, self.projection = both.vision_model, both.visual_projection
         self.width, side = self.projection.out_features, self.model.config.image_size // self.model.config.patch_size
+        self.input_size = InputSize(self.model.config.image_size, self.model.config.image_size)
         self.boxes = windows(side, side)
         self.means = F.normalize(coverage(self.boxes, side, side), p=1)
 

@@ -15,6 +15,7 @@ from tern.backbones.image import ImageBackbone
 from tern.backbones.pretrained import load_pretrained
 from tern.data.batches import ImageBatch
 from tern.data.ragged import Ragged
+from tern.io.photo_workers import InputSize
 
 _REGIONS = 36
 _SHORT_SIDES = (480, 800)  # the range that DETR was trained on; within it, a photo keeps its size
@@ -39,6 +40,8 @@ class DetrBoxes(ImageBackbone):
     """A region is the mean of the backbone's last feature map (2048 wide in ResNet-50) over a detected box."""
 
     has_boxes = True
+    input_size = InputSize(_SHORT_SIDES[1], _SHORT_SIDES[1])
+    needs_fp32 = True  # rounding would move its boxes, and change which are the surest
 
     def __init__(self, name: str) -> None:
         super().__init__()

@@ -15,6 +15,7 @@ from tern.backbones.pretrained import load_pretrained, pretrained_config
 from tern.data.batches import ImageBatch
 from tern.data.ragged import Ragged
 from tern.errors import TernError
+from tern.io.photo_workers import InputSize
 from tern.runtime.devices import device_of
 
 _CELLS_A_SIDE = 6
@@ -24,6 +25,7 @@ class FeatureGrid(ImageBackbone):
     """6 x 6 cells, or the backbone's own cells where it has fewer. The whole image is the map's mean."""
 
     has_boxes = has_whole = True
+    input_size: InputSize
     _has_square_map = False
 
     def __init__(self, name: str) -> None:
@@ -50,10 +52,11 @@ class FeatureGrid(ImageBackbone):
             raise self._refusal(f"it gives no map of features for a photo ({error})") from error
         height, width = pixels.shape[-2:]
         colours = pixels[:, :, height // 2, width // 2]
-        self.size, self.black, self.primaries = (width, height), colours[0], (colours[1:] - colours[0]) / 255
+        self.input_size = InputSize(width, height, Image.Resampling.BICUBIC)
+        self.black, self.primaries = colours[0], (colours[1:] - colours[0]) / 255
 
     def preprocess(self, photo: Image.Image) -> dict[str, Tensor]:
-        squeezed = torch.from_numpy(np.array(photo.resize(self.size, Image.Resampling.BICUBIC)))
+        squeezed = torch.from_numpy(np.array(photo.resize(self.input_size[:2], self.input_size.squeeze)))
         return {"pixels": self.black + squeezed.float() @ self.primaries}
 
     def forward(self, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
@@ -70,7 +73,7 @@ class FeatureGrid(ImageBackbone):
         their own quarter of the photo does."""
         if self._has_square_map:
             return
-        width, height = self.size
+        width, height, _ = self.input_size
         noise = torch.randn(2, 3, height, width, generator=torch.Generator().manual_seed(0))
         quarters = F.interpolate(torch.eye(5)[:, 1:].view(5, 1, 2, 2), (height, width))  # the first changes nothing
         maps = self._feature_maps((0.1 * noise[0] + quarters * (1 + noise[1])).to(device_of(self))).cpu()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -10,12 +10,14 @@ import yaml
 from PIL import Image
 from torch import Tensor, nn
 
+from tern.backbones.precision import run_in
 from tern.backbones.pretrained import canonical_name, model_type
 from tern.backbones.weights import extractor_source
 from tern.data.batches import ImageBatch, PixelBatch
 from tern.data.regions import READY_FEATURES
 from tern.data.store import FeatureSpec
 from tern.errors import TernError
+from tern.io.photo_workers import InputSize
 from tern.runtime.devices import device_of
 from tern.runtime.settings import conf_folder
 from tern.runtime.targets import Part, instantiate
@@ -26,9 +28,11 @@ class ImageBackbone(Part, nn.Module):
 
     width: int  # of a region's features
     has_boxes = has_whole = False  # whether `forward` also gives boxes, and a vector of the whole image
+    input_size: InputSize | None = None  # where it is known, a larger photo is scaled down before `preprocess`
+    needs_fp32 = False
 
     def preprocess(self, photo: Image.Image) -> dict[str, Tensor]:
-        """The tensors that `forward` needs of one RGB photo. It may run in a worker process, on the CPU."""
+        """The tensors that `forward` needs of one RGB photo. It runs on the CPU, in any thread or process."""
         raise NotImplementedError
 
     def forward(self, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
@@ -38,21 +42,48 @@ class ImageBackbone(Part, nn.Module):
     def check(self) -> None:
         """Refuse a network whose output would be misread. Called once, before it fills a store."""
 
+    @property
+    def network(self) -> "ImageBackbone":
+        """The backbone that reads photos for this one."""
+        return self
+
+
+class Preprocessed(NamedTuple):
+    """What each backbone reads of a photo, whose own pixels are no longer held."""
+
+    width: int
+    height: int
+    inputs: dict[ImageBackbone, dict[str, Tensor]]
+    sha256: str | None = None
+
 
 class Photos:
-    """Decoded photos. Each backbone runs on them once, whether a model, their graphs or both need its output."""
+    """A batch. Each backbone runs on it once, whether a model, the photos' graphs or both need its output.
 
-    def __init__(self, images: Sequence[Image.Image]) -> None:
-        self.images = images
+    Files come preprocessed, from a `PhotoFeed`. A query, which is decoded already, is given as it is.
+    """
+
+    def __init__(self, images: Sequence[Image.Image | Preprocessed], precision: str = "fp32") -> None:
+        self.images, self.precision = images, precision
         self._outputs: dict[ImageBackbone, ImageBatch] = {}
+
+    def pixels(self, backbone: ImageBackbone) -> PixelBatch:
+        """The backbone's input, on the host."""
+
+        def of(image: Image.Image | Preprocessed) -> dict[str, Tensor]:
+            if isinstance(image, Preprocessed):
+                return image.inputs[backbone]
+            return backbone.preprocess(backbone.input_size.fit(image) if backbone.input_size else image)
+
+        return PixelBatch(list(map(of, self.images)))
 
     @torch.no_grad()
     def through(self, backbone: ImageBackbone) -> ImageBatch:
         if isinstance(backbone, StoredBackbone):
             return backbone.as_stored(self.through(backbone.network))
         if backbone not in self._outputs:
-            pixels = PixelBatch([backbone.preprocess(image) for image in self.images])
-            self._outputs[backbone] = backbone(pixels.map(lambda tensor: tensor.to(device_of(backbone))).photos)
+            precision = "fp32" if backbone.needs_fp32 else self.precision
+            self._outputs[backbone] = run_in(precision, backbone, self.pixels(backbone))
         return self._outputs[backbone]
 
 

@@ -13,6 +13,7 @@ from tern.backbones.open_clip_model import load_open_clip
 from tern.backbones.windows import coverage, windows
 from tern.data.batches import ImageBatch
 from tern.data.ragged import Ragged
+from tern.io.photo_workers import InputSize
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ class OpenClipWindows(ImageBackbone):
         self.model = model.visual
         blank = self.transform(Image.new("RGB", (64, 64)))[None]
         self.size = torch.tensor([blank.shape[3], blank.shape[2]])
+        self.input_size = InputSize(blank.shape[3], blank.shape[2])
         self.grid = self._find_grid(blank)
         if self.grid is None:
             log.warning("The image tower of %s cannot pool a part of a photo, so each photo is one region.", name)

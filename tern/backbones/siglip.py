@@ -1,5 +1,6 @@
 """Overlapping windows of SigLIP's patches, each pooled by the model's own attention head."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from tern.backbones.pretrained import load_pretrained, pretrained_config
 from tern.backbones.windows import coverage, windows
 from tern.data.batches import ImageBatch
 from tern.data.ragged import Ragged
+from tern.io.photo_workers import InputSize
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class SiglipWindows(ImageBackbone):
         self.processor = load_pretrained(AutoImageProcessor, name)
         kind = Siglip2VisionModel if self.keeps_shape else SiglipVisionModel
         self.model = load_pretrained(kind, name, dtype=torch.float32)
-        self.width = self.model.config.hidden_size
+        self.width, self.input_size = self.model.config.hidden_size, self._input_size()
 
     def preprocess(self, photo: Image.Image) -> dict[str, Tensor]:
         return dict(self.processor(images=photo, return_tensors="pt"))
@@ -62,3 +64,12 @@ class SiglipWindows(ImageBackbone):
         probes = head.probe[0].expand(len(boxes), -1)
         pooled = head.attention(probes, flat, flat, attn_mask=mask, need_weights=False)[0]
         return pooled + head.mlp(head.layernorm(pooled))
+
+    def _input_size(self) -> InputSize:
+        processor = self.processor
+        if self.keeps_shape:
+            side = math.ceil(math.sqrt(processor.max_num_patches)) * processor.patch_size
+            return InputSize(side, side)
+        side, own = self.model.config.image_size, processor.size
+        squeezes = processor.do_resize and (own.get("width"), own.get("height")) == (side, side)
+        return InputSize(side, side, Image.Resampling(processor.resample) if squeezes else None)

@@ -14,6 +14,7 @@ from tern.cli.options import (
     CaptionField,
     Devices,
     ImageField,
+    Precision,
     Source,
     Split,
     SplitField,
@@ -117,6 +118,7 @@ def prepare(
     caption_field: CaptionField = None,
     split_field: SplitField = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print what would be read and skipped, and stop.")] = False,
+    precision: Precision = None,
     devices: Devices = None,
 ) -> None:
     """Turn captions with photos or features into a store."""
@@ -127,13 +129,15 @@ def prepare(
     check_exists("--boxes", boxes)
     from tern import preparation
     from tern.data.captions import FieldNames
+    from tern.data.precision import check_precision
 
+    check_precision(precision)
     chosen = FieldNames(image_field, caption_field, split_field)
     plan = preparation.plan(source, images, chosen, extractor, features, no_captions=no_captions)
     if dry_run or out is None:
         print(printable(str(plan.reading)))
     else:
-        preparation.prepare(plan, out, graphs=graphs, boxes=boxes, devices=devices)
+        preparation.prepare(plan, out, graphs=graphs, boxes=boxes, devices=devices, precision=precision)
 
 
 _HYDRA = {

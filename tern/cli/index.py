@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tern.cli.options import Boxes, CaptionField, Devices, ImageField, TrustCode, WithGraphs
+from tern.cli.options import Boxes, CaptionField, Devices, ImageField, Precision, TrustCode, WithGraphs
 from tern.errors import check_exists
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ def index(
     recall: Annotated[float | None, Option(help="What an approximate index is tuned to reach; at first 0.95.")] = None,
     graphs: WithGraphs = False,
     boxes: Boxes = None,
+    precision: Precision = None,
     replace: Annotated[bool, Option("--replace", help="Drop whatever the index holds from elsewhere.")] = False,
     devices: Devices = None,
     trust_code: TrustCode = False,
@@ -51,6 +52,7 @@ def index(
         caption_field=caption_field,
         graphs=graphs,
         boxes=boxes,
+        precision=precision,
         replace=replace,
         trust_code=trust_code,
     )

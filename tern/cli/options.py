@@ -9,6 +9,10 @@ Source = Annotated[Path, Argument(help="A caption file or a data set's folder.")
 Run = Annotated[Path, Option(metavar="RUN", help="A run, or siglip2, or a CLIP or SigLIP model's name.")]
 Split = Annotated[str, Option(help="train, val, test or all.")]
 Devices = Annotated[int | None, Option(min=1, help="So many GPUs or CPU processes a node. By default every GPU.")]
+Precision = Annotated[
+    str | None,
+    Option(help="For encoding photos: auto (bf16 on a GPU, else fp32), fp32, bf16, fp16 or int8. It is remembered."),
+]
 WithGraphs = Annotated[bool, Option("--graphs", help="Also keep each photo's Attribute-Graph, for reranking.")]
 Boxes = Annotated[Path | None, Option(metavar="FILE", help="Make the graphs from true boxes in COCO's format.")]
 ImageField = Annotated[str | None, Option(metavar="NAME", help="The field, or JMESPath, with the photo or its id.")]

@@ -1,13 +1,11 @@
 """The photos of a collection."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from PIL import Image
 
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.reading import Reading
-from tern.data.regions import Unreadable
 from tern.errors import TernError, abridge
 from tern.io.packed import holder, is_present
 from tern.io.photo_files import stamp_of, visible_files, walk_photos
@@ -29,23 +27,14 @@ def survey_photos(folder: Path) -> Reading:
     return Reading(Collection(images=images, photo_folder=folder), facts, skipped)
 
 
-def read_photo(collection: Collection, image: CaptionedImage) -> Image.Image:
+def photo_path(collection: Collection, image: CaptionedImage) -> Path:
     if (path := collection.photo(image)) is None:
         raise TernError(f"No photo of {image.id} was found.")
-    return load_photo(path)
+    return path
 
 
-def read_photos(
-    collection: Collection, images: Sequence[CaptionedImage]
-) -> tuple[dict[CaptionedImage, Image.Image], dict[CaptionedImage, Unreadable]]:
-    """The photos that could be read, and why the others could not."""
-    photos, failures = {}, {}
-    for image in images:
-        try:
-            photos[image] = read_photo(collection, image)
-        except TernError as error:
-            failures[image] = Unreadable(str(error))
-    return photos, failures
+def read_photo(collection: Collection, image: CaptionedImage) -> Image.Image:
+    return load_photo(photo_path(collection, image))
 
 
 def photo_stamp(collection: Collection, image: CaptionedImage) -> str:

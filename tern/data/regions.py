@@ -1,8 +1,8 @@
 """An image as a set of regions, and the interface through which a store is given them."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -27,8 +27,8 @@ class Unreadable:
     reason: str
 
 
-class RegionSource(Protocol):
-    """Supplies images' regions: from precomputed features on disk, or from an extractor run on photos."""
+class Extractor(Protocol):
+    """What a store asks of whatever makes its regions."""
 
     @property
     def extractor(self) -> str:
@@ -37,5 +37,23 @@ class RegionSource(Protocol):
     def stamp(self, image: CaptionedImage) -> str:
         """A cheap fingerprint that changes when the image's input does, so that a resumed run never mixes inputs."""
 
+
+class RegionSource(Extractor, Protocol):
+    """Supplies regions that are at hand, such as precomputed features on disk."""
+
     def read(self, images: Sequence[CaptionedImage]) -> list[Regions | Unreadable]:
         """One result per image, in order."""
+
+
+@runtime_checkable
+class RegionStream(Extractor, Protocol):
+    """Makes regions from photos. It is told of all its batches at once, so that it can decode ahead."""
+
+    @property
+    def precision(self) -> str: ...
+
+    def batch_size(self) -> int:
+        """The same on every rank. All must ask for it together."""
+
+    def stream(self, batches: Sequence[Sequence[CaptionedImage]]) -> Generator[list[Regions | Unreadable], None, None]:
+        """For each batch, one result per image."""

@@ -5,8 +5,8 @@ import json
 import logging
 import shutil
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -16,13 +16,13 @@ import numpy as np
 
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.provenance import Weights, record_weights
-from tern.data.regions import Regions, RegionSource, Unreadable
+from tern.data.regions import Extractor, Regions, RegionSource, RegionStream, Unreadable
 from tern.data.store import STORE, FeatureSpec, write_images
 from tern.errors import TernError, abridge
 from tern.io.arrays import ArrayWriter, write_at
 from tern.io.files import record_path, replacing_file
 from tern.runtime.batching import batches_of
-from tern.runtime.distributed import from_each_rank, from_leader, rank, world_size
+from tern.runtime.distributed import from_each_rank, from_leader, own_share, rank, world_size
 from tern.runtime.progress import progress
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _FP16_MAX = float(np.finfo(np.float16).max)
 
 def write_store(
     collection: Collection,
-    source: RegionSource,
+    source: RegionSource | RegionStream,
     out: Path,
     graph_origin: dict[str, Any] | None = None,
     weights: Weights | None = None,
@@ -44,22 +44,25 @@ def write_store(
     `graph_origin` says what made the graphs, where the regions come with them. `weights` are the extractor's.
     The ranks take turns with the batches. Each writes its own features, where the first has made room for them.
     """
+    size, precision = (source.batch_size(), source.precision) if isinstance(source, RegionStream) else (_BATCH, None)
     with ExitStack() as stack:
-        draft, origin = _Draft(stack), [source.extractor, weights and weights.sha256, graph_origin]
+        draft, origin = _Draft(stack), [source.extractor, weights and weights.sha256, graph_origin, precision]
         file, done = from_leader(lambda: draft.open(out, _fingerprint(collection, source, origin)))
         if done:
             log.info("Continuing after %d of %d images.", done, len(collection))
-        with progress("Preparing", len(collection), done) as advance:
-            for turn in batches_of(collection.images[done:], _BATCH * world_size()):
-                own = _OwnBatch(source, turn[rank() * _BATCH : (rank() + 1) * _BATCH])
+        batches = own_share(batches_of(collection.images[done:], size))
+        stream = source.stream(batches) if isinstance(source, RegionStream) else (source.read(own) for own in batches)
+        with progress("Preparing", len(collection), done) as advance, closing(stream):
+            for turn in batches_of(collection.images[done:], size * world_size()):
+                own = _OwnBatch(source, stream, turn[rank() * size : (rank() + 1) * size])
                 offsets = from_leader(partial(draft.add, from_each_rank(own.read)))
                 from_each_rank(partial(own.write, file, offsets[rank()]))
                 from_leader(draft.commit_if_due)
                 advance(len(turn))
-        from_leader(partial(draft.finish, collection, graph_origin, weights))
+        from_leader(partial(draft.finish, collection, graph_origin, weights, precision))
 
 
-def _fingerprint(collection: Collection, source: RegionSource, origin: list[Any]) -> str:
+def _fingerprint(collection: Collection, source: Extractor, origin: list[Any]) -> str:
     """A hash of the models and each image's input. It omits captions, so editing them costs no extraction."""
     digest = hashlib.sha256(json.dumps(origin).encode())
     for image in collection.images:
@@ -77,13 +80,15 @@ class _Row(NamedTuple):
 class _OwnBatch:
     """The images that this rank reads in one turn."""
 
-    def __init__(self, source: RegionSource, images: Sequence[CaptionedImage]) -> None:
-        self.source, self.images = source, images
+    def __init__(
+        self, source: Extractor, stream: Iterator[list[Regions | Unreadable]], images: Sequence[CaptionedImage]
+    ) -> None:
+        self.source, self.stream, self.images = source, stream, images
         self.features: list[np.ndarray] = []
 
     def read(self) -> dict[str, _Row | Unreadable]:
         """By image id."""
-        results = zip(self.images, self.source.read(self.images) if self.images else (), strict=True)
+        results = zip(self.images, next(self.stream) if self.images else (), strict=True)
         return {image.id: own if isinstance(own, Unreadable) else self._keep(image, own) for image, own in results}
 
     def write(self, file: Path, offset: int | None) -> None:
@@ -156,7 +161,13 @@ class _Draft:
         if time.monotonic() - self.last_commit > _SECONDS_BETWEEN_COMMITS:
             self._commit()
 
-    def finish(self, collection: Collection, graph_origin: dict[str, Any] | None, weights: Weights | None) -> None:
+    def finish(
+        self,
+        collection: Collection,
+        graph_origin: dict[str, Any] | None,
+        weights: Weights | None,
+        precision: str | None,
+    ) -> None:
         spec, skipped = self.state.spec, self.state.skipped
         if spec is None:
             shutil.rmtree(self.folder)
@@ -170,6 +181,7 @@ class _Draft:
         captions = sum(len(image.captions) for image in kept)
         photo_folder = record_path(collection.photo_folder, self.folder)
         fields: dict[str, Any] = {"images": len(kept), "captions": captions, "photo_folder": photo_folder}
+        fields["precision"] = precision
         fields["pretrained"] = record_weights(replace(spec, weights=weights).pretrained, self.folder)
         STORE.write(self.folder, {"features": spec.record, "graphs": graph_origin, **fields, "skipped": skipped})
         self.journal.unlink()

@@ -48,6 +48,7 @@ class Index:
         factory: str | None = None,
         recall: float | None = None,
         graphs: bool = False,
+        precision: str | None = None,
         replace: bool = False,
         trust_code: bool = False,
     ) -> "Index":
@@ -62,6 +63,7 @@ class Index:
             factory: a FAISS factory string, or "auto" for the structure chosen by size.
             recall: the share of the exact shortlist that an approximate one is tuned to find. By default 0.95.
             graphs: also keep each photo's Attribute-Graph.
+            precision: for encoding photos: auto (bf16 on a GPU, else fp32), fp32, bf16, fp16 or int8.
             replace: drop all that the index holds, as is needed to give it another source.
             trust_code: let a run that names classes outside tern import them.
         """
@@ -72,6 +74,7 @@ class Index:
             recall=recall,
             images=photos,
             graphs=graphs,
+            precision=precision,
             replace=replace,
             trust_code=trust_code,
             **reading,

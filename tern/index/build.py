@@ -13,6 +13,7 @@ import torch
 from tern.backbones.pretrained import DEFAULT_MODEL
 from tern.data.embeddings import open_embeddings
 from tern.data.graphs import graph_origin, had_graphs
+from tern.data.precision import is_finer, recorded_precision
 from tern.data.store import Store
 from tern.errors import TernError
 from tern.index.changes import apply, sweep
@@ -48,7 +49,8 @@ def build_index(listing: Listing, out: Path, run: Path | None, device: torch.dev
             identity = model_identity(run, model)
         brings_graphs = listing.kind == "store" and Store(path).graphs is not None
         graphs = options.graphs or options.boxes is not None or brings_graphs or had_graphs(INDEX, out)
-        source = open_source(listing, model, identity["sha256"], graphs=graphs, earlier=graph_origin(INDEX, out))
+        earlier, recorded = graph_origin(INDEX, out), from_leader(lambda: recorded_precision(INDEX, out))
+        source = open_source(listing, model, identity["sha256"], graphs=graphs, earlier=earlier, recorded=recorded)
         return write_source(source, listing, out, identity)
 
 
@@ -81,7 +83,7 @@ class _Update:
     def begin(self, identity: dict[str, str]) -> list[int]:
         """Returns the places of the images to encode."""
         source, is_new = self.source, not INDEX.holds(self.out)
-        self.manifest = adopt_model(self.out, source.model, identity, self.options.trust_code)
+        self.manifest = adopt_model(self.out, source.model, identity, source.precision, self.options.trust_code)
         if is_new:
             self.stack.push(self._discard_if_refused)
         sweep(self.out)
@@ -96,7 +98,9 @@ class _Update:
         else:
             self.added = set()
         images.keep(self.added)
-        places = images.plan(source.image_items, source.is_current, source.renewed, self.added)
+        if anew := bool(images.held) and is_finer(source.precision, self.manifest["precision"]):
+            log.info("The index is in %s, so all is encoded again in %s.", self.manifest["precision"], source.precision)
+        places = images.plan(source.image_items, source.is_current, source.renewed, self.added, anew)
         if len(places) < len(source.image_items):
             log.info(
                 "Kept %d unchanged photos; %d are new or changed.", len(source.image_items) - len(places), len(places)
@@ -133,7 +137,7 @@ class _Update:
         changes = {name: mirror.change(rewrites_all) for name, mirror in self.mirrors.items()}
         self.files.close()
         unread = [item.file for item in source.image_items if item.id in source.unread and item.file]
-        manifest = self.manifest | structure | {"graphs": source.graph_origin}
+        manifest = self.manifest | structure | {"graphs": source.graph_origin, "precision": source.precision}
         manifest["photo_folder"] = record_path(source.collection.photo_folder, self.out)
         manifest["fields"] = (self.manifest["fields"] if self.added else {}) | dict(source.kinds)
         manifest["source"] = self.listing.record(self.out, unread)
@@ -167,12 +171,12 @@ class _Update:
         return Side([], [], [])
 
     def _open_draft(self) -> None:
-        """Rows that an interrupted update left are of no use if they have other graphs."""
-        note, graphs = self.out / DRAFT / "graphs.json", json.dumps(self.source.graph_origin).encode()
-        if not (note.exists() and note.read_bytes() == graphs):
+        """Rows that an interrupted update left are of no use if they have other graphs or another precision."""
+        note, origin = self.out / DRAFT / "origin.json", [self.source.graph_origin, self.source.precision]
+        if not (note.exists() and note.read_bytes() == json.dumps(origin).encode()):
             shutil.rmtree(note.parent, ignore_errors=True)
             note.parent.mkdir()
-            note.write_bytes(graphs)
+            note.write_bytes(json.dumps(origin).encode())
 
     def _check_is_same_source(self) -> None:
         held = [item for _, item in self.mirrors["images"].held.values() if not item.is_added]

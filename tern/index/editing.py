@@ -5,14 +5,13 @@ import os
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from tern.backbones.image import Photos
 from tern.errors import TernError, abridge
 from tern.index.changes import Change, apply, next_photo_folder, sweep
 from tern.index.fields import OWNER, checked_fields
@@ -22,7 +21,6 @@ from tern.index.search import NotIndexed, Searcher
 from tern.index.version_1 import migrate
 from tern.io.files import flush_to_disk, sole_writer
 from tern.io.photos import format_of, open_photo
-from tern.runtime.batching import batches_of
 from tern.runtime.progress import progress
 
 _PATIENCE_SECONDS = 60  # with another writer
@@ -44,17 +42,21 @@ def add(
         each = zip(ids, files, fields, strict=True)
         items = [Item(own, file, fields=checked_fields(given, kinds), is_added=True) for own, file, given in each]
         copies = next_photo_folder(index, searcher.manifest)
+        others = searcher.graph_builder.backbones() if searcher.has_graphs else []
+        feed = model.photo_feed(None, searcher.manifest["precision"], others)
         with ExitStack() as stack, progress("Encoding photos", len(photos)) as advance:
             writer = GalleryWriter(folder / "images", stack)
-            for places in batches_of(range(len(photos)), 8):
-                decoded = Photos([_opened(photos[place], ids[place]) for place in places])
-                for place, image in zip(places, decoded.images, strict=True):
+            for batch in stack.enter_context(closing(feed.batches(range(len(photos)), photos.__getitem__))):
+                for place, error in batch.failures.items():
+                    raise TernError(f"Nothing was added, because of {ids[place]!r}: {error}")
+                for place in batch.keys:
                     if files[place] is None:
-                        file = _write_copy(photos[place], image, copies / str(place)).relative_to(index).as_posix()
+                        file = _write_copy(photos[place], copies / str(place)).relative_to(index).as_posix()
                         items[place] = items[place]._replace(file=file, is_copied=True)
-                graphs = searcher.graph_builder(decoded) if searcher.has_graphs else None
-                writer.add(Entries([items[n] for n in places], model.for_search(model.encode_photos(decoded)), graphs))
-                advance(len(places))
+                graphs = searcher.graph_builder(batch.photos) if searcher.has_graphs else None
+                encoding = model.for_search(model.encode_photos(batch.photos))
+                writer.add(Entries([items[place] for place in batch.keys], encoding, graphs))
+                advance(len(batch))
             writer.commit()
         changes = _deleting(searcher, searcher.sides["images"].find(ids))
         changes["images"].added = open_draft(folder / "images", model.scorer.uses_tokens)
@@ -119,17 +121,10 @@ def _file_of(path: str | os.PathLike[str], photo_folder: Path | None) -> str:
     return (own.relative_to(photo_folder) if photo_folder and own.is_relative_to(photo_folder) else own).as_posix()
 
 
-def _opened(photo: Any, image_id: str) -> Any:
-    try:
-        return open_photo(photo)
-    except TernError as error:
-        raise TernError(f"Nothing was added, because of {image_id!r}: {error}") from error
-
-
-def _write_copy(given: Any, decoded: Any, file: Path) -> Path:
+def _write_copy(given: Any, file: Path) -> Path:
     """A photo without a file is kept in the index: bytes as they are, and pixels as PNG."""
     if isinstance(given, np.ndarray) or not isinstance(given, bytes | bytearray | memoryview):
-        decoded.save(buffer := io.BytesIO(), "PNG")
+        open_photo(given).save(buffer := io.BytesIO(), "PNG")
         given = buffer.getvalue()
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(given)

@@ -35,7 +35,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def blank_manifest(model: dict[str, str]) -> dict[str, Any]:
     """Of an index that holds nothing yet."""
     unknown = dict.fromkeys(("generation", "state", "graphs", "photo_folder", "source", "factory", "recall"))
-    return unknown | {"model": model, "model_sizes": {}, "fields": {}, "has_added": False, "discarded": []}
+    empty = {"model_sizes": {}, "fields": {}, "has_added": False, "discarded": []}
+    return unknown | empty | {"model": model, "precision": "fp32"}
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tern.data.precision import check_precision
 from tern.errors import TernError, abridge
 from tern.index.format import INDEX, SIDES, has_sizes, has_whole_model, read_manifest, segment_folder
 from tern.io.files import locate_path, record_path
@@ -37,10 +38,12 @@ class IndexOptions:
     caption_field: str | None = None
     graphs: bool = False
     boxes: Path | None = None  # true boxes for the graphs
+    precision: str | None = None
     replace: bool = False
     trust_code: bool = False
 
     def __post_init__(self) -> None:
+        check_precision(self.precision)
         if self.recall is not None and not (isinstance(self.recall, int | float) and 0 < self.recall <= 1):
             raise TernError(f"recall must be above 0 and at most 1; got {self.recall!r}.")
 
@@ -121,6 +124,8 @@ def unchanged_manifest(listing: Listing, out: Path, run: Path | None) -> dict[st
         return None
     manifest, options = read_manifest(out), listing.options
     if not manifest["source"] or manifest["source"]["digest"] != listing.digest:
+        return None
+    if options.precision not in (None, manifest["precision"]):
         return None
     lacks_graphs = options.graphs and not manifest["graphs"]
     if lacks_graphs or not options.structure(manifest).items() <= manifest.items():

@@ -39,8 +39,12 @@ class Mirror:
         is_current: Callable[[Item, Item], bool],
         renewed: Callable[[Item, Item], Item | None],
         passed_over: Container[str],
+        anew: bool = False,
     ) -> list[int]:
-        """Keep or copy what can be, and return the places in `offered` of what must be encoded."""
+        """Keep or copy what can be, and return the places in `offered` of what must be encoded.
+
+        With `anew`, none of the index's own rows will do.
+        """
         drafted = self.earlier.items(np.arange(len(self.earlier))) if self.earlier else []
         in_draft, copies, places = {item.id: (row, item) for row, item in enumerate(drafted)}, {}, []
         with progress("Comparing", len(offered)) as advance:
@@ -49,7 +53,7 @@ class Mirror:
                     item = offered[place]
                     if item.id in self.staying or (item.image or item.id) in passed_over:
                         continue
-                    held, begun = self.held.get(item.id), in_draft.get(item.id)
+                    held, begun = None if anew else self.held.get(item.id), in_draft.get(item.id)
                     if held and is_current(held[1], item):
                         self.staying.add(item.id)
                     elif begun and is_current(begun[1], item):

@@ -30,8 +30,10 @@ def load_own_model(index: Path, device: torch.device, trust_code: bool) -> DualE
     )
 
 
-def adopt_model(index: Path, model: DualEncoder, identity: dict[str, str], trust_code: bool) -> dict[str, Any]:
-    """Begin the index, or check that it has this model and mend its copy. Returns its manifest."""
+def adopt_model(
+    index: Path, model: DualEncoder, identity: dict[str, str], precision: str | None, trust_code: bool
+) -> dict[str, Any]:
+    """Begin the index in `precision`, or check that it has this model and mend its copy. Returns its manifest."""
     manifest = read_manifest(index) if INDEX.holds(index) else None
     if manifest and (identity["sha256"] == manifest["model"]["sha256"] or _is_the_copy(index, identity)):
         if not _is_whole(index, manifest, trust_code):
@@ -48,7 +50,9 @@ def adopt_model(index: Path, model: DualEncoder, identity: dict[str, str], trust
     INDEX.check_disposable(index)
     with replacing_folder(index) as folder:
         _write_copy(folder / MODEL, model, identity)
-        write_manifest(folder, blank_manifest(identity) | {"model_sizes": file_sizes(folder / MODEL)})
+        write_manifest(
+            folder, blank_manifest(identity) | {"model_sizes": file_sizes(folder / MODEL), "precision": precision}
+        )
     return read_manifest(index)
 
 

@@ -5,30 +5,30 @@ import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from tern.backbones.image import Photos
+from tern.backbones.feed import Fed, PhotoFeed
 from tern.data.catalogue import PHOTO_KINDS, photo_fields
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.embeddings import EmbeddingsFile, open_embeddings
 from tern.data.graphs import Graphs
-from tern.data.photos import photo_stamp, read_photos
-from tern.data.store import Store
+from tern.data.photos import photo_path, photo_stamp
+from tern.data.precision import recorded_precision
+from tern.data.store import STORE, Store
 from tern.errors import TernError, abridge
 from tern.index.gallery import Entries, Item
 from tern.index.listing import Listing
 from tern.io.packed import open_bytes
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
-from tern.models.inference import encode_captions, encode_store
+from tern.models.inference import encode_captions, encode_rows, encode_store
+from tern.models.inputs import ImageInputs, missing_photo
 from tern.rerank.builder import GraphSource
-from tern.runtime.batching import batches_of
-from tern.runtime.distributed import sharded_map
 from tern.runtime.progress import progress
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,7 @@ class Source:
     collection: Collection
     model: DualEncoder
     graph_origin: dict[str, Any] | None = None  # what makes the images' graphs, if they have any
+    precision: str | None = None  # in which its photos were or will be encoded, if that is known
     kinds: Mapping[str, str] = {}  # of its fields
     fields: Mapping[str, dict[str, Any]] = {}  # by image id
     unread: Mapping[str, str] = {}  # why each image that `images` has left out could not be read
@@ -80,18 +81,28 @@ class Source:
 
 
 def open_source(
-    listing: Listing, model: DualEncoder, model_hash: str, *, graphs: bool, earlier: dict[str, Any] | None
+    listing: Listing,
+    model: DualEncoder,
+    model_hash: str,
+    *,
+    graphs: bool,
+    earlier: dict[str, Any] | None,
+    recorded: str | None,
 ) -> Source:
     """A store's own graphs are kept unless true boxes replace them.
 
-    `earlier` is the origin of the graphs that the index has, which new photos' graphs must match.
+    `earlier` is the origin of the graphs that the index has, which new photos' graphs must match. `recorded` is its
+    precision, which they keep unless the options name another.
     """
     path, boxes, table = listing.path, listing.options.boxes, listing.catalogue
+    asked = listing.options.precision
+    if asked and (listing.kind == "embeddings" or (listing.kind == "store" and model.reads_stored_regions)):
+        raise TernError(f"The photos of {path} are encoded already, so --precision has no effect. Leave it out.")
     if listing.kind == "store":
         store = Store(path)
         anew = boxes or (graphs and store.graphs is None)
         graph_source = GraphSource(store.collection, boxes, model.device) if anew else None
-        return StoreSource(store, store.collection, model, graph_source)
+        return StoreSource(store, store.collection, model, graph_source, asked, recorded)
     if listing.kind == "embeddings":
         if graphs:
             raise TernError(f"Graphs are made from photos, and {path} holds only vectors. Index the store or photos.")
@@ -99,7 +110,7 @@ def open_source(
     files = (CaptionedImage(id=file, file=file) for file in listing.stamps)
     photos = table.collection if table else Collection(images=tuple(files), photo_folder=path)
     graph_source = GraphSource(photos, boxes, model.device, earlier) if graphs else None
-    source = PhotosSource(photos, model, graph_source, listing.stamps, describes_files=table is None)
+    source = PhotosSource(photos, model, graph_source, listing.stamps, asked, recorded, describes_files=table is None)
     if table:
         source.fields, source.kinds = table.fields, table.kinds
     return source
@@ -107,20 +118,38 @@ def open_source(
 
 def encode_photos(collection: Collection, model: DualEncoder) -> Iterator[Entries]:
     """Unreadable photos are skipped, with a warning."""
-    source = PhotosSource(collection, model, None, {own.id: photo_stamp(collection, own) for own in collection.images})
+    stamps = {own.id: photo_stamp(collection, own) for own in collection.images}
+    source = PhotosSource(collection, model, None, stamps)
     yield from source.images()
     source.report_unread()
 
 
+def _to_record(feed: PhotoFeed, asked: str | None, recorded: str | None) -> str:
+    """An index keeps its precision on record, also through an update on a device that lacks it."""
+    return recorded if recorded and not asked else feed.precision
+
+
 class StoreSource(Source):
     def __init__(
-        self, store: Store, collection: Collection, model: DualEncoder, graphs: GraphSource | None = None
+        self,
+        store: Store,
+        collection: Collection,
+        model: DualEncoder,
+        graphs: GraphSource | None = None,
+        precision: str | None = "fp32",
+        recorded: str | None = None,
     ) -> None:
         model.check_accepts(store.spec, store.folder)
         self.store, self.collection, self.model, self.graph_source = store, collection, model, graphs
         self.graph_origin = graphs.origin if graphs else store.graph_origin
         self.fields = {image.id: {"split": image.split} for image in collection.images if image.split}
         self.kinds = {"split": "text"} if self.fields else {}
+        others = graphs.backbones if graphs else []
+        if model.reads_stored_regions:  # so only their graphs may need the photos
+            self.feed, self.precision = PhotoFeed(others, model.device), recorded_precision(STORE, store.folder)
+        else:
+            self.feed = model.photo_feed(precision, recorded, others)
+            self.precision = _to_record(self.feed, precision, recorded)
 
     @cached_property
     def image_items(self) -> list[Item]:
@@ -128,10 +157,15 @@ class StoreSource(Source):
 
     def images(self, places: Sequence[int] | None = None) -> Iterator[Entries]:
         images = self.collection.images if places is None else tuple(self.collection.images[n] for n in places)
+        if self.feed.backbones:
+            with progress("Encoding photos", len(images)) as advance:
+                for entries in self.feed.sharded_map(self._encode, images, partial(photo_path, self.collection)):
+                    yield entries
+                    advance(len(entries.items))
+            return
         remaining = iter(images)
         for encoding in encode_store(self.model, self.store, replace(self.collection, images=images)):
-            own = list(itertools.islice(remaining, len(encoding)))
-            yield Entries(list(map(self._item, own)), self.model.for_search(encoding), self._graphs(own))
+            yield self._entries(list(itertools.islice(remaining, len(encoding))), encoding, None)
 
     def is_same_image(self, held: Item, offered: Item) -> bool:
         return held.stamp.split()[0] == str(offered.stamp).split()[0] if held.stamp else held.file == offered.file
@@ -148,17 +182,23 @@ class StoreSource(Source):
             parts.append(f"{hashlib.sha256(graph).hexdigest():.16}")
         return Item(image.id, image.file, " ".join(parts), fields=self.fields.get(image.id, {}))
 
-    def _graphs(self, images: list[CaptionedImage]) -> Graphs | None:
-        if (source := self.graph_source) is None:
-            return self.store.graphs[self.store.rows(images)] if self.store.graphs else None
+    @torch.no_grad()
+    def _encode(self, batch: Fed[CaptionedImage]) -> Entries:
+        for error in batch.failures.values():
+            if self.graph_source:
+                raise TernError(f"Graphs need each photo. {error} Run `tern prepare --graphs` with --images.")
+            raise missing_photo(error)
+        if self.model.reads_stored_regions:
+            encoding = encode_rows(ImageInputs(self.model, self.store), self.store.rows(batch.keys))
+        else:
+            encoding = self.model.encode_photos(batch.photos)
+        graphs = self.graph_source(batch.keys, batch.photos) if self.graph_source else None
+        return self._entries(batch.keys, encoding, graphs)
 
-        def build(images: list[CaptionedImage]) -> Graphs:
-            photos, failures = read_photos(self.collection, images)
-            for failure in failures.values():
-                raise TernError(f"Graphs need each photo. {failure.reason} Run `tern prepare --graphs` with --images.")
-            return source(images, Photos(list(photos.values())))
-
-        return Graphs.cat(list(sharded_map(build, batches_of(images, 8))))
+    def _entries(self, images: list[CaptionedImage], encoding: Encoding, graphs: Graphs | None) -> Entries:
+        if graphs is None and self.store.graphs:
+            graphs = self.store.graphs[self.store.rows(images)]
+        return Entries(list(map(self._item, images)), self.model.for_search(encoding), graphs)
 
 
 class _EmbeddingsSource(Source):
@@ -219,6 +259,8 @@ class PhotosSource(Source):
         model: DualEncoder,
         graphs: GraphSource | None,
         stamps: Mapping[str, str],
+        precision: str | None = "fp32",
+        recorded: str | None = None,
         *,
         describes_files: bool = False,
     ) -> None:
@@ -226,6 +268,8 @@ class PhotosSource(Source):
         self.collection, self.model, self.stamps, self.describes_files = collection, model, stamps, describes_files
         self.graph_source, self.graph_origin = graphs, graphs.origin if graphs else None
         self.kinds = PHOTO_KINDS if describes_files else {}
+        self.feed = model.photo_feed(precision, recorded, graphs.backbones if graphs else [])
+        self.precision = _to_record(self.feed, precision, recorded)
 
     @cached_property
     def image_items(self) -> list[Item]:
@@ -252,13 +296,13 @@ class PhotosSource(Source):
         return str(held.stamp).split()[0] == str(offered.stamp).split()[0]  # tern 0.1 kept only the size and time
 
     def images(self, places: Sequence[int] | None = None) -> Iterator[Entries]:
-        batches = batches_of(range(len(self.collection)) if places is None else places, 8)
+        places = range(len(self.collection)) if places is None else places
         self.unread = unread = dict[str, str]()
-        with progress("Encoding photos", sum(map(len, batches))) as advance:
-            for batch, (entries, reasons) in zip(batches, sharded_map(self._encode, batches), strict=True):
+        with progress(f"Encoding photos in {self.feed.precision}", len(places)) as advance:
+            for entries, reasons in self.feed.sharded_map(self._encode, places, self._photo, hashed=True):
                 unread |= reasons
                 yield from entries
-                advance(len(batch))
+                advance(sum(len(own.items) for own in entries) + len(reasons))
         if len(unread) == len(self.collection):
             raise TernError(f"None of the photos could be read: {abridge([*unread.values()])}.")
 
@@ -270,22 +314,25 @@ class PhotosSource(Source):
         """With what only the file can tell. None if that cannot be read."""
         path = Path(self.collection.photo_folder or "", item.file or "")
         try:
-            with open_bytes(path) as stream:
-                item = item._replace(sha256=sha256 or f"{hashlib.file_digest(stream, 'sha256').hexdigest():.32}")  # type: ignore[call-overload]
+            if sha256 is None:
+                with open_bytes(path) as stream:
+                    sha256 = hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
+            item = item._replace(sha256=sha256[:32])
             return item._replace(fields=photo_fields(path, str(item.file))) if self.describes_files else item
         except (OSError, TernError):
             return None
 
+    def _photo(self, place: int) -> Path:
+        return photo_path(self.collection, self.collection.images[place])
+
     @torch.no_grad()
-    def _encode(self, places: Sequence[int]) -> tuple[list[Entries], dict[str, str]]:
-        """Encode the photos in these places. Also returns why those that are left out could not be read, by id."""
-        offered = {self.collection.images[place]: self.image_items[place] for place in places}
-        items = {image: self._completed(item) or item for image, item in offered.items()}
-        decoded, failures = read_photos(self.collection, list(items))
-        reasons = {image.id: failure.reason.rstrip(".") for image, failure in failures.items()}
-        if not decoded:
+    def _encode(self, batch: Fed[int]) -> tuple[list[Entries], dict[str, str]]:
+        """Also returns why the photos that are left out could not be read, by id."""
+        images, offered = self.collection.images, [self.image_items[place] for place in batch.keys]
+        reasons = {images[place].id: str(error).rstrip(".") for place, error in batch.failures.items()}
+        if not offered:
             return [], reasons
-        photos = Photos(list(decoded.values()))
-        encoding = self.model.for_search(self.model.encode_photos(photos))
-        graphs = self.graph_source(list(decoded), photos) if self.graph_source else None
-        return [Entries([items[image] for image in decoded], encoding, graphs)], reasons
+        encoding = self.model.encode_photos(batch.photos)  # a GPU works on this while the headers are read
+        items = [self._completed(item, sha256) or item for item, sha256 in zip(offered, batch.digests, strict=True)]
+        graphs = self.graph_source([images[n] for n in batch.keys], batch.photos) if self.graph_source else None
+        return [Entries(items, self.model.for_search(encoding), graphs)], reasons

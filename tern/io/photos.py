@@ -28,8 +28,10 @@ PHOTO_FORMATS = sorted({name for suffix, name in Image.registered_extensions().i
 # Pillow's decoders report damage with all of these.
 DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, TypeError, struct.error)
 MAX_PIXELS = 250_000_000
+MAX_WHOLE_PIXELS = 120_000_000  # in any format but JPEG, which alone can be decoded at a fraction of its size
 MAX_ASPECT = 200  # models that scale the short side up would blow a sliver up to gigabytes
 _KEPT_PIXELS = 25_000_000  # no model looks at a tenth of this, and a batch of larger photos would fill the memory
+_STRIP_PIXELS = 2_000_000
 _PILLOW_DEFAULT = 2**30 // 12
 _END_OF_JPEG = b"\xff\xd9"
 _TURNS = {
@@ -54,7 +56,7 @@ def open_photo(photo: Photo) -> Image.Image:
     if isinstance(photo, str | os.PathLike):
         return load_photo(Path(os.fsdecode(photo)))
     if isinstance(photo, bytes | bytearray | memoryview):
-        with _decoding("The data"):
+        with reporting_damage("The data"):
             return decode_photo(io.BytesIO(photo))
     image = _from_array(photo) if isinstance(photo, np.ndarray) else photo
     if not isinstance(image, Image.Image):
@@ -65,7 +67,7 @@ def open_photo(photo: Photo) -> Image.Image:
         raise TernError(f"The image is empty: it has {image.width} by {image.height} pixels.")
     if getattr(image, "tile", None) and getattr(image, "fp", None) is None:
         raise TernError("The image's file was closed before its pixels were read. Give its path instead.")
-    with _decoding(getattr(image, "filename", None) or "The image"):
+    with reporting_damage(getattr(image, "filename", None) or "The image"):
         return as_shown(image)
 
 
@@ -74,14 +76,19 @@ def load_photo(path: Path, side: int | None = None) -> Image.Image:
 
     With `side`, a JPEG is decoded at the smallest scale that leaves its longer side at least that long.
     """
-    with _decoding(path), open_bytes(path) as stream:
+    with reporting_damage(path), open_bytes(path) as stream:
         return decode_photo(stream, side=side)
 
 
-def decode_photo(stream: IO[bytes], most_pixels: int = MAX_PIXELS, side: int | None = None) -> Image.Image:
-    """Raises DecompressionBombError before it decodes too many pixels, and one of DECODING_ERRORS for damage."""
+def decode_photo(
+    stream: IO[bytes], most_pixels: int = MAX_PIXELS, side: int | None = None, short_side: int | None = None
+) -> Image.Image:
+    """Raises DecompressionBombError before it decodes too many pixels, and one of DECODING_ERRORS for damage.
+
+    `side` is as for `load_photo`, and `short_side` is the same for the photo's shorter side.
+    """
     try:
-        return _decode(stream, most_pixels, side)
+        return _decode(stream, most_pixels, side, short_side)
     except OSError as error:
         stream.seek(0)
         if "truncated" not in str(error) or stream.read(2) != b"\xff\xd8":
@@ -90,7 +97,7 @@ def decode_photo(stream: IO[bytes], most_pixels: int = MAX_PIXELS, side: int | N
         stream.seek(0)
         data = stream.read().removesuffix(b"\xff")
         mended = (io.BytesIO(data + fill + _END_OF_JPEG) for fill in (b"", b"\xa5" * 4096))
-        one, other = (_decode(own, most_pixels, side) for own in mended)
+        one, other = (_decode(own, most_pixels, side, short_side) for own in mended)
         if one.tobytes() != other.tobytes():
             raise
         return one
@@ -119,16 +126,14 @@ def as_shown(photo: Image.Image) -> Image.Image:
         raise TernError(f"A photo of {photo.width} by {photo.height} pixels is beyond the limit of {MAX_ASPECT} to 1")
     photo.load()  # which already turns a TIFF
     turn, photo = _TURNS.get(_orientation(photo)), _in_eight_bits(photo)
-    if photo.has_transparency_data:
-        photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
-    photo = photo.convert("RGB")
+    photo = _shrunk(photo, factor) if (factor := _shrinkage(photo)) > 1 else _opaque(photo)
     photo = photo if turn is None else photo.transpose(turn)
     photo.info = {}  # or it would be turned a second time
-    return photo.reduce(factor) if (factor := _shrinkage(photo)) > 1 else photo
+    return photo
 
 
 @contextmanager
-def _decoding(name: object) -> Iterator[None]:
+def reporting_damage(name: object) -> Iterator[None]:
     """Report the many errors of a photo that cannot be read as one."""
     try:
         yield
@@ -154,12 +159,36 @@ def _from_array(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels)
 
 
-def _decode(stream: IO[bytes], most_pixels: int, side: int | None) -> Image.Image:
+def _decode(stream: IO[bytes], most_pixels: int, side: int | None, short_side: int | None) -> Image.Image:
     photo = Image.open(stream, formats=PHOTO_FORMATS)
     if photo.width * photo.height > most_pixels:
         raise Image.DecompressionBombError
+    if short_side:
+        side = math.ceil(short_side * max(photo.size) / min(photo.size))
     photo.draft(None, _shrunk_size(photo, side))  # a JPEG can be decoded at a fraction of its size
+    if photo.width * photo.height > MAX_WHOLE_PIXELS:
+        raise TernError(
+            f"A {photo.format} of {photo.width} by {photo.height} is beyond the limit of {MAX_WHOLE_PIXELS:,} pixels "
+            "for any format but JPEG"
+        )
     return as_shown(photo)
+
+
+def _opaque(photo: Image.Image) -> Image.Image:
+    """A copy in RGB, over white where it is transparent."""
+    if photo.has_transparency_data:
+        photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
+    return photo.convert("RGB")
+
+
+def _shrunk(photo: Image.Image, factor: int) -> Image.Image:
+    """`_opaque`, at a fraction of the size. Strip by strip, so that a huge photo is never held twice."""
+    shrunk = Image.new("RGB", (math.ceil(photo.width / factor), math.ceil(photo.height / factor)))
+    rows = factor * math.ceil(_STRIP_PIXELS / (factor * photo.width))
+    for top in range(0, photo.height, rows):
+        strip = photo.crop((0, top, photo.width, min(top + rows, photo.height)))
+        shrunk.paste(_opaque(strip).reduce(factor), (0, top // factor))
+    return shrunk
 
 
 def _orientation(photo: Image.Image) -> int:

@@ -1,5 +1,6 @@
 """Every model: two towers that never see each other's input, and a scorer."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -7,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from tern.backbones.image import Photos, StoredBackbone
+from tern.backbones.feed import PhotoFeed
+from tern.backbones.image import ImageBackbone, Photos, StoredBackbone
+from tern.backbones.precision import choose_precision
 from tern.backbones.pretrained import pinned_name
 from tern.data.batches import ImageBatch, PixelBatch
 from tern.data.ragged import Ragged
@@ -38,6 +41,16 @@ class DualEncoder(nn.Module):
         self.architecture, self.features = architecture, architecture.features
         self.description = description  # the settings from which `build_model` makes it again
         self.pretrained = self.features.pretrained  # each model that it came from, by name
+
+    def photo_feed(
+        self, precision: str | None, recorded: str | None = None, others: Sequence[ImageBackbone] = ()
+    ) -> PhotoFeed:
+        """Brings photos to `encode_photos`, and to `others` that read them too. See `choose_precision`."""
+        self.check_reads_photos()
+        own = self.image.backbone.network
+        return PhotoFeed(
+            [own, *others], self.device, choose_precision(precision, self.device, recorded, own.needs_fp32)
+        )
 
     def encode_photos(self, photos: Photos) -> Encoding:
         """For inference: the backbone runs without gradients."""

@@ -1,19 +1,22 @@
 """Encodes and scores whole collections in batches, shared between ranks."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from tern.data.collection import Collection
+from tern.backbones.feed import Fed
+from tern.data.collection import CaptionedImage, Collection
+from tern.data.photos import photo_path
 from tern.data.ragged import Ragged
 from tern.data.scores import ROWS_AT_ONCE, Scores, first_occurrences
 from tern.data.store import Store
 from tern.io.arrays import release_heap
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
-from tern.models.inputs import ImageInputs, TextInputs
+from tern.models.inputs import ImageInputs, TextInputs, missing_photo
 from tern.models.scorer import Scorer
 from tern.runtime.batching import batches_of
 from tern.runtime.distributed import sharded_map
@@ -26,17 +29,29 @@ _IMAGE_BATCH = 56  # of 36 regions each, these fill one block of cosines
 def encode_store(model: DualEncoder, store: Store, collection: Collection) -> Iterator[Encoding]:
     """The collection's images, batch by batch, on the CPU."""
     images = ImageInputs(model, store)
+    if images.are_stored or images.activations is not None:
+        batches = batches_of(store.rows(collection.images), _IMAGE_BATCH)
+        return _counted("Encoding images", sharded_map(partial(encode_rows, images), batches), len(collection))
 
     @torch.no_grad()
-    def encode(rows: np.ndarray) -> Encoding:
-        encoding = images.encode(images.read(rows)).to(_CPU)
-        if not encoding.vectors.isfinite().all():
-            store.check_finite(rows)
-        store.release()
-        release_heap()
-        return encoding
+    def encode(batch: Fed[CaptionedImage]) -> Encoding:
+        for error in batch.failures.values():
+            raise missing_photo(error)
+        return model.encode_photos(batch.photos).to(_CPU)
 
-    return _encoded("Encoding images", encode, store.rows(collection.images), _IMAGE_BATCH)
+    encodings = model.photo_feed("fp32").sharded_map(encode, collection.images, partial(photo_path, store.collection))
+    return _counted("Encoding images", encodings, len(collection))
+
+
+@torch.no_grad()
+def encode_rows(images: ImageInputs, rows: np.ndarray) -> Encoding:
+    """The images in these rows of a store, on the CPU."""
+    encoding = images.encode(images.read(rows)).to(_CPU)
+    if not encoding.vectors.isfinite().all():
+        images.store.check_finite(rows)
+    images.store.release()
+    release_heap()
+    return encoding
 
 
 def encode_captions(model: DualEncoder, captions: Sequence[str]) -> Iterator[Encoding]:
@@ -50,7 +65,7 @@ def encode_captions(model: DualEncoder, captions: Sequence[str]) -> Iterator[Enc
     np.maximum.at(last_use, originals, np.arange(len(originals)))
     ends = [*distinct[ROWS_AT_ONCE::ROWS_AT_ONCE], len(originals)]
     held, kept = distinct[:0], list[Encoding]()  # the originals of captions that are yet to come
-    encodings = _encoded("Encoding captions", encode, distinct, ROWS_AT_ONCE)
+    encodings = _counted("Encoding captions", sharded_map(encode, batches_of(distinct, ROWS_AT_ONCE)), len(distinct))
     for batch, end, encoding in zip(batches_of(distinct, ROWS_AT_ONCE), ends, encodings, strict=True):
         held, encoding = np.concatenate([held, batch]), Encoding.cat([*kept, encoding])
         for part in batches_of(originals[batch[0] : end], ROWS_AT_ONCE):
@@ -100,9 +115,9 @@ def score_among(scorer: Scorer, images: Encoding) -> np.ndarray:
     return np.concatenate(list(sharded_map(lambda own: scorer.score_images(own, images).cpu().numpy(), batches)))
 
 
-def _encoded(label: str, encode: Callable[[np.ndarray], Encoding], rows: np.ndarray, size: int) -> Iterator[Encoding]:
-    with progress(label, len(rows)) as advance:
-        for encoding in sharded_map(encode, batches_of(rows, size)):
+def _counted(label: str, encodings: Iterator[Encoding], total: int) -> Iterator[Encoding]:
+    with progress(label, total) as advance:
+        for encoding in encodings:
             yield encoding
             advance(len(encoding))
 

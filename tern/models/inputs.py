@@ -12,10 +12,11 @@ from tern.backbones.image_cache import CachedImageActivations
 from tern.backbones.text_cache import CachedStates, CachedTextActivations, HalfReadTexts
 from tern.backbones.tuning import Tuned
 from tern.data.batches import ImageBatch, PixelBatch
-from tern.data.photos import read_photo
+from tern.data.photos import photo_path
 from tern.data.ragged import Ragged
 from tern.data.store import Store
 from tern.errors import TernError
+from tern.io.photo_workers import decode, fetch
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
 from tern.runtime.cache import in_units
@@ -63,14 +64,21 @@ class ImageInputs:
         return self.model.encode_regions(batch.drop_regions(self.activations.backbone.trained_part(batch.photos)))
 
     def _pixels(self, rows: np.ndarray, crops: np.ndarray | None = None) -> PixelBatch:
-        collection = self.store.collection
+        collection, backbone = self.store.collection, self.model.image.backbone
+        size = backbone.input_size
+        if size and crops is not None:  # the crop is squeezed, not the photo
+            size = size._replace(squeeze=None)
         # One at a time: a batch of full-size photos would take gigabytes.
-        photos = (read_photo(collection, collection.images[row]) for row in rows)
+        photos = (decode(fetch(photo_path(collection, collection.images[row])), [size]).images[0] for row in rows)
         shown = photos if crops is None else map(_cropped, photos, crops)
         try:
-            return PixelBatch(list(map(self.model.image.backbone.preprocess, shown)))
+            return PixelBatch(list(map(backbone.preprocess, shown)))
         except TernError as error:
-            raise TernError(f"This model's backbone must read each photo. {error} Prepare the store again.") from error
+            raise missing_photo(error) from error
+
+
+def missing_photo(cause: TernError) -> TernError:
+    return TernError(f"This model's backbone must read each photo. {cause} Prepare the store again.")
 
 
 class TextInputs:

@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 
-from tern.backbones.image import Photos
+from tern.backbones.precision import choose_precision
 from tern.errors import TernError
-from tern.io.photos import Photo, open_photo
+from tern.io.photos import Photo
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
 from tern.models.saving import load_model
@@ -19,16 +20,22 @@ from tern.runtime.devices import default_device
 
 
 def load(
-    run: str | os.PathLike[str], device: str | torch.device | None = None, *, trust_code: bool = False
+    run: str | os.PathLike[str],
+    device: str | torch.device | None = None,
+    *,
+    precision: str = "auto",
+    trust_code: bool = False,
 ) -> "Retriever":
     """Open a run, `siglip2`, or any CLIP, SigLIP or open_clip model; on a GPU if there is one.
 
     Each is a folder, or on the Hugging Face hub: `user/name`, or `user/name@commit`.
 
+    Photos are encoded in `precision`: `auto` (bf16 on a GPU, else fp32), `fp32`, `bf16`, `fp16` or `int8`.
     A run that names classes outside tern needs `trust_code`, since opening it imports them.
     """
     device = default_device() if device is None else torch.device(device)
-    return Retriever(load_model(Path(run), device, trust_code=trust_code))
+    choose_precision(precision, device)  # a wrong one should not cost the loading
+    return Retriever(load_model(Path(run), device, trust_code=trust_code), precision)
 
 
 class Retriever:
@@ -37,15 +44,20 @@ class Retriever:
     An encoding's `vectors` are a tensor of [items, width] with rows of unit length.
     """
 
-    def __init__(self, model: DualEncoder) -> None:
-        self._model = model
+    def __init__(self, model: DualEncoder, precision: str = "auto") -> None:
+        self._model, self._precision = model, precision
 
     @torch.no_grad()
     def encode_images(self, photos: Sequence[Photo]) -> Encoding:
         """Encode files or Pillow images, through the backbone that the model was trained with."""
         _check_list(photos, "encode_images", "photos")
-        batches = (Photos(list(map(open_photo, batch))) for batch in batches_of(list(photos), 8))
-        return Encoding.cat(list(map(self._model.encode_photos, batches)))
+        photos, encodings = list(photos), []
+        with closing(self._model.photo_feed(self._precision).batches(range(len(photos)), photos.__getitem__)) as read:
+            for batch in read:
+                for error in batch.failures.values():
+                    raise error
+                encodings.append(self._model.encode_photos(batch.photos))
+        return Encoding.cat(encodings)
 
     @torch.no_grad()
     def encode_texts(self, texts: Sequence[str]) -> Encoding:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from tern.backbones.image import Photos, load_backbone
+from tern.backbones.image import ImageBackbone, Photos, load_backbone
 from tern.backbones.pretrained import canonical_name
 from tern.backbones.text_cache import CachedStates
 from tern.backbones.weights import identify, locate_model
@@ -38,6 +38,10 @@ class GraphBuilder:
 
     def source(self, name: str) -> str:
         return locate_model(name, self.recorded.get(name))
+
+    def backbones(self, detects: bool = True) -> list[ImageBackbone]:
+        """Those that will read the photos."""
+        return [self._describer, self._detector] if detects else [self._describer]
 
     @torch.no_grad()
     def __call__(self, photos: Photos, objects: Sequence[Objects] | None = None) -> Graphs:
@@ -111,6 +115,10 @@ class GraphSource:
             "boxes": None if boxes is None else boxes.name,
             "pretrained": record_weights(weights, Path()),
         }
+
+    @property
+    def backbones(self) -> list[ImageBackbone]:
+        return self.builder.backbones(detects=not self.true)
 
     def stamp(self, image: CaptionedImage) -> str:
         objects = b"".join(part.tobytes() for part in self.true[image.id]) if self.true else b"detected"

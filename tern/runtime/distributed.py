@@ -35,6 +35,11 @@ def sharded_map(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
         yield from _exchange(partial(function, turn[rank()]) if rank() < len(turn) else None)
 
 
+def own_share(items: Sequence[T]) -> Sequence[T]:
+    """The items that `sharded_map` gives to this rank."""
+    return items[rank() :: world_size()]
+
+
 def from_leader(function: Callable[[], R]) -> R:
     """Call `function` on rank 0 alone. Every rank waits for it and gets its result."""
     return _exchange(function if is_leader() else None)[0]

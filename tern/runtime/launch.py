@@ -62,6 +62,11 @@ def process_group(
         yield device
 
 
+def local_ranks() -> int:
+    """How many ranks share this node."""
+    return _Group.current.place.local_ranks if _Group.current else 1
+
+
 def _do_without_peer_access() -> None:
     """NCCL fails when it opens the memory of a GPU that Slurm hides from this task."""
     if "NCCL_P2P_DISABLE" not in os.environ:

@@ -8,7 +8,12 @@ import pytest
 import torch
 
 import tern as library
+from tern.backbones.feed import PhotoFeed
+from tern.backbones.image import ImageBackbone
+from tern.data.precision import recorded_precision
 from tern.data.scenes import draw_scenes
+from tern.data.store import STORE
+from tern.io.photo_workers import InputSize
 from tern.runtime import devices
 from tests.simulated_cuda import simulated_gpus
 from tests.support import assert_same_first_step, logged, save_dual_encoder
@@ -20,6 +25,7 @@ pytestmark = [
 ]
 ON_GPU = ["trainer.accelerator=auto", "data.workers=0"]
 HEADS = ["experiment=siglip2", "data.batch_size=8", "model.remembered=8", "model.neighbours=2", "trainer.max_steps=1"]
+READ_PHOTOS = ("unfrozen/last.ckpt", "siglip2")
 CASES = STEPS | {
     pooling: [f"model.pooling={pooling}", "loss.warmup_epochs=0"] for pooling in ("MwSr", "Symm", "MrAVGw")
 }
@@ -95,10 +101,34 @@ def test_extractors_give_the_cpus_store(kind, scenes, detr, tern, tmp_path):
         save_dual_encoder(model, kind)
     tern("prepare", scenes, "--extractor", model, "--out", tmp_path / "cpu")
     with simulated_gpus("A") as gpu:
-        tern("prepare", scenes, "--extractor", model, "--out", tmp_path / "gpu")
+        tern("prepare", scenes, "--extractor", model, "--precision", "fp32", "--out", tmp_path / "gpu")
+        tern("prepare", scenes, "--extractor", model, "--out", tmp_path / "auto")
     assert "linear" in gpu.used
     for file in (tmp_path / "cpu").glob("*.npy"):
         np.testing.assert_allclose(np.load(tmp_path / "gpu" / file.name), np.load(file), atol=1e-2)
+        np.testing.assert_allclose(np.load(tmp_path / "auto" / file.name), np.load(file), atol=0.1)
+    assert recorded_precision(STORE, tmp_path / "auto") == ("fp32" if kind == "detr" else "bf16")
+
+
+@pytest.mark.parametrize(("precision", "workers"), [("auto", "0"), ("fp16", "2")])
+def test_photos_reach_a_gpu_from_pinned_memory_and_in_half_precision(precision, workers, scenes, siglip, monkeypatch):
+    files = sorted(scenes.glob("*.jpg"))
+    exact = library.load(siglip).encode_images(files).vectors
+    monkeypatch.setenv("TERN_WORKERS", workers)
+    with simulated_gpus("A") as gpu:
+        vectors = library.load(siglip, precision=precision).encode_images(files).vectors
+        assert (vectors.device.type, vectors.dtype, gpu.asynchronous_copies) == ("cuda", torch.float32, len(files))
+        assert 0 < (vectors.cpu() - exact).abs().max() < 0.02
+        with pytest.raises(library.TernError, match=r"This GPU cannot encode in int8\. Choose bf16 or fp16 or fp32"):
+            library.load(siglip, precision="int8")
+
+
+@pytest.mark.parametrize(("gigabytes", "side", "size"), [(80, 224, 256), (8, 224, 32), (80, 384, 64), (1, 800, 8)])
+def test_a_batch_fits_the_gpus_free_memory(gigabytes, side, size, gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (gigabytes * 2**30, 2**40))
+    backbone = ImageBackbone()
+    backbone.input_size = InputSize(side, side)
+    assert PhotoFeed([backbone], torch.device("cuda")).batch_size == size
 
 
 @pytest.mark.usefixtures("tiny_defaults", "spacy_model")
@@ -107,7 +137,7 @@ def test_every_command_gives_the_cpus_answers(scenes, tern, train, tmp_path, mon
         folder.mkdir()
         monkeypatch.chdir(folder)
         monkeypatch.setenv("TERN_CACHE", str(folder / "cache"))
-        tern("prepare", scenes, "--graphs", "--out", "store")
+        tern("prepare", scenes, "--precision", "fp32", "--graphs", "--out", "store")
         exact, found = [*ON_GPU, "trainer.precision=32-true"], []
         train(*exact, *EXACT, "trainer.max_steps=1", data="store", out=folder / "teran")
         for name, own in {"heads": [], "single": ["model=tern"], "unfrozen": ["model.unfrozen_layers=1"]}.items():
@@ -119,11 +149,12 @@ def test_every_command_gives_the_cpus_answers(scenes, tern, train, tmp_path, mon
                 found += np.load("results/scores.npy").flatten().tolist()
             tern("export", "store", "--model", run, "--out", "vectors.npz")
             shutil.rmtree("index", ignore_errors=True)
-            tern("index", scenes if run == "siglip2" else "store", "--model", run, "--graphs", "--out", "index")
+            source = [scenes if run == "siglip2" else "store", *["--precision", "fp32"] * (run in READ_PHOTOS)]
+            tern("index", *source, "--model", run, "--graphs", "--out", "index")
             for query in (["a red boat"], ["--image", scenes / "0000.jpg"]):
                 hits = json.loads(tern("search", "index", *query, "--rerank", "graph", "--json").out)
                 found += [hit["score"] for hit in hits]
-            searcher, model = library.Index.open("index")._searcher, library.load(run)
+            searcher, model = library.Index.open("index")._searcher, library.load(run, precision="fp32")
             found += [match.cosine for match in searcher.word_matches("a red boat", [hits[0]["id"]])[0]]
             found += model.score(model.encode_texts(["a boat"]), model.encode_images([scenes / "0000.jpg"]))[0].tolist()
         return found

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tern.io.photos import load_photo
+from tern.io.photos import load_photo, open_photo
 from tests.support import finish, start
 
 CAPPED = """
@@ -61,6 +61,7 @@ def features(path, regions, width):
 CASES = {
     "just too many pixels": ("photo", "a.png", lambda p: black_png(p, 16_000, 16_000), "over 250,000,000 pixels"),
     "far too many pixels": ("photo", "a.png", lambda p: black_png(p, 25_000, 25_000), "over 250,000,000 pixels"),
+    "too many for a PNG": ("photo", "a.png", lambda p: black_png(p, 15_800, 15_800), "120,000,000 pixels"),
     "a sliver": ("photo", "a.png", lambda p: black_png(p, 1_000_000, 1), "200 to 1"),
     "a long caption": (
         "captions",
@@ -99,6 +100,14 @@ def test_a_200_megapixel_photo_is_read_at_a_sixteenth(tmp_path):
 def test_a_large_photo_of_any_format_is_shrunk(tmp_path):
     black_png(tmp_path / "scan.png", 6000, 5000)
     assert load_photo(tmp_path / "scan.png").size == (3000, 2500)
+
+
+def test_shrinking_by_strips_gives_what_shrinking_at_once_does(monkeypatch):
+    monkeypatch.setattr("tern.io.photos._KEPT_PIXELS", 1000)
+    monkeypatch.setattr("tern.io.photos._STRIP_PIXELS", 500)
+    photo = Image.fromarray(np.random.default_rng(0).integers(256, size=(71, 100, 4), dtype=np.uint8))
+    over_white = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo).convert("RGB")
+    np.testing.assert_array_equal(open_photo(photo), over_white.reduce(3))
 
 
 def test_only_photo_formats_are_decoded(tmp_path):

@@ -61,13 +61,13 @@ def encoded(monkeypatch):
     class Ids(list):
         fatal = ()
 
-    ids, read = Ids(), sources.read_photos
+    ids, locate = Ids(), sources.photo_path
 
-    def recording(source, images):
-        if any(image.id in ids.fatal for image in images):
+    def recording(source, image):
+        if image.id in ids.fatal:
             raise KeyboardInterrupt
-        ids.extend(image.id for image in images)
-        return read(source, images)
+        ids.append(image.id)
+        return locate(source, image)
 
-    monkeypatch.setattr(sources, "read_photos", recording)
+    monkeypatch.setattr(sources, "photo_path", recording)
     return ids

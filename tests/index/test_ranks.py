@@ -27,7 +27,7 @@ def full_disk(*_):
 
 GalleryWriter.add = full_disk  # which only the first rank calls
 try:
-    app(commands[-1], standalone_mode=False)
+    app([*commands[-1][:-1], commands[-1][-1] + " anew"], standalone_mode=False)
 except (OSError, TernError) as error:
     print(f"rank {rank()}: {error}")
 """

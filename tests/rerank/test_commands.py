@@ -7,6 +7,7 @@ from PIL import Image
 from scipy.stats import spearmanr
 from sklearn.metrics import ndcg_score
 
+from tern.backbones import feed
 from tern.backbones.siglip import SiglipWindows
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.scenes import draw_scenes
@@ -14,7 +15,6 @@ from tern.data.store import Store
 from tern.errors import TernError
 from tern.evaluation.relevance import ParserUnavailable
 from tern.index.api import Index
-from tern.io.photos import load_photo
 from tern.language.spacy_model import find_spacy_model
 from tern.rerank.builder import MOST_OBJECTS
 from tern.rerank.reranker import Reranker
@@ -74,8 +74,8 @@ def test_true_boxes_are_stored_largest_first(data, tern, tmp_path, monkeypatch):
     passes, run = [], SiglipWindows.forward
     monkeypatch.setattr(SiglipWindows, "forward", lambda self, photos: passes.append(len(photos)) or run(self, photos))
     monkeypatch.setattr("tern.backbones.image._in_use", {})
-    decoded, load = [], load_photo
-    monkeypatch.setattr("tern.data.photos.load_photo", lambda path: decoded.append(path) or load(path))
+    decoded, decode = [], feed.decode
+    monkeypatch.setattr(feed, "decode", lambda photo, *rest: decoded.append(photo) or decode(photo, *rest))
     tern("prepare", "captions.csv", "--boxes", "boxes.json", "--out", "store")
     graphs = Store(tmp_path / "store").graphs
     assert graphs.counts.tolist() == [1, 2, 2, 0, MOST_OBJECTS, 2, 1, 1, 1]

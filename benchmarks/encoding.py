@@ -1,0 +1,158 @@
+"""Encoding 12-megapixel JPEGs: `tern index` beside the usual loop, and the pipeline alone beside an earlier release.
+
+Usage: python benchmarks/encoding.py index PHOTOS [--photos 128] [--precisions fp32 bf16 int8]
+       python benchmarks/encoding.py pipeline PHOTOS [--photos 128] [--workers 0 1 2] [--release ab59281]
+       python benchmarks/encoding.py accuracy FLICKR8K [--precisions fp32 int8]
+
+PHOTOS is a folder of any photos. They are enlarged to 4000 x 3000 and given a camera's grain, which is what makes a
+JPEG slow to decode. `accuracy` takes a data set with a test split, whose photos it encodes as they are.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from measure import print_table, run_python, run_tern
+from PIL import Image
+
+MODEL, SIZE = "google/siglip2-base-patch16-224", (4000, 3000)
+FREE = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 0, "num_attention_heads": 1}
+
+
+def enlarge(source: Path, count: int, folder: Path) -> Path:
+    folder.mkdir()
+    grain = np.random.default_rng(0).normal(0, 5, (SIZE[1], SIZE[0], 1)).round().astype(np.int16)
+    if len(files := sorted(source.rglob("*.jpg"))[:count]) < count:
+        sys.exit(f"{source} holds fewer than {count} JPEGs")
+    for number, file in enumerate(files):
+        pixels = np.asarray(Image.open(file).convert("RGB").resize(SIZE, Image.Resampling.BILINEAR)) + grain
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{number:05}.jpg", quality=90)
+    print(f"{count} JPEGs of {median(file.stat().st_size for file in folder.iterdir()) / 1e6:.1f} MB\n")
+    return folder
+
+
+def usual_loop(files: list[Path]) -> np.ndarray:
+    """[photos, width]: as transformers' documentation does it, in batches of 8."""
+    import torch
+    from transformers import AutoImageProcessor, SiglipVisionModel
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    processor, model = AutoImageProcessor.from_pretrained(MODEL), SiglipVisionModel.from_pretrained(MODEL).to(device)
+    vectors = []
+    with torch.inference_mode():
+        for start in range(0, len(files), 8):
+            photos = [Image.open(file).convert("RGB") for file in files[start : start + 8]]
+            vectors.append(model(**processor(photos, return_tensors="pt").to(device)).pooler_output.cpu())
+    return torch.nn.functional.normalize(torch.cat(vectors)).numpy()
+
+
+def race_index(photos: Path, precisions: list[str], scratch: Path) -> None:
+    """Whole commands, from the start of Python."""
+    usual = run_python(__file__, "--usual-loop", photos, scratch / "usual.npy", TRANSFORMERS_VERBOSITY="error")
+    costs, cosines = {"the usual loop": usual}, {"the usual loop": ""}
+    for precision in precisions:
+        name, index = f"tern index --precision {precision}", scratch / precision
+        costs[name] = run_tern("index", photos, "--model", MODEL, "--precision", precision, "--out", index)
+        (vectors,) = index.glob("generation-*/images/vectors.npy")
+        own = np.load(vectors).astype(np.float32)
+        own = (own * np.load(scratch / "usual.npy")).sum(1) / np.linalg.norm(own, axis=1)
+        cosines[name] = f"{own.mean():.4f}, {own.min():.4f}"
+    rows = [
+        [
+            name,
+            f"{cost.seconds:.1f}, {usual.seconds / cost.seconds:.2f}x",
+            f"{cost.core_seconds:.1f}, {usual.core_seconds / cost.core_seconds:.2f}x",
+            f"{cost.peak_megabytes:,.0f}",
+            cosines[name],
+        ]
+        for name, cost in costs.items()
+    ]
+    print_table(["", "seconds", "core-seconds", "peak MB", "cosine with the loop's: mean, least"], rows)
+
+
+def time_pipeline(photos: Path, model: Path) -> None:
+    """Prints what one `encode_images` of all photos costs, in whichever tern is imported."""
+    import tern
+
+    def usage() -> np.ndarray:
+        own, workers = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        return np.array([time.perf_counter(), sum(own[:2]), sum(workers[:2]), own.ru_maxrss / 1024])
+
+    retriever = tern.load(model)
+    retriever.encode_images([Image.new("RGB", (224, 224))] * 8)
+    before = usage()
+    retriever.encode_images(sorted(photos.iterdir()))
+    print(json.dumps((usage() - before).tolist()))
+
+
+def race_pipeline(photos: Path, release: str, workers: list[int], scratch: Path) -> None:
+    """With a SigLIP that has no layers, so that all the time is the pipeline's."""
+    from against_release import ROOT, importing_from, unpack
+    from made_up import save_siglip
+
+    model, count = save_siglip(scratch / "siglip", **FREE), len([*photos.iterdir()])
+    sides = {release: importing_from(unpack(release, scratch / "release"))}
+    sides |= {f"{own} workers": importing_from(ROOT) | {"TERN_WORKERS": str(own)} for own in workers}
+    rows, rates = [], []
+    for name, environment in sides.items():
+        environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).resolve().parent)
+        command = [sys.executable, __file__, "--time-pipeline", photos, model]
+        seconds, own, others, megabytes = json.loads(subprocess.check_output(command, env=os.environ | environment))
+        rates.append(count / seconds)
+        milliseconds = (f"{1000 * part / count:.1f}" for part in (own + others, own))
+        rows.append([name, f"{rates[-1]:.1f}", f"{rates[-1] / rates[0]:.1f}x", *milliseconds, f"{megabytes:,.0f}"])
+    print_table(["", "photos a second", "ratio", "core-ms a photo", "in the model's process", "its added MB"], rows)
+
+
+def measure_accuracy(source: Path, precisions: list[str]) -> None:
+    """Zero-shot retrieval on the test split, whose captions are always encoded in fp32."""
+    import tern
+    from tern.data.captions import read_captions
+    from tern.models.inference import encode_captions
+
+    test = read_captions(source).split("test")
+    files = list(map(test.photo, test.images))
+    owners = np.repeat(np.arange(len(test)), [len(image.captions) for image in test.images])
+    parts = encode_captions(tern.load(MODEL)._model, test.captions)
+    captions = np.concatenate([part.vectors.numpy() for part in parts])
+    rows = []
+    for precision in precisions:
+        images = tern.load(MODEL, precision=precision).encode_images(files).vectors.cpu().numpy()
+        rows.append([precision, f"{tern.evaluate(captions @ images.T, owners)['rsum']:.1f}"])
+    print_table(["precision", "rsum"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["index", "pipeline", "accuracy"])
+    parser.add_argument("source", type=Path)
+    parser.add_argument("--photos", type=int, default=128)
+    parser.add_argument("--precisions", nargs="+", default=["fp32", "int8"])
+    parser.add_argument("--workers", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--release", default="ab59281", help="any git revision")
+    arguments = parser.parse_args()
+    if arguments.what == "accuracy":
+        return measure_accuracy(arguments.source, arguments.precisions)
+    with tempfile.TemporaryDirectory() as scratch:
+        photos = enlarge(arguments.source, arguments.photos, Path(scratch, "photos"))
+        if arguments.what == "index":
+            return race_index(photos, arguments.precisions, Path(scratch))
+        return race_pipeline(photos, arguments.release, arguments.workers, Path(scratch))
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:  # the first two are the processes that it times
+        case ["--usual-loop", photos, out]:
+            np.save(out, usual_loop(sorted(Path(photos).iterdir())))
+        case ["--time-pipeline", photos, model]:
+            time_pipeline(Path(photos), Path(model))
+        case _:
+            main()

@@ -1,0 +1,152 @@
+"""Decodes photos at the size that a network needs, in this process or in a worker process.
+
+A worker is `python -m tern.io.photo_workers`, which imports no more than Pillow and NumPy. Unlike one of
+`multiprocessing`, it neither forks a program that has threads nor runs the user's script again.
+"""
+
+import hashlib
+import io
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, NamedTuple, cast
+
+from PIL import Image, ImageFile
+
+from tern.errors import TernError
+from tern.io.packed import holder, open_bytes
+from tern.io.photos import Photo, decode_photo, open_photo, reporting_damage
+
+# JPEG's own scaling is coarse, so a good filter is left the last step.
+_OVERSAMPLING = 1.5
+_SMALL_SIDE = 320  # scaling so small a photo down would save nothing
+
+
+class InputSize(NamedTuple):
+    """The pixels that a network looks at. With `squeeze`, it resizes each photo to just these, by that filter."""
+
+    width: int
+    height: int
+    squeeze: Image.Resampling | None = None
+
+    @property
+    def short_side(self) -> int:
+        """The least that a photo's shorter side should have before it is resized."""
+        return max(round(_OVERSAMPLING * max(self.width, self.height)), _SMALL_SIDE)
+
+    def fit(self, photo: Image.Image) -> Image.Image:
+        """Scale a large photo down, so that little is left to send and to preprocess."""
+        factor = min(photo.size) // self.short_side
+        if factor and self.squeeze is not None:
+            return photo.resize((self.width, self.height), self.squeeze)
+        return photo.reduce(factor) if factor > 1 else photo
+
+
+class PhotoFile(NamedTuple):
+    name: object  # for messages
+    content: Path | bytes
+
+
+class Decoded(NamedTuple):
+    size: tuple[int, int]  # the upright photo's width and height, at the scale at which it was decoded
+    images: list[Image.Image]  # one for each size that was asked for
+    sha256: str | None = None  # of its file
+
+
+def fetch(photo: Photo) -> PhotoFile | Image.Image:
+    """The part of reading that cannot be shared out: a container is read in order, and a Pillow image by one thread."""
+    if isinstance(photo, bytes | bytearray | memoryview):
+        return PhotoFile("The data", bytes(photo))
+    if not isinstance(photo, str | os.PathLike):
+        return open_photo(photo)
+    with reporting_damage(path := Path(os.fsdecode(photo))):
+        if holder(path) == path:
+            return PhotoFile(path, path)
+        with open_bytes(path) as stream:
+            return PhotoFile(path, stream.read())
+
+
+def decode(photo: PhotoFile | Image.Image, sizes: Sequence[InputSize | None], hashed: bool = False) -> Decoded:
+    """Decode once, and fit the photo to each of `sizes`. None asks for all of its pixels."""
+    sha256 = None
+    if isinstance(photo, PhotoFile):
+        short_side = max(size.short_side for size in sizes if size) if sizes and all(sizes) else None
+        name, content = photo
+        with reporting_damage(name), content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as stream:
+            photo = decode_photo(stream, short_side=short_side)
+            if hashed:
+                stream.seek(0)
+                sha256 = hashlib.file_digest(stream, "sha256").hexdigest()
+    return Decoded(photo.size, [size.fit(photo) if size else photo for size in sizes], sha256)
+
+
+class Worker:
+    """A process that runs `decode`, for one thread. It starts when it is first needed, and ends with its parent."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen | None = None
+
+    def decode(self, photo: PhotoFile, sizes: Sequence[InputSize | None], hashed: bool) -> Decoded:
+        """A photo that crashes its decoder is reported like any other unreadable one."""
+        process = self._process or self._start()
+        try:
+            answer = _ask(process, (photo, sizes, hashed))
+        except (EOFError, OSError, pickle.UnpicklingError):
+            self.close()
+            raise TernError(f"{photo.name} is not a readable photo (its decoder crashed, or was killed).") from None
+        if isinstance(answer, TernError):
+            raise answer
+        return cast(Decoded, answer)
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with suppress(OSError), process:  # which closes the pipes, and waits
+                process.kill()
+
+    def _start(self) -> subprocess.Popen:
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+        command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+        try:  # in a session of its own, so that Ctrl-C reaches only the parent
+            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True)
+            _ask(self._process, (Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES))
+        except (EOFError, OSError, pickle.UnpicklingError) as error:
+            self.close()
+            raise ChildProcessError(
+                f"Cannot start {sys.executable} to decode photos. Set TERN_WORKERS=0 to do without workers."
+            ) from error
+        return self._process
+
+
+def _ask(process: subprocess.Popen, question: object) -> Any:
+    _send(cast(IO[bytes], process.stdin), question)
+    return pickle.load(cast(IO[bytes], process.stdout))
+
+
+def _send(stream: IO[bytes], message: object) -> None:
+    pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
+    stream.flush()
+
+
+def serve() -> None:
+    """A worker's life. It follows the parent's settings of Pillow, so that both read the same photos."""
+    questions = sys.stdin.buffer
+    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError), os.fdopen(os.dup(1), "wb") as answers:
+        os.dup2(2, 1)  # what a decoder prints must not land among the answers
+        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = pickle.load(questions)
+        _send(answers, None)
+        while True:
+            try:
+                _send(answers, decode(*pickle.load(questions)))
+            except TernError as error:
+                _send(answers, error)
+
+
+if __name__ == "__main__":
+    from tern.io import photo_workers  # so that its classes are pickled under the name that the parent knows
+
+    photo_workers.serve()

@@ -1,0 +1,59 @@
+"""A `map` whose threads work ahead of its reader."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+F = TypeVar("F")
+R = TypeVar("R")
+
+
+def map_ahead(
+    fetch: Callable[[T], F], finish: Callable[[F], R], items: Sequence[T], threads: int, ahead: int
+) -> Generator[Future[R], None, None]:
+    """A future of `finish(fetch(item))` for each item, in order. At most `ahead` are begun before they are asked for.
+
+    Items are fetched one after another, and finished side by side.
+    """
+
+    def work(item: T, turn: threading.Event, next_turn: threading.Event) -> R:
+        turn.wait()  # tasks start in order, so the one before is under way
+        try:
+            fetched = fetch(item)
+        finally:
+            next_turn.set()
+        return finish(fetched)
+
+    pool, begun, turn = ThreadPoolExecutor(threads, "photos"), deque[Future[R]](), threading.Event()
+    turn.set()
+    try:
+        _start_single_threaded(pool, threads)
+        for item in items:
+            begun.append(pool.submit(work, item, turn, turn := threading.Event()))
+            if len(begun) > ahead:
+                yield begun.popleft()
+        while begun:
+            yield begun.popleft()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_single_threaded(pool: ThreadPoolExecutor, threads: int) -> None:
+    """Or PyTorch would give each of the pool's threads a team as large as the machine."""
+    own, all_started = torch.get_num_threads(), threading.Barrier(threads)
+
+    def start(_: int) -> None:
+        torch.get_num_threads()  # a thread's first call takes over the process's setting
+        torch.set_num_threads(1)
+        all_started.wait()
+
+    try:
+        list(pool.map(start, range(threads)))
+    finally:
+        all_started.abort()
+        torch.set_num_threads(own)  # the setting is the thread's own, but later threads copy the last one made
