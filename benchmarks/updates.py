@@ -26,11 +26,13 @@ PHOTOS_A_FOLDER, ROUNDS = 200, 60
 
 def save_model(folder: Path) -> None:
     save_tokenizer(folder)
-    sizes = {"num_hidden_layers": 0, "intermediate_size": 8}
+    sizes = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
     text = sizes | {"vocab_size": 200, "bos_token_id": 2, "eos_token_id": 3}
-    config = transformers.SiglipConfig(text_config=text, vision_config=sizes | {"image_size": 32})
-    transformers.SiglipModel(config).save_pretrained(folder)
-    transformers.SiglipImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
+    vision = sizes | {"image_size": 8, "patch_size": 4}
+    transformers.CLIPModel(
+        transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=768)
+    ).save_pretrained(folder)
+    transformers.CLIPImageProcessor(size={"shortest_edge": 8}, crop_size=8).save_pretrained(folder)
 
 
 def save_photos(folder: Path, count: int) -> None:

@@ -45,7 +45,7 @@ class Source:
     fields: Mapping[str, dict[str, Any]] = {}  # by image id
     unread: Mapping[str, str] = {}  # why each image that `images` has left out could not be read
 
-    @property
+    @cached_property
     def image_items(self) -> list[Item]:
         """As far as they are known without reading a photo."""
         raise NotImplementedError
