@@ -16,4 +16,4 @@ def vector_width(name: str) -> int:
     if model_type(name) == OPEN_CLIP:
         return shared_width(name)
     config = dual_encoder_config(name)
-    return config.projection_dim if config.model_type == "clip" else config.vision_config.hidden_size
+    return config["projection_dim"] if config["model_type"] == "clip" else config["vision_config"]["hidden_size"]

@@ -16,7 +16,7 @@ _OPEN_CLIP_WEIGHTS = (  # likewise for open_clip
     "open_clip_pytorch_model.pth",
     *WEIGHT_FILES,
 )
-_TOKENIZER_FILES = ("*token*.json", "vocab.*", "merges.txt", "*.model")
+TOKENIZER_FILES = ("*token*.json", "vocab.*", "merges.txt", "*.model")
 
 
 def holds_model(folder: Path) -> bool:
@@ -42,7 +42,7 @@ def open_clip_weights(name: str) -> Path | None:
         return None
     if (weights := next((file for file in _OPEN_CLIP_WEIGHTS if file in files), None)) is None:
         raise TernError(f"{name} has an {OPEN_CLIP_CONFIG} but no weights. Add them as {_OPEN_CLIP_WEIGHTS[0]}.")
-    tokenizer = [file for file in files if "/" not in file and any(fnmatch(file, own) for own in _TOKENIZER_FILES)]
+    tokenizer = [file for file in files if "/" not in file and any(fnmatch(file, own) for own in TOKENIZER_FILES)]
     return (commit.download([OPEN_CLIP_CONFIG, *tokenizer, weights]) if commit else Path(name)) / weights
 
 

@@ -44,6 +44,9 @@ class OpenClipTokenizer(Tokenizer):
     def pad_id(self) -> int:
         return self._own.pad_token_id or 0
 
+    def as_json(self) -> None:
+        return None
+
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:
         if self._is_built_in:
             texts = [re.sub("(?i)<(?=(start|end)_of_text>)", "< ", text) for text in texts]

@@ -3,15 +3,17 @@
 transformers is imported on first use: it takes seconds, which ready features should not pay.
 """
 
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tern.backbones.model_files import holds_model, open_clip_weights
 from tern.errors import TernError
-from tern.runtime.hub import begin_download
+from tern.runtime.hub import begin_download, cached_snapshot
+from tern.runtime.kept import Facts, kept
 
 DEFAULT_MODEL = "siglip2"
 ALIASES = {"siglip2": "google/siglip2-base-patch16-224", "detr": "facebook/detr-resnet-50"}
@@ -35,15 +37,18 @@ def pinned_name(name: str, revision: str | None) -> str:
     return f"{name.partition('@')[0]}@{revision}" if revision else name
 
 
-def cached_snapshot(name: str) -> Path | None:
-    """The folder in the hub's cache with whichever of the model's files have been downloaded."""
-    from huggingface_hub import try_to_load_from_cache
+def model_folder(name: str) -> Path | None:
+    """Where the model's files are on this machine, if any is."""
+    return Path(name) if Path(name).is_dir() else cached_snapshot(name)
 
-    repository, _, revision = name.partition("@")
-    with suppress(ValueError):  # no name that the hub would take
-        config = try_to_load_from_cache(repository, "config.json", revision=revision or None)
-        return Path(config).parent if isinstance(config, str) else None
-    return None
+
+def kept_about(name: str, label: str, patterns: Sequence[str], find_out: Callable[[], Facts]) -> Facts:
+    """What `find_out` gives, which later commands take from the cache until the files that match `patterns` change."""
+
+    def files() -> list[Path]:
+        return [file for own in patterns for file in folder.glob(own)] if (folder := model_folder(name)) else []
+
+    return kept(label, files, find_out)
 
 
 def load_pretrained(auto_class: Any, name: str, is_whole: Callable[[Any], bool] | None = None, **options: Any) -> Any:
@@ -89,17 +94,26 @@ def pretrained_config(name: str) -> Any:
     return load_pretrained(AutoConfig, name)
 
 
+def config_values(name: str) -> Facts:
+    """Those of `pretrained_config`, defaults included, without the cost of importing transformers again."""
+
+    def read() -> Facts:
+        return json.loads(pretrained_config(name).to_json_string(use_diff=False))
+
+    return kept_about(name, "config", ["config.json"], read)
+
+
 def model_type(name: str) -> str:
     """That of transformers, or `OPEN_CLIP`."""
-    return OPEN_CLIP if open_clip_weights(name) else pretrained_config(name).model_type
+    return OPEN_CLIP if open_clip_weights(name) else config_values(name)["model_type"]
 
 
 def is_dual_encoder(name: str) -> bool:
     return model_type(name) in (*_DUAL_ENCODERS, OPEN_CLIP)
 
 
-def dual_encoder_config(name: str) -> Any:
-    config = pretrained_config(name)
-    if config.model_type not in _DUAL_ENCODERS:
-        raise TernError(f"{name} is a {config.model_type} model. Give a run, or a CLIP or SigLIP with both its towers.")
+def dual_encoder_config(name: str) -> Facts:
+    config = config_values(name)
+    if (kind := config["model_type"]) not in _DUAL_ENCODERS:
+        raise TernError(f"{name} is a {kind} model. Give a run, or a CLIP or SigLIP with both its towers.")
     return config

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoConfig, AutoModel
@@ -14,9 +13,8 @@ from tern.backbones.text import TextBackbone
 from tern.backbones.tokenizer import Tokenizer
 from tern.backbones.weights import identify
 from tern.data.provenance import Weights
-from tern.data.ragged import Padding, Ragged, on_device
+from tern.data.ragged import Padding, Ragged
 from tern.errors import TernError
-from tern.io.arrays import spans
 
 _UNPADDED = "tern_unpadded"
 
@@ -74,7 +72,7 @@ class TextEncoder(TextBackbone):
 
     def forward(self, ids: Ragged) -> Ragged:
         if self.unpadded:
-            positions = on_device(spans(np.zeros_like(ids.lengths), ids.lengths), ids.values.device)
+            positions = ids.positions()
             output = self.model(
                 input_ids=ids.values[None],
                 position_ids=positions[None],

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoTokenizer
 
 from tern.backbones.pretrained import load_pretrained
 from tern.data.ragged import Ragged
@@ -24,6 +23,21 @@ def has_words(tokenizer: Any) -> bool:
     return len(tokenizer) > len(tokenizer.all_special_ids)
 
 
+def words_by_offsets(
+    text: str, word_ids: Sequence[int | None], offsets: Sequence[tuple[int, int]]
+) -> Iterator[tuple[int, int, int]]:
+    """Each word's start, end and number of tokens, from what a tokenizer says of each token."""
+    words: list[list[tuple[int, int]]] = []
+    previous = None
+    for number, (start, end) in zip(word_ids, offsets, strict=True):
+        # Some tokenizers take a whole text for one word, and begin a piece with each space.
+        if not words or number != previous or text[start : start + 1].isspace():
+            words.append([])
+        words[-1].append((start, end))
+        previous = number
+    return ((word[0][0], word[-1][1], len(word)) for word in words)
+
+
 class Tokenizer:
     """A Hugging Face tokenizer that gives unpadded ids and knows where its special tokens stand.
 
@@ -31,6 +45,8 @@ class Tokenizer:
     """
 
     def __init__(self, name_or_folder: str, max_tokens: int, *, lower_case: bool = False) -> None:
+        from transformers import AutoTokenizer  # slow to import
+
         self.lower_case = lower_case
         self._tokenizer = load_pretrained(AutoTokenizer, name_or_folder, has_words)
         if not has_words(self._tokenizer):
@@ -78,6 +94,10 @@ class Tokenizer:
         except Exception as error:  # `tokenizers` reports a full disk as a bare Exception
             raise OSError(f"Cannot write the tokenizer to {folder}: {error}") from error
 
+    def as_json(self) -> str | None:
+        """As a tokenizer.json, which neither lower-cases nor cuts texts; None if it needs Python code."""
+        return self._tokenizer.backend_tokenizer.to_str() if self._tokenizer.is_fast else None
+
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:
         # A caption that spells "[SEP]" is text like any other.
         return self._tokenizer(texts, verbose=False, split_special_tokens=True)["input_ids"]
@@ -93,15 +113,7 @@ class Tokenizer:
     def _words_by_offsets(self, text: str, pieces: int) -> Iterator[tuple[int, int, int]]:
         encoded = self._tokenizer(text, verbose=False, split_special_tokens=True, return_offsets_mapping=True)
         own = slice(self.leading, self.leading + pieces)
-        words: list[list[tuple[int, int]]] = []
-        previous = None
-        for number, (start, end) in zip(encoded.word_ids()[own], encoded["offset_mapping"][own], strict=True):
-            # Some tokenizers take a whole text for one word, and begin a piece with each space.
-            if not words or number != previous or text[start : start + 1].isspace():
-                words.append([])
-            words[-1].append((start, end))
-            previous = number
-        return ((word[0][0], word[-1][1], len(word)) for word in words)
+        return words_by_offsets(text, encoded.word_ids()[own], encoded["offset_mapping"][own])
 
     def _words_by_spaces(self, text: str, pieces: int) -> Iterator[tuple[int, int, int]]:
         """For a tokenizer without offsets, such as SigLIP 1's. A word has the tokens that it adds."""

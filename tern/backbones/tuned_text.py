@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from tern.backbones.clip_text import ClipText
-from tern.backbones.pretrained import pretrained_config
+from tern.backbones.pretrained import config_values
 from tern.backbones.text_cache import HalfReadTexts
 from tern.backbones.tuning import Tuned, Tuning
 from tern.data.ragged import Ragged, on_device
@@ -41,4 +41,4 @@ class TunedText(Tuned, ClipText):
             return states.map(self.model.final_layer_norm).map(self.projection)
 
     def _heads(self) -> int:
-        return int(pretrained_config(self.name).text_config.num_attention_heads)
+        return int(config_values(self.name)["text_config"]["num_attention_heads"])

@@ -8,15 +8,16 @@ from functools import cache
 from pathlib import Path
 
 from tern.backbones.model_files import WEIGHT_FILES, holds_model, open_clip_weights
-from tern.backbones.pretrained import cached_snapshot, load_pretrained, pinned_name
+from tern.backbones.pretrained import load_pretrained, model_folder, pinned_name
 from tern.data.provenance import Weights
 from tern.data.store import FeatureSpec
 from tern.errors import TernError
+from tern.runtime.kept import Facts, kept
 
 
 def identify(name: str) -> Weights:
     """The weights that `name` loads now. They are downloaded if need be."""
-    files = [own] if (own := open_clip_weights(name)) else _transformers_weights(name)
+    files = [own] if (own := open_clip_weights(name)) else transformers_weights(name)
     hashes = [_sha256(file.resolve(), file.stat().st_mtime_ns) for file in files]
     sha256 = hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
     return Weights(sha256, None, Path(name).resolve()) if Path(name).is_dir() else Weights(sha256, files[0].parent.name)
@@ -52,13 +53,13 @@ def extractor_source(features: FeatureSpec) -> str:
     return locate_model(str(features.extractor), features.weights)
 
 
-def _transformers_weights(name: str) -> list[Path]:
-    is_local = Path(name).is_dir()
-    if not _weight_files(Path(name) if is_local else cached_snapshot(name)):
+def transformers_weights(name: str) -> list[Path]:
+    """The files that hold them, downloaded if need be."""
+    if not _weight_files(model_folder(name)):
         from transformers import AutoModel
 
         load_pretrained(AutoModel, name)
-    if not (files := _weight_files(Path(name) if is_local else cached_snapshot(name))):
+    if not (files := _weight_files(model_folder(name))):
         raise TernError(f"{name} has its weights in neither {' nor '.join(WEIGHT_FILES)}. Save it with transformers.")
     return files
 
@@ -78,5 +79,9 @@ def _weight_files(folder: Path | None) -> list[Path]:
 def _sha256(file: Path, _modified: int) -> str:
     if file.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", file.name):  # the hub's cache names it so
         return file.name
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+    def read() -> Facts:
+        with file.open("rb") as stream:
+            return {"sha256": hashlib.file_digest(stream, "sha256").hexdigest()}
+
+    return kept(file.name, lambda: [file], read)["sha256"]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from tern.cli.imports import lasting_imports
 from tern.cli.options import Boxes, CaptionField, Devices, ImageField, Precision, TrustCode, WithGraphs
 from tern.errors import check_exists
 
@@ -123,8 +124,9 @@ def duplicates(
 
 
 def _open(index: Path, trust_code: bool) -> "Index":
-    from tern.index.api import Index
-    from tern.runtime.devices import default_device, log_devices
+    with lasting_imports():
+        from tern.index.api import Index
+        from tern.runtime.devices import default_device, log_devices
 
     log_devices(default_device())
     return Index.open(index, trust_code=trust_code)

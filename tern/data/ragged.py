@@ -92,6 +92,11 @@ class Ragged:
         """The same sequences with new values, [tokens, ...]."""
         return Ragged(values, self.lengths)
 
+    def with_last(self, tokens: Tensor) -> "Ragged":
+        """The same sequences, with one of `tokens`, [sequences, ...], in place of each one's last."""
+        ends = on_device(self.starts + self.lengths - 1, self.values.device)
+        return self.with_values(self.values.index_copy(0, ends, tokens))
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Ragged":
         """The same sequences, with `change` applied to their [tokens, ...] values."""
         return Ragged(change(self.values), self.lengths)
@@ -102,6 +107,10 @@ class Ragged:
 
     def to(self, device: torch.device) -> "Ragged":
         return self.with_values(self.values.to(device, non_blocking=True))
+
+    def positions(self) -> Tensor:
+        """[tokens]: each token's place in its sequence."""
+        return on_device(spans(np.zeros_like(self.lengths), self.lengths), self.values.device)
 
     def first(self) -> Tensor:
         """[sequences, ...]: each one's first token."""

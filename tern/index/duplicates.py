@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
+import scipy  # which imports its slow parts only on first use
 
 from tern.errors import TernError
 from tern.index.queries import Hit
@@ -20,7 +20,7 @@ def duplicates(searcher: Searcher, min_score: float) -> list[list[Hit]]:
     """Largest first. A hit's score is that with its nearest twin, and a chain of twins is one group."""
     if isinstance(min_score, bool) or not isinstance(min_score, int | float) or not 0 < min_score <= 1:
         raise TernError(f"min_score must be above 0 and at most 1; got {min_score!r:.80}.")
-    side, groups, best = searcher.sides["images"], DisjointSet(), defaultdict[int, float](float)
+    side, groups, best = searcher.sides["images"], scipy.cluster.hierarchy.DisjointSet(), defaultdict[int, float](float)
     with progress("Comparing photos", len(side)) as advance:
         for rows in batches_of(side.live_rows, 256):
             for row in rows[side.second_best_cosines(rows) >= min_score - _SLACK].tolist():

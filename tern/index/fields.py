@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import date, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -104,15 +105,26 @@ class Postings:
     """Memory-mapped. A field's rows within a range of values are found by bisection."""
 
     def __init__(self, folder: Path) -> None:
-        self._lists: dict[tuple[str, bool], tuple[Any, np.ndarray]] = {}
-        if not (folder / POSTINGS).exists():
-            return
-        import pyarrow as pa
+        self._file = folder / POSTINGS
+        self._bytes = np.memmap(self._file, np.uint8, "r") if self._file.exists() else None  # an update may remove it
+        if self._bytes is not None and not self._bytes[-16:].tobytes().endswith(b"ARROW1"):
+            raise ValueError(f"{POSTINGS} is cut short")
 
-        reader = pa.ipc.open_file(pa.py_buffer(np.memmap(folder / POSTINGS, np.uint8, "r")))
-        for place, (name, is_text) in enumerate(json.loads(reader.schema.metadata[b"fields"])):
-            batch = reader.get_batch(place)
-            self._lists[name, is_text] = batch["text" if is_text else "number"], batch["row"].to_numpy()
+    @cached_property
+    def _lists(self) -> dict[tuple[str, bool], tuple[Any, np.ndarray]]:
+        if self._bytes is None:
+            return {}
+        import pyarrow as pa  # slow to import, and only a filter needs it
+
+        lists = {}
+        try:
+            reader = pa.ipc.open_file(pa.py_buffer(self._bytes))
+            for place, (name, is_text) in enumerate(json.loads(reader.schema.metadata[b"fields"])):
+                batch = reader.get_batch(place)
+                lists[name, is_text] = batch["text" if is_text else "number"], batch["row"].to_numpy()
+        except (ValueError, OSError) as error:
+            raise TernError(f"{self._file} is damaged ({error}). Restore it, or make the index anew.") from error
+        return lists
 
     def between(self, name: str, low: Key, high: Key) -> np.ndarray:
         """The rows with a value from `low` up to, but without, `high`."""

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
+import scipy  # which imports its slow parts only on first use
 
 from tern.language.parser import SceneTuple, parse_captions
 from tern.language.spacy_model import find_spacy_model
@@ -81,7 +81,7 @@ def match_caption(graph: CaptionGraph, candidates: Layout) -> CaptionMatches:
     members = {name: candidates.classes == name.encode() for name in graph.counts}  # [candidates, objects] each
     objects = [_count_agreement(members[name].sum(1), count) for name, count in graph.counts.items()]
     attributes = [
-        (expit(candidates.attributes[..., _ATTRIBUTE_COLUMNS[attribute]]) * members[name]).max(1)
+        (scipy.special.expit(candidates.attributes[..., _ATTRIBUTE_COLUMNS[attribute]]) * members[name]).max(1)
         for name, attribute in graph.attributes
     ]
     others = ~np.eye(candidates.real.shape[1], dtype=bool)

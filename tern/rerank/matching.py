@@ -1,13 +1,15 @@
-"""How well candidates' graphs match a query's. Every affinity lies in [0, 1], and is 1 between equals."""
+"""How well candidates' graphs match a query's. Every affinity lies in [0, 1], and is 1 between equals.
+
+`walk` is imported on first use, so that a search without graphs does not wait for Numba.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import scipy  # which imports its slow parts only on first use
 
 from tern.rerank.layout import Layout
 from tern.rerank.settings import GraphSettings
-from tern.rerank.walk import edge_terms, improve, soft_matches
 
 # The differences in distance, angle and overlap or area at which an edge's affinity falls to 1/e.
 _EDGE_SCALES = np.array([0.5, np.pi / 2, 1.0])
@@ -47,18 +49,24 @@ class Problem:
 
     def soft_matches(self) -> np.ndarray:
         """[candidates, query objects, objects]: soft assignments, by Reweighted Random Walks."""
+        from tern.rerank.walk import soft_matches
+
         return soft_matches(*self._objective())
 
     def solve(self) -> Matches:
+        from tern.rerank.walk import improve
+
         soft, objects = self.soft_matches(), np.full(self.allowed.shape[:2], -1)
         for candidate in np.flatnonzero(self.allowed.any((1, 2))):
-            rows, columns = linear_sum_assignment(soft[candidate], maximize=True)
+            rows, columns = scipy.optimize.linear_sum_assignment(soft[candidate], maximize=True)
             objects[candidate, rows] = np.where(self.allowed[candidate, rows, columns], columns, -1)
         improve(objects, *self._objective())
         return self.scored(objects)
 
     def scored(self, objects: np.ndarray) -> Matches:
         """Score a given matching. `objects`, [candidates, query objects], holds each one's match, or -1."""
+        from tern.rerank.walk import edge_terms
+
         local = (np.take_along_axis(self.nodes, objects[..., None], axis=2)[..., 0] * (objects >= 0)).sum(1)
         edge = edge_terms(objects, self.query_edges, self.edges, self.edge_weights)
         scores = self.local_share * local + self.scene_share * self.scene + self.edge_share * edge

@@ -19,6 +19,7 @@ KINDS = {
     "activations": "what frozen blocks gave for the photos and captions of a fine-tuning",
     "text": "what frozen text encoders gave for captions",
     "relevance": "the matrices behind nDCG",
+    "models": "the settings, tokenizers and hashes of pretrained models, ready to open",
 }
 _DEFAULT_GB = 20
 _IN_USE_SECONDS = 3600  # a file that was used so lately may belong to a running command

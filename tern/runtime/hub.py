@@ -81,6 +81,12 @@ class Commit(NamedTuple):
         _write(_cache(self.repository) / "refs" / "main", self.sha)
 
 
+def cached_snapshot(name: str) -> Path | None:
+    """The folder in the cache with whichever files of a model for transformers have been downloaded."""
+    folder = _cache(name) / "snapshots" / (sha := _cached_sha(name))
+    return folder if sha and (folder / "config.json").is_file() else None
+
+
 def files_on_disk(name: str) -> list[str]:
     """Those that the cache has of `repository` or `repository@commit`."""
     folder = _cache(name) / "snapshots" / (sha := _cached_sha(name))
