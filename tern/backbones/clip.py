@@ -32,11 +32,13 @@ class ClipWindows(ImageBackbone):
         self.means = F.normalize(coverage(self.boxes, side, side), p=1)
 
     def preprocess(self, photo: Image.Image) -> dict[str, Tensor]:
-        """The boxes are fractions of the whole photo, of which CLIP sees the central square."""
-        crops = self.processor.do_center_crop and self.processor.size.get("shortest_edge")
-        seen = min(photo.size) / torch.tensor(photo.size) if crops else torch.ones(2)
         pixels = self.processor(images=photo, return_tensors="pt").pixel_values
-        return {"pixels": pixels, "boxes": 0.5 + (self.boxes - 0.5) * seen.repeat(2)}
+        return {"pixels": pixels, "boxes": self.boxes_in(torch.tensor(photo.size))}
+
+    def boxes_in(self, size: Tensor) -> Tensor:
+        """The windows as fractions of a photo of this width and height, of which CLIP sees the central square."""
+        crops = self.processor.do_center_crop and self.processor.size.get("shortest_edge")
+        return 0.5 + (self.boxes - 0.5) * (size.min() / size if crops else torch.ones(2)).repeat(2)
 
     def forward(self, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
         output = self.model(pixel_values=torch.cat([photo["pixels"] for photo in photos]))

@@ -18,7 +18,7 @@ _OPTIONS = {
 
 def export(
     source: Annotated[
-        Path | None, Argument(help="A store, a folder of photos or an index; for the hub, a run.")
+        Path | None, Argument(help="A store, a folder of photos or an index; for ONNX or the hub, a run.")
     ] = None,
     model: Annotated[
         Path | None, Option(metavar="RUN", help="A run, or siglip2, or a CLIP or SigLIP model. An index has its own.")
@@ -26,6 +26,7 @@ def export(
     out: Annotated[Path | None, Option(metavar="FILE", help="A .npz or a .parquet file.")] = None,
     tokens: Annotated[bool, Option("--tokens", help="Add the region and word vectors, and their pooling.")] = False,
     split: Annotated[str | None, Option(help="Of a store: train, val, test or all. By default test.")] = None,
+    onnx: Annotated[Path | None, Option(metavar="DIR", help="Write the model's encoders there, for ONNX.")] = None,
     to: Annotated[str, Option(help="file, qdrant or hub.")] = "file",
     url: Annotated[str | None, Option(help="Qdrant's address. Its key is read from QDRANT_API_KEY.")] = None,
     collection: Annotated[str | None, Option(metavar="NAME", help="The Qdrant collection to make or update.")] = None,
@@ -35,11 +36,15 @@ def export(
     devices: Devices = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Write vectors to a file, an index to Qdrant, or a run to the Hugging Face hub."""
+    """Write vectors to a file, an index to Qdrant, or a run to ONNX or the Hugging Face hub."""
     values: dict[str, object] = {"--model": model, "--out": out, "--tokens": tokens, "--split": split}
     values |= {"--devices": devices, "--trust-code": trust_code, "--url": url, "--collection": collection}
     values |= {"--repo": repo, "--evaluation": evaluation, "--public": public}
-    _check_options(to, [name for name, value in values.items() if value])
+    given = [name for name, value in values.items() if value]
+    if onnx:
+        _to_onnx(source, model, onnx, given + ["--to"] * (to != "file"), trust_code)
+        return
+    _check_options(to, given)
     if repo:
         if not (run := source or model) or (source and model):
             raise TernError("Name the run once: tern export RUN --to hub --repo USER/NAME.")
@@ -63,6 +68,16 @@ def _check_options(to: str, given: list[str]) -> None:
             raise TernError(f"{name} goes with --to {owners}, not with --to {to}. Leave it out, or change --to.")
     if missing := [name for name in needed if name not in given]:
         raise TernError(f"Exporting to {'a file' if to == 'file' else to} needs {' and '.join(missing)}.")
+
+
+def _to_onnx(source: Path | None, model: Path | None, out: Path, given: list[str], trust_code: bool) -> None:
+    if others := [name for name in given if name not in ("--model", "--trust-code")]:
+        raise TernError(f"--onnx writes a model's encoders, and takes no {others[0]}. Leave out one of the two.")
+    if not (run := source or model) or (source and model):
+        raise TernError("Name the run once: tern export --model RUN --onnx DIR.")
+    from tern.export.onnx import export_onnx
+
+    export_onnx(run, out, trust_code)
 
 
 def _to_qdrant(index: Path, url: str, collection: str, trust_code: bool) -> None:

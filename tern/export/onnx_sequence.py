@@ -1,0 +1,60 @@
+"""A `Ragged` that an ONNX graph can hold. The usual one keeps its lengths on the host, where they would be fixed."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tern.data.ragged import Padding, Ragged
+
+
+class OneSequence(Ragged):
+    """A batch of one sequence, whose length is that of its `values`."""
+
+    def __init__(self, values: Tensor) -> None:
+        object.__setattr__(self, "values", values)
+
+    def __len__(self) -> int:
+        return 1
+
+    @property
+    def lengths(self) -> np.ndarray:
+        raise NotImplementedError("it reads `lengths`, which a graph cannot")
+
+    @property
+    def padding(self) -> Padding:
+        slots = self.positions()[None]
+        return Padding(slots, torch.ones_like(slots, dtype=torch.bool), None)
+
+    def positions(self) -> Tensor:
+        return torch.arange(self.values.shape[0])
+
+    def with_padded(self, padded: Tensor) -> Ragged:
+        return OneSequence(padded[0])
+
+    def with_values(self, values: Tensor) -> Ragged:
+        return OneSequence(values)
+
+    def with_last(self, tokens: Tensor) -> Ragged:
+        return OneSequence(torch.cat([self.values[:-1], tokens]))
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Ragged:
+        return OneSequence(change(self.values))
+
+    def first(self) -> Tensor:
+        return self.values[0][None]
+
+    def last(self) -> Tensor:
+        return self.values[-1][None]
+
+    def sum(self) -> Tensor:
+        return self.values.sum(0, keepdim=True)
+
+    def prepend(self, heads: Tensor) -> Ragged:
+        return OneSequence(torch.cat([heads, self.values]))
+
+    def trim(self, leading: int, trailing: int) -> Ragged:
+        length = self.values.shape[0]
+        kept = torch.arange(torch.sym_max(length - leading - trailing, 1)) + torch.sym_min(leading, length - 1)
+        return OneSequence(self.values.index_select(0, kept))

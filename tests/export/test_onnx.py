@@ -1,0 +1,131 @@
+import json
+import re
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+from torch.nn.functional import interpolate
+
+import tern as library
+from tern.data.store import FeatureSpec
+from tern.export.onnx_resize import FILTERS, resized
+from tern.export.onnx_sequence import OneSequence
+from tern.models.architecture import build_model
+from tern.models.settings import HEADS
+from tests.export.runs import fused_model, save_run, scene_store
+from tests.support import ROOT, finish, save_dual_encoder, start, tiny_model
+
+TEXTS = ["A RED dog", "tree", "a [SEP] cat", "white boat and " * 30]
+# The manual's example, where any other library is missing.
+APPLICATION = """
+import json, os, sys
+sys.modules.update(dict.fromkeys(["torch", "transformers", "tern", "onnx"]))
+os.chdir(sys.argv[1])
+exec(sys.argv[2])
+outputs = [*map(encode_text, json.loads(sys.argv[3])), *map(encode_photo, sys.argv[4:])]
+print(json.dumps([[own.tolist() for own in output] for output in outputs]))
+"""
+
+
+def features_of(extractor, width=16):
+    return FeatureSpec(extractor=str(extractor), width=width, has_boxes=True, has_whole=True)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    random = np.random.default_rng(1)
+    for name, size in (("boat.jpg", (700, 1301)), ("small.png", (40, 51))):
+        Image.fromarray(random.integers(0, 256, (5, 5, 3), np.uint8)).resize(size).save(tmp_path / name)
+    return [tmp_path / "boat.jpg", tmp_path / "small.png"]
+
+
+@pytest.fixture
+def run(request, siglip, text_model, tmp_path):
+    if request.param == "zero-shot":
+        return save_dual_encoder(tmp_path / "clip", "clip")
+    if request.param == "fused":
+        return save_run(tmp_path / "run", fused_model(scene_store(tmp_path, siglip, 3)))
+    if request.param == "fine-tuned":
+        settings = {"_target_": HEADS, "pooling": "cls", "unfrozen_layers": 1, "lora_rank": 2, "word_weight": 0.0}
+        model = build_model(settings | {"hubness": 0.0, "neighbours": 2, "remembered": 4}, features_of(siglip))
+        for name, weight in model.named_parameters():
+            weight.data += 0.1 * torch.randn_like(weight) * ("lora_" in name)
+        return save_run(tmp_path / "run", model)
+    if request.param == "teran":
+        features = features_of(save_dual_encoder(tmp_path / "clip", "clip"), 12)
+        return save_run(tmp_path / "run", tiny_model(text_model, "MrSw", features))
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 4, 4, 16], depths=[1] * 4, layer_type="basic")
+    transformers.ResNetModel(config).save_pretrained(tmp_path / "resnet")
+    transformers.ViTImageProcessor().save_pretrained(tmp_path / "resnet")
+    return save_run(tmp_path / "run", tiny_model(text_model, "cls", features_of(tmp_path / "resnet")))
+
+
+@pytest.mark.parametrize("run", ["zero-shot", "fused", "fine-tuned", "teran", "tern"], indirect=True)
+def test_the_manuals_example_gives_the_runs_vectors(run, photos, tern, tmp_path):
+    tern("export", "--model", run, "--onnx", tmp_path / "encoders")
+    example = re.search(r"## ONNX.*?```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)[1]
+    said, _ = finish(start("-c", APPLICATION, tmp_path, example, json.dumps(TEXTS), *photos))
+    model = library.load(run, "cpu")
+    expected = [model.encode_texts([text]) for text in TEXTS] + [model.encode_images([photo]) for photo in photos]
+    for (vector, *tokens), own in zip(json.loads(said.splitlines()[-1]), expected, strict=True):
+        np.testing.assert_allclose(vector, model._model.for_search(own).vectors[0], atol=1e-3)
+        np.testing.assert_allclose(tokens, own.tokens.values[None] if own.tokens else [], atol=1e-3)
+    assert str(ROOT).encode() not in (tmp_path / "encoders/text.onnx").read_bytes()
+
+
+def test_a_model_of_ready_features_takes_those(text_model, store, tern, tmp_path):
+    import onnxruntime
+
+    run = save_run(tmp_path / "run", tiny_model(text_model, "MwSr"))
+    assert "takes those" in tern("export", "--model", run, "--onnx", tmp_path / "encoders").err
+    assert json.loads((tmp_path / "encoders/onnx.json").read_text())["pooling"] == "MwSr"
+    tern("export", store.folder, "--model", run, "--split", "all", "--tokens", "--out", tmp_path / "all.npz")
+    rows, expected = store.region_rows(np.array([0])), np.load(tmp_path / "all.npz")
+    inputs = {"features": store.features[rows].astype(np.float32), "boxes": store.boxes[rows].astype(np.float32)}
+    vector, regions = onnxruntime.InferenceSession(tmp_path / "encoders/image.onnx").run(None, inputs)
+    np.testing.assert_allclose(vector, expected["images"][0], atol=1e-5)
+    np.testing.assert_allclose(regions, expected["regions"][: len(rows)], atol=1e-5)
+
+
+def test_what_cannot_be_exported_is_refused_and_nothing_is_written(
+    detr, siglip, text_model, tern, tmp_path, monkeypatch
+):
+    def refusal(model, out=tmp_path / "encoders"):
+        said = tern("export", "--model", model, "--onnx", out, status=1).err.splitlines()[-1]
+        assert not list(tmp_path.glob("*encoders*"))
+        return said
+
+    detected = save_run(tmp_path / "detected", tiny_model(text_model, features=features_of(detr, 4)))
+    assert f"backbone {detr} cannot be exported" in refusal(detected)
+    assert "at a fixed image size" in refusal(save_dual_encoder(tmp_path / "naflex", "siglip2"))
+    assert "is not a tern onnx" in refusal(siglip, out=detected)
+    monkeypatch.setattr(OneSequence, "last", OneSequence.first)
+    assert "vectors differ from the model's" in refusal(siglip)
+    monkeypatch.setattr(OneSequence, "last", lambda self: self.lengths)
+    assert "reads `lengths`" in refusal(siglip)
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    assert "`onnx` extra" in refusal(siglip)
+
+
+@pytest.mark.parametrize("resample", FILTERS)
+@pytest.mark.parametrize("size", [(300, 400), (267, 56), (31, 20), (1, 1), (1200, 113)])
+def test_resizing_gives_pillows_and_torchvisions_own_pixels(resample, size):
+    photo = torch.randint(256, (*size, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    by_pillow = np.array(Image.fromarray(photo.numpy()).resize((56, 70), resample)).transpose(2, 0, 1)
+    by_torch = interpolate(photo.permute(2, 0, 1)[None], (70, 56), mode=resample.name.lower(), antialias=True)[0]
+    np.testing.assert_array_equal(resized(photo, 70, 56, resample, torch.tensor(True)), by_pillow)
+    np.testing.assert_array_equal(resized(photo, 70, 56, resample, torch.tensor(False)), by_torch)
+
+
+def test_the_tokenizer_file_lower_cases_and_cuts_as_tern_does(tmp_path):
+    from tern.backbones.tokenizer import Tokenizer
+    from tern.export.onnx_tokenizer import standalone_tokenizer
+
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "dog", "οδος", "[", "sep", "]"]
+    transformers.BertTokenizer({own: n for n, own in enumerate(pieces)}, do_lower_case=False).save_pretrained(tmp_path)
+    own = Tokenizer(str(tmp_path), 7, lower_case=True)
+    text = "DOG ΟΔΟΣ [SEP] dog"
+    assert standalone_tokenizer(own).encode(text).ids == own([text]).values.tolist() == [2, 5, 6, 7, 8, 9, 3]
