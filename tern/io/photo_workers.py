@@ -111,8 +111,8 @@ class Worker:
     def _start(self) -> subprocess.Popen:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
-        try:  # in a session of its own, so that Ctrl-C reaches only the parent
-            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True)
+        try:  # in a group of its own, so that Ctrl-C reaches only the parent
+            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, process_group=0)
             _ask(self._process, (Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES))
         except (EOFError, OSError, pickle.UnpicklingError) as error:
             self.close()
