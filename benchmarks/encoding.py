@@ -83,8 +83,8 @@ def time_pipeline(photos: Path, model: Path) -> None:
     import tern
 
     def usage() -> np.ndarray:
-        own, workers = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-        return np.array([time.perf_counter(), sum(own[:2]), sum(workers[:2]), own.ru_maxrss / 1024])
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        return np.array([time.perf_counter(), core_seconds(), time.process_time(), peak])
 
     retriever = tern.load(model)
     retriever.encode_images([Image.new("RGB", (224, 224))] * 8)
@@ -105,9 +105,9 @@ def race_pipeline(photos: Path, release: str, workers: list[int], scratch: Path)
     for name, environment in sides.items():
         environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).resolve().parent)
         command = [sys.executable, __file__, "--time-pipeline", photos, model]
-        seconds, own, others, megabytes = json.loads(subprocess.check_output(command, env=os.environ | environment))
+        seconds, total, own, megabytes = json.loads(subprocess.check_output(command, env=os.environ | environment))
         rates.append(count / seconds)
-        milliseconds = (f"{1000 * part / count:.1f}" for part in (own + others, own))
+        milliseconds = (f"{1000 * part / count:.1f}" for part in (total, own))
         rows.append([name, f"{rates[-1]:.1f}", f"{rates[-1] / rates[0]:.1f}x", *milliseconds, f"{megabytes:,.0f}"])
     print_table(["", "photos a second", "ratio", "core-ms a photo", "in the model's process", "its added MB"], rows)
 
@@ -121,13 +121,21 @@ def measure_accuracy(source: Path, precisions: list[str]) -> None:
     test = read_captions(source).split("test")
     files = list(map(test.photo, test.images))
     owners = np.repeat(np.arange(len(test)), [len(image.captions) for image in test.images])
+    images, costs = {}, {}
+    for precision in precisions:
+        retriever, start = tern.load(MODEL, precision=precision), core_seconds()
+        images[precision] = retriever.encode_images(files).vectors.cpu().numpy()
+        costs[precision] = (core_seconds() - start) / len(files)
     parts = encode_captions(tern.load(MODEL)._model, test.captions)
     captions = np.concatenate([part.vectors.numpy() for part in parts])
-    rows = []
-    for precision in precisions:
-        images = tern.load(MODEL, precision=precision).encode_images(files).vectors.cpu().numpy()
-        rows.append([precision, f"{tern.evaluate(captions @ images.T, owners)['rsum']:.1f}"])
-    print_table(["precision", "rsum"], rows)
+    rsums = {name: tern.evaluate(captions @ own.T, owners)["rsum"] for name, own in images.items()}
+    rows = [[name, f"{rsums[name]:.1f}", f"{1000 * costs[name]:.0f}"] for name in precisions]
+    print_table(["precision", "rsum", "core-ms a photo"], rows)
+
+
+def core_seconds() -> float:
+    """Of this process and of its workers that have ended."""
+    return sum(os.times()[:4])
 
 
 def main() -> None:
