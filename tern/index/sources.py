@@ -298,7 +298,9 @@ class PhotosSource(Source):
     def images(self, places: Sequence[int] | None = None) -> Iterator[Entries]:
         places = range(len(self.collection)) if places is None else places
         self.unread = unread = dict[str, str]()
-        with progress(f"Encoding photos in {self.feed.precision}", len(places)) as advance:
+        if places:
+            log.info("Encoding photos in %s.", self.feed.precision)
+        with progress("Encoding photos", len(places)) as advance:
             for entries, reasons in self.feed.sharded_map(self._encode, places, self._photo, hashed=True):
                 unread |= reasons
                 yield from entries

@@ -53,11 +53,11 @@ def resolve_precision(setting: str, device: torch.device) -> str:
     return "bf16-mixed" if has_bf16 else "32-true"
 
 
-def log_devices(device: torch.device, precision: str = "32-true", ranks: int = 1, nodes: int = 1) -> None:
+def log_devices(device: torch.device, precision: str | None = "32-true", ranks: int = 1, nodes: int = 1) -> None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     shape = f"{ranks} rank{'s' * (ranks > 1)}{f' on {nodes} nodes' * (nodes > 1)}"
     unused = " Apple's GPU is not used." * (device.type == "cpu" and torch.backends.mps.is_available())
-    log.info("Running on %s in %s, as %s.%s", name, _PRECISIONS[precision], shape, unused)
+    log.info("Running on %s%s, as %s.%s", name, f" in {_PRECISIONS[precision]}" if precision else "", shape, unused)
 
 
 def allow_tf32(allowed: bool) -> None:

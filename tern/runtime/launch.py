@@ -32,14 +32,14 @@ _FOR_LESS_MEMORY = (
 
 @contextmanager
 def on_devices(devices: int | None) -> Iterator[torch.device]:
-    """`process_group`, for the commands that take --devices."""
-    with process_group(Hardware(devices=devices or "auto")) as device:
+    """`process_group`, for the commands that take --devices. They name their precision once they have chosen it."""
+    with process_group(Hardware(devices=devices or "auto"), None) as device:
         yield device
 
 
 @contextmanager
 def process_group(
-    hardware: Hardware, precision: str = "32-true", for_less_memory: Callable[[int], str] | None = None
+    hardware: Hardware, precision: str | None = "32-true", for_less_memory: Callable[[int], str] | None = None
 ) -> Iterator[torch.device]:
     """Run the block on every rank, and yield this rank's device.
 
@@ -52,7 +52,7 @@ def process_group(
     device = torch.device("cuda", place.local_rank % gpus) if gpus else torch.device("cpu")
     if gpus:
         torch.cuda.set_device(device)
-    log_devices(device, resolve_precision(precision, device), place.ranks, place.nodes)
+    log_devices(device, precision and resolve_precision(precision, device), place.ranks, place.nodes)
     if place.nodes == 1:
         warn_of_idle_nodes()
     if place.launcher == "srun" and gpus == 1 < place.local_ranks:
