@@ -5,7 +5,7 @@ FLOORS ?= .venv-floors
 CAPTIONS ?= ../shared/data/coco-5k-captions
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint benchmarks slurm floors gpu
+.PHONY: install demo test firefox lint benchmarks slurm floors gpu
 
 install: $(VENV)/.installed
 
@@ -14,6 +14,10 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
+# The page's tests, in the Firefox on PATH.
+firefox: $(VENV)/.dev $(VENV)/for-firefox
+	TEST_BROWSER=firefox PYTHONPATH=$(VENV)/for-firefox OMP_NUM_THREADS=1 $(BIN)/pytest tests/web/page
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -55,6 +59,10 @@ $(VENV)/.installed: requirements.txt pyproject.toml
 $(VENV)/.dev: $(VENV)/.installed requirements-dev.txt
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	touch $@
+
+# Later versions of Playwright send a command that Firefox 153 and 157 do not know.
+$(VENV)/for-firefox: | $(VENV)/.installed
+	$(BIN)/pip install --quiet --target $@ playwright==1.63.0
 
 $(VENV)/.benchmarks: $(VENV)/.installed
 	$(BIN)/pip install --quiet -r requirements.txt -e ".[benchmarks]"

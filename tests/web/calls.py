@@ -1,9 +1,31 @@
-"""Requests to a server, and what their answers hold."""
+"""A server, requests to it, and what their answers hold."""
 
+import threading
 import time
+from contextlib import contextmanager
+
+import httpx
+
+from tern.web.server import create_server, listen
+from tern.web.settings import Settings
 
 KEY = "open-sesame"
 BEARER = {"Authorization": f"Bearer {KEY}"}
+
+
+@contextmanager
+def serving(index, **settings):
+    with listen("127.0.0.1", 0) as listener:
+        server = create_server(index, listener, Settings(**settings))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread.start()
+        try:
+            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
 
 
 def get(client, route, **parameters):

@@ -1,9 +1,7 @@
 import shutil
-import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 
-import httpx
 import pytest
 import torch
 from PIL import Image
@@ -15,9 +13,8 @@ from tern.data.store_writer import write_store
 from tern.index.api import Index
 from tern.models.saving import describe_model, save_weights
 from tern.preparation import PhotoSource
-from tern.web.server import create_server, listen
-from tern.web.settings import Settings
 from tests.support import tiny_model
+from tests.web.calls import serving
 
 ODD_IDS = ["été 索引/a b?c=1&d#e%2F+.jpg", "<img src=x onerror=alert(1)>.jpg"]
 
@@ -28,21 +25,6 @@ def build(store, text_model, pooling, folder):
     save_weights(folder / "run", model)
     Index.build(store.folder, folder / "index", model=folder / "run")
     return folder / "index"
-
-
-@contextmanager
-def serving(index, **settings):
-    with listen("127.0.0.1", 0) as listener:
-        server = create_server(index, listener, Settings(**settings))
-        thread = threading.Thread(target=server.run, args=([listener],))
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread.start()
-        try:
-            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-// An Attribute-Graph drawn on its photo: a box and a node for each object, and the edges between the nodes.
+// An Attribute-Graph in words, and drawn on its photo: a box and a node for each object, and the edges between them.
 
 import { element } from "./dom.js";
 import { COLOURS, drawRegions } from "./regions.js";
@@ -11,15 +11,37 @@ function svgElement(tag, attributes) {
   return made;
 }
 
-// `side` is "query_object" or "object". Matched objects have the colour, and the number, of the query's object.
+// `side` is "query_object" or "object". A matched object has the colour and name of the query's. Where the query has
+// several of a class, letters tell them apart: a number would read as a count.
 export function colouredObjects(graph, side) {
-  const isText = graph.global === undefined;
   const matched = [...new Set(graph.matches.map((match) => match.query_object))];
   return graph[`${side}s`].map((object, place) => {
-    const order = matched.indexOf(graph.matches.find((match) => match[side] === place)?.query_object);
-    const word = order < 0 || isText ? object.class : `${order + 1} ${object.class}`;
+    const asked = graph.matches.find((match) => match[side] === place)?.query_object;
+    const order = matched.indexOf(asked);
+    const alike = matched.filter((other) => graph.query_objects[other].class === object.class);
+    const word = order >= 0 && alike.length > 1 ? `${object.class} ${String.fromCharCode(65 + alike.indexOf(asked))}` : object.class;
     return { ...object, word, order, colour: order < 0 ? UNMATCHED : COLOURS[order % COLOURS.length] };
   });
+}
+
+function queryObjects(graph, matched) {
+  const objects = graph.query_objects.filter((_, place) => graph.matches.some((match) => match.query_object === place) === matched);
+  return [...Map.groupBy(objects, (object) => object.class)].map(([name, { length }]) => (length > 1 ? `${name} ×${length}` : name));
+}
+
+export const foundObjects = (graph) => queryObjects(graph, true);
+export const missingObjects = (graph) => queryObjects(graph, false);
+
+export function movement({ rank_before: before }, place) {
+  if (before === place + 1) return "not moved";
+  return `${before > place + 1 ? "up" : "down"} from ${before}`;
+}
+
+export function rerankingNote(graph) {
+  const names = [...new Set(graph.query_objects.map((object) => object.class))];
+  if (names.length) return `Looking for: ${names.join(", ")}. Under each photo is its rank before, and what it lacks.`;
+  if (graph.global !== undefined) return "No object was detected in the photo, so reranking went by its scene alone.";
+  return "Reranking had nothing to go on: the text names no object that the detector knows. The order is unchanged.";
 }
 
 // Shows all objects, or only the match numbered `chosen`.
@@ -37,12 +59,6 @@ export function drawGraph(frame, objects, chosen) {
   drawing.append(...nodes.map(({ x, y, colour }) => svgElement("circle", { cx: x, cy: y, r: 6, fill: colour })));
   frame.querySelector(".graph")?.remove();
   frame.append(drawing);
-}
-
-export function graphFacts(graph) {
-  const terms = { objects: graph.local, scene: graph.global, layout: graph.edge };
-  const parts = Object.entries(terms).filter(([, value]) => value !== undefined);
-  return `graph ${graph.score.toFixed(2)} (${parts.map(([name, value]) => `${name} ${value.toFixed(2)}`).join(", ")})`;
 }
 
 export const pane = (frame, caption) =>

@@ -1,153 +1,181 @@
-// The URL holds the query: ?q=TEXT, ?like=ID or ?photo=KEY, with k, captions and rerank.
-// Controls change it; `render` shows it.
+// Controls change the URL, and `render` shows what it holds.
 
+import { advance, amend, asksSomething, currentSearch, currentView } from "./address.js";
 import * as api from "./api.js";
-import { $, counted } from "./dom.js";
-import { THUMBNAIL_SIDE, clearResults, showCaptions, showImages } from "./results.js";
-import { PHOTO_SIDE, closeViewer } from "./viewer.js";
+import { $, counted, report } from "./dom.js";
+import { exampleOf, onPhoto, showExample } from "./example.js";
+import { showFilters } from "./filters.js";
+import { askForKey } from "./key.js";
+import { Listing, PAGE_OF_RESULTS, canRerank, imageOf } from "./listing.js";
+import { clearResults, resultLink, showResults } from "./results.js";
+import { view } from "./viewer.js";
 
-const PAGE_OF_RESULTS = 40;
-const uploads = new Map(); // a URL cannot hold a photo, so it holds a key to these, for back and forward
+let info; // the latest that the server gave
+let listing; // what the page shows; null while a search runs
+let viewed = -1; // the place of the result in the viewer
 let pending = new AbortController();
 
-const currentQuery = () => Object.fromEntries(new URLSearchParams(location.search));
-
-// The switch for reranking stays as it is from one query to the next.
-function go(query, rerank = currentQuery().rerank) {
-  if (rerank) query = { ...query, rerank };
-  const url = new URL(`?${new URLSearchParams(query)}`.replace(/^\?$/, "./"), location);
-  if (url.href !== location.href) history.pushState(null, "", url);
-  scrollTo(0, 0);
-  return render();
+// A new search takes along whatever is not changed, and the text as it stands in the box.
+function go(changes) {
+  advance({ q: $("text").value.trim(), k: 0, open: null, ...changes }, { scroll: 0 });
+  render();
 }
 
-function searchByFile(file) {
-  if (!file) return;
-  const key = Date.now().toString(36);
-  uploads.set(key, { file, url: URL.createObjectURL(file) });
-  go({ photo: key });
+// Text that was searched for gives way to a new photo. Text typed since then goes with it.
+function searchLike(example) {
+  const q = $("text").value.trim();
+  go({ like: null, photo: null, captions: false, q: q === currentSearch().q ? "" : q, ...example });
 }
 
-async function findHits({ q, like, photo, k = PAGE_OF_RESULTS, captions = false, rerank }, info, signal) {
-  const common = rerank && info.has_graphs && !captions ? { k, rerank } : { k };
-  if (q) return api.searchByText({ q, ...common, words: info.matches_words }, signal);
-  if (like) return api.similar({ id: like, ...common, captions }, signal);
-  const file = uploads.get(photo)?.file;
-  if (!file) throw new Error("The photo of this search was not kept. Drop it here again.");
-  // A browser that is refused while it still sends may report a broken connection instead of the reason.
-  const most = info.limits.upload_bytes;
-  if (file.size > most) throw new Error(`The photo is over ${most / 1e6} MB. Choose a smaller one.`);
-  return api.searchByPhoto(file, { ...common, captions }, signal);
-}
-
-// The photo that is searched by, if any.
-function exampleOf({ q, like, photo }, info, size) {
-  if (q) return undefined;
-  if (like) return { name: like, source: info.has_photos && api.photoUrl(like, size) };
-  const upload = uploads.get(photo);
-  return upload && { name: upload.file.name, source: upload.url };
-}
-
-function showQuery(query, info) {
-  const { q, like, photo, captions, rerank } = query;
-  const { name, source } = exampleOf(query, info, THUMBNAIL_SIDE) ?? {};
-  $("reranking").hidden = !info.has_graphs || Boolean(captions) || !(q || like || photo);
-  $("rerank").checked = Boolean(rerank);
-  document.title = q || name ? `${q || name} · tern` : "tern";
-  $("welcome").hidden = Boolean(q || like || photo);
+function showControls(search) {
+  const name = [exampleOf(search, info)?.name, search.q].filter(Boolean).join(" + ");
+  document.title = name ? `${name} · tern` : "tern";
+  $("text").placeholder = search.like || search.photo ? "Add words to the photo" : "Describe a photo";
+  $("welcome").hidden = asksSomething(search);
   $("count").textContent = counted(info.images, info.has_photos ? "photo" : "image");
   $("pick").hidden = $("drop-hint").hidden = !info.reads_photos;
-  $("example").hidden = !name;
-  $("example-name").textContent = name ?? "";
-  $("sides").hidden = !info.captions;
-  $("find-images").ariaPressed = String(!captions);
-  $("find-captions").ariaPressed = String(Boolean(captions));
-  $("example-photo").hidden = !source;
-  $("example-photo").onerror = () => ($("example-photo").hidden = true); // most browsers cannot show HEIC
-  if (source) $("example-photo").src = source;
+  $("reranking").hidden = !canRerank(search, info);
+  $("rerank").checked = Boolean(search.rerank);
+  showExample(search, info);
+  showFilters(info.fields, search.where, (where) => go({ where }));
 }
 
-function showHits(hits, query, info) {
-  const asked = Number(query.k ?? PAGE_OF_RESULTS);
-  const captions = hits.some((hit) => "caption" in hit);
-  const example = exampleOf(query, info, PHOTO_SIDE);
-  if (captions) showCaptions(hits);
-  else showImages(hits, { example, hasPhotos: info.has_photos, findSimilar: (id) => go({ like: id }) });
-  const searched = captions ? counted(info.captions, "caption") : counted(info.images, "image");
-  $("status").textContent = hits.length ? `The best ${hits.length} of ${searched}` : "Nothing was found.";
-  $("more").hidden = hits.length < asked || asked >= info.limits.k;
-  $("more").onclick = async () => {
-    const k = Math.min(asked + PAGE_OF_RESULTS, info.limits.k);
-    history.replaceState(null, "", `?${new URLSearchParams({ ...query, k })}`);
-    await render();
-    $("results").children[asked]?.querySelector("button")?.focus({ preventScroll: true });
-  };
+function setBusy(busy) {
+  document.body.classList.toggle("busy", busy);
+  $("results").inert = $("matching").inert = busy; // they are the last search's
+}
+
+function fail(place, failure, retry) {
+  if (failure.status !== 401) return report(place, failure, retry);
+  $("viewer").close();
+  askForKey(render);
 }
 
 async function render() {
   pending.abort();
   const { signal } = (pending = new AbortController());
-  const query = currentQuery();
-  const isSearch = Boolean(query.q || query.like || query.photo);
-  closeViewer();
-  $("text").value = query.q ?? "";
-  $("problem").textContent = "";
-  $("status").textContent = isSearch ? "Searching…" : "";
+  const search = currentSearch();
+  listing = null;
+  $("viewer").close();
+  $("text").value = search.q ?? "";
+  $("status").textContent = asksSomething(search) ? "Searching…" : "";
   $("more").hidden = true;
-  document.body.classList.add("busy");
+  for (const id of ["problem", "more-problem"]) report($(id));
+  setBusy(true);
+  if (info) showControls(search);
+  let found, failure;
   try {
-    const info = await api.info(signal); // each time, since the index may have been updated
-    showQuery(query, info);
-    if (isSearch) showHits((await findHits(query, info, signal)).hits, query, info);
-    else clearResults();
+    const latest = await api.info(signal); // each time, since the index may have been updated
+    const changed = JSON.stringify(latest) !== JSON.stringify(info);
+    info = latest;
+    if (changed) showControls(search);
+    found = new Listing(search, info, signal);
+    await found.load(currentView().k || PAGE_OF_RESULTS);
   } catch (error) {
-    if (signal.aborted) return; // a newer query has taken over
-    clearResults();
-    $("status").textContent = "";
-    $("problem").textContent = error.message;
+    failure = error;
   }
-  document.body.classList.remove("busy");
+  if (signal.aborted) return; // a newer search has taken over
+  clearResults();
+  setBusy(false);
+  if (failure) fail($("problem"), failure, render);
+  else if (asksSomething(search)) showResults(found, actions);
+  if (!found || failure?.status === 401) return;
+  listing = found;
+  if (failure) Object.assign(listing, { hits: [], ended: true, failed: true });
+  scrollTo(0, history.state?.scroll ?? 0);
+  showOpenPhoto();
 }
 
-function chooseSide(side) {
-  const { captions, k, ...example } = currentQuery();
-  go({ ...example, ...side });
+// Tells whether the next results were added.
+async function showMore(problem, retry) {
+  const own = listing;
+  report(problem);
+  document.body.classList.add("loading");
+  const failure = await own.load(own.offset + PAGE_OF_RESULTS).catch((error) => error);
+  document.body.classList.remove("loading");
+  if (own !== listing) return false;
+  if (failure) fail(problem, failure, retry);
+  else {
+    report($("more-problem"));
+    showResults(listing, actions);
+    amend({ k: listing.offset });
+  }
+  return !failure;
 }
 
-$("search").onsubmit = (event) => {
-  event.preventDefault();
-  const q = $("text").value.trim();
-  go(q ? { q } : {});
-};
-$("rerank").onchange = ({ target }) => {
-  const { rerank, ...query } = currentQuery();
-  go(query, target.checked ? "graph" : "");
-};
-$("find-images").onclick = () => chooseSide({});
-$("find-captions").onclick = () => chooseSide({ captions: true });
-$("example-photo").onerror = ({ target }) => (target.hidden = true);
-$("pick").onclick = () => $("file").click();
-$("file").onchange = ({ target }) => {
-  searchByFile(target.files[0]);
-  target.value = ""; // so that choosing the same file again is a change
+// Opens or closes the viewer, as the URL says.
+async function showOpenPhoto() {
+  const { open } = currentView();
+  if (!open) return closeViewer();
+  const own = listing;
+  const isOpen = (hit) => hit && imageOf(hit) === open;
+  const hinted = history.state?.place; // several captions may have one photo
+  const place = isOpen(own.hits[hinted]) ? hinted : own.hits.findIndex(isOpen);
+  let hit = own.hits[place];
+  try {
+    hit ??= await api.image(open, own.signal);
+  } catch (failure) {
+    return own === listing && fail($("problem"), failure, render);
+  }
+  if (own !== listing || open !== currentView().open) return;
+  // The grid follows the viewer, but stays where it was when the photo was opened from it.
+  if ($("viewer").open || history.state?.scroll === undefined) resultLink(place)?.scrollIntoView({ block: "nearest" });
+  viewed = place;
+  view(hit, place, listing, actions);
+}
+
+function closeViewer() {
+  if (!$("viewer").open) return;
+  $("viewer").close();
+  resultLink(viewed)?.focus({ preventScroll: true });
+}
+
+const actions = {
+  findSimilar: (like) => searchLike({ like }),
+  open(place) {
+    advance({ open: imageOf(listing.hits[place]) }, { place, scroll: scrollY, overGrid: true });
+    showOpenPhoto();
+  },
+  async step(place) {
+    if (place === listing.hits.length) {
+      const added = await showMore($("viewer-problem"), () => actions.step(place));
+      if (!added || !$("viewer").open || viewed !== place - 1) return;
+    }
+    place = Math.min(place, listing.hits.length - 1);
+    amend({ open: imageOf(listing.hits[place]) }, { place });
+    showOpenPhoto();
+  },
+  close() {
+    closeViewer();
+    if (history.state?.overGrid) history.back();
+    else amend({ open: null });
+  },
 };
 
-const holdsFiles = (event) => event.dataTransfer.types.includes("Files");
-addEventListener("dragenter", (event) => ($("drop").hidden = !holdsFiles(event)));
-addEventListener("dragover", (event) => holdsFiles(event) && event.preventDefault());
-$("drop").ondragleave = () => ($("drop").hidden = true);
-addEventListener("drop", (event) => {
-  $("drop").hidden = true;
-  if (holdsFiles(event)) event.preventDefault();
-  searchByFile(event.dataTransfer.files[0]);
+addEventListener("popstate", () => {
+  if (!listing || listing.failed || JSON.stringify(listing.search) !== JSON.stringify(currentSearch())) return render();
+  // Only the viewer opens or closes. The grid may have grown and moved behind it.
+  amend({ k: listing.offset > PAGE_OF_RESULTS && listing.offset }, { scroll: scrollY });
+  showOpenPhoto();
 });
-addEventListener("paste", (event) => searchByFile(event.clipboardData.files[0]));
 addEventListener("keydown", (event) => {
-  if (event.key !== "/" || event.target === $("text")) return;
+  if (event.key !== "/" || event.target.matches("input, select")) return;
   event.preventDefault();
-  closeViewer();
+  if ($("viewer").open) actions.close();
   $("text").focus();
   $("text").select();
 });
-addEventListener("popstate", render);
+$("search").onsubmit = (event) => {
+  event.preventDefault();
+  go($("text").value.trim() ? { captions: false } : {}); // words find only images
+};
+$("more").onclick = async () => {
+  const place = listing.hits.length;
+  if (await showMore($("more-problem"), $("more").onclick)) resultLink(place)?.focus({ preventScroll: true });
+};
+$("rerank").onchange = ({ target }) => go({ rerank: target.checked && "graph" });
+$("find-images").onclick = () => go({ captions: false });
+$("find-captions").onclick = () => go({ captions: true });
+$("forget").onclick = () => go({ like: null, photo: null, captions: false });
+onPhoto((photo) => searchLike({ photo }));
 render();

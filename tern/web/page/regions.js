@@ -1,27 +1,33 @@
 // A photo with the regions that words matched drawn on it, and the buttons that choose among those words.
 
-import { photoUrl } from "./api.js";
+import { PATIENCE, photoUrl } from "./api.js";
 import { element } from "./dom.js";
 
+export const THUMBNAIL_SIDE = 512;
+export const PHOTO_SIDE = 1600;
 export const COLOURS = ["#ffd43b", "#66d9e8", "#ff9ec4", "#8ce99a", "#ffa94d", "#c5b3ff", "#91c4ff", "#d8f56a"];
 
-// The frame takes the photo's shape, so that a box's fractions are percentages of it.
-export const framedPhoto = (id, size, hasPhotos) => framed(hasPhotos && photoUrl(id, size), id);
+export const framedPhoto = (id, size, hasPhotos, retry) => framed(hasPhotos && photoUrl(id, size), id, retry);
 
-export function framed(source, id) {
-  const frame = element("span", { className: "frame" });
-  const showName = () => frame.prepend(element("span", { className: "absent" }, id));
-  if (!source) {
-    showName();
-    return frame;
-  }
-  const photo = element("img", { loading: "lazy", src: source, alt: id, draggable: false });
+// The frame takes the photo's shape, so that a box's fractions are percentages of it. `source` may be a promise.
+// With `retry`, the photo is waited for at once, and a failure comes with a button.
+export function framed(source, id, retry) {
+  if (!source) return element("span", { className: "frame" }, element("span", { className: "absent" }, id));
+  const photo = element("img", { loading: retry ? "eager" : "lazy", alt: id, draggable: false });
+  const frame = element("span", { className: "frame" }, photo);
+  const fail = () => {
+    const button = retry && element("button", { type: "button", onclick: retry }, "Try again");
+    const message = element("span", { role: retry ? "alert" : null }, "This photo cannot be loaded.");
+    photo.replaceWith(element("span", { className: "absent failed" }, message, button || element("small", {}, id)));
+  };
+  const timer = retry && setTimeout(fail, 1000 * PATIENCE);
+  photo.onerror = fail;
   photo.onload = () => {
+    clearTimeout(timer);
     frame.style.setProperty("--shape", photo.naturalWidth / photo.naturalHeight);
     frame.classList.add("loaded");
   };
-  photo.onerror = () => (photo.remove(), showName());
-  frame.append(photo);
+  Promise.resolve(source).then((url) => (url ? (photo.src = url) : fail()));
   return frame;
 }
 
@@ -42,7 +48,7 @@ export function drawRegions(frame, words) {
       ["--x1", "--y1", "--x2", "--y2"].forEach((name, side) => part.style.setProperty(name, shared[0].box[side]));
       part.style.setProperty("--colour", shared[0].colour);
     }
-    label.classList.toggle("minor", shared[0].order < 0);
+    for (const part of [box, label]) part.classList.toggle("minor", shared[0].order < 0);
     frame.append(box, label);
   }
 }

@@ -1,41 +1,79 @@
 // The grid of thumbnails, or the list of captions.
 
-import { $, element } from "./dom.js";
-import { colouredWords, drawRegions, framedPhoto, wordButtons } from "./regions.js";
-import { view } from "./viewer.js";
+import { linkTo } from "./address.js";
+import { $, counted, element } from "./dom.js";
+import { missingObjects, movement, rerankingNote } from "./graphs.js";
+import { imageOf } from "./listing.js";
+import { THUMBNAIL_SIDE, colouredWords, drawRegions, framedPhoto, wordButtons } from "./regions.js";
 
-export const THUMBNAIL_SIDE = 512;
+let chosenWord = null;
 
-export function showImages(hits, options) {
-  const frames = hits.map((hit) => framedPhoto(hit.id, THUMBNAIL_SIDE, options.hasPhotos));
-  const tiles = hits.map((hit, place) =>
-    element(
-      "li",
-      {},
-      element("button", { className: "tile", title: hit.id, onclick: () => view(hits, place, options) }, frames[place]),
-      element("button", { className: "similar", onclick: () => options.findSimilar(hit.id) }, "More like this"),
-    ),
-  );
-  const words = hits.map(colouredWords);
-  const showWord = (chosen) =>
-    frames.forEach((frame, place) => {
+export function clearResults() {
+  chosenWord = null;
+  for (const id of ["results", "words", "reranked", "status"]) $(id).replaceChildren();
+  $("matching").hidden = $("more").hidden = true;
+}
+
+// Adds the hits that are not yet shown. `actions` has `open(place)` and `findSimilar(id)`.
+export function showResults(listing, actions) {
+  const { hits, search, info } = listing;
+  const shown = $("results").children.length;
+  const item = search.captions ? captionRow : tile;
+  $("results").className = search.captions ? "captions" : "grid";
+  $("results").append(...hits.slice(shown).map((hit, place) => item(hit, shown + place, listing, actions)));
+  $("reranked").textContent = hits[0]?.graph ? rerankingNote(hits[0].graph) : "";
+  $("status").textContent = summary(listing);
+  $("more").hidden = !listing.hasMore;
+
+  const showWord = (chosen) => {
+    chosenWord = chosen;
+    $("results").querySelectorAll(".tile .frame").forEach((frame, place) => {
       frame.classList.toggle("spotlit", chosen !== null);
-      drawRegions(frame, chosen === null ? [] : [{ ...words[place][chosen], colour: "" }]);
+      drawRegions(frame, chosen === null ? [] : [{ ...colouredWords(hits[place])[chosen], colour: "" }]);
     });
-  fill("grid", tiles, wordButtons(words[0] ?? [], showWord));
+  };
+  if (!shown && hits.length) $("words").replaceChildren(...wordButtons(colouredWords(hits[0]), showWord));
+  if (chosenWord !== null) showWord(chosenWord);
+  $("matching").hidden = !$("words").children.length;
 }
 
-export function showCaptions(hits) {
-  const row = ({ id, caption, score }) =>
-    element("li", {}, element("span", {}, caption), element("small", {}, `${id} · score ${score.toFixed(3)}`));
-  fill("captions", hits.map(row));
+export const resultLink = (place) => $("results").children[place]?.querySelector("a");
+
+function summary({ hits, search, info, capped }) {
+  const filtered = search.where.length > 0;
+  if (!hits.length) return filtered ? "Nothing passes these filters." : "Nothing was found.";
+  const searched = search.captions ? counted(info.captions, "caption") : counted(info.images, "image");
+  const best = `The best ${hits.length.toLocaleString("en")} ${filtered ? "within the filters, " : ""}of ${searched}`;
+  return capped ? `${best}. A search goes no deeper than this: to see others, make it more exact.` : best;
 }
 
-export const clearResults = () => fill("", []);
+function opener(hit, place, actions, properties, ...children) {
+  const link = element("a", { href: linkTo({ open: imageOf(hit) }), ...properties }, ...children);
+  link.onclick = (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return; // for a new tab
+    event.preventDefault();
+    actions.open(place);
+  };
+  return link;
+}
 
-function fill(layout, items, buttons = []) {
-  $("results").className = layout;
-  $("results").replaceChildren(...items);
-  $("words").replaceChildren(...buttons);
-  $("matching").hidden = !buttons.length;
+function tile(hit, place, { info, isReranked }, actions) {
+  const frame = framedPhoto(hit.id, THUMBNAIL_SIDE, info.has_photos);
+  const similar = element("button", { className: "similar", onclick: () => actions.findSimilar(hit.id) }, "More like this");
+  const photo = element("div", {}, opener(hit, place, actions, { className: "tile", title: hit.id }, frame), similar);
+  return element("li", {}, photo, isReranked && reason(hit.graph, place));
+}
+
+function reason(graph, place) {
+  if (!graph) return element("small", { className: "reason" }, "too far down to be reranked");
+  const missing = missingObjects(graph);
+  const objects = missing.length ? `missing ${missing.join(", ")}` : graph.query_objects.length && "all found";
+  return element("small", { className: "reason" }, [movement(graph, place), objects].filter(Boolean).join(" · "));
+}
+
+function captionRow(hit, place, { info }, actions) {
+  const image = imageOf(hit);
+  const photo = info.has_photos && element("span", { className: "tile", ariaHidden: "true" }, framedPhoto(image, THUMBNAIL_SIDE, true));
+  const text = element("span", {}, element("span", {}, hit.caption), element("small", {}, `${image} · score ${hit.score.toFixed(3)}`));
+  return element("li", {}, opener(hit, place, actions, {}, photo, text));
 }

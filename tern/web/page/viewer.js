@@ -1,10 +1,14 @@
 // One result at a time, large: with every word's region, or with its graph beside the query's.
 
-import { $ } from "./dom.js";
-import { colouredObjects, drawGraph, graphFacts, pane } from "./graphs.js";
-import { colouredWords, drawRegions, framed, framedPhoto, separateLabels, wordButtons } from "./regions.js";
+import { originalUrl } from "./api.js";
+import { details, nameOf } from "./details.js";
+import { $, report } from "./dom.js";
+import { exampleOf } from "./example.js";
+import { colouredObjects, drawGraph, pane } from "./graphs.js";
+import { imageOf } from "./listing.js";
+import { PHOTO_SIDE, colouredWords, drawRegions, framed, framedPhoto, separateLabels, wordButtons } from "./regions.js";
 
-export const PHOTO_SIDE = 1600;
+const SWIPE = 50; // pixels
 const resizing = new ResizeObserver((changes) => changes.forEach(({ target }) => separateLabels(target)));
 
 // A scene has the `panes` of the stage, its `frames`, the `choices` of what to show alone, and `draw`.
@@ -20,47 +24,74 @@ function wordScene(hit, frame) {
 
 function graphScene({ graph }, frame, example) {
   const [asked, found] = ["query_object", "object"].map((side) => colouredObjects(graph, side));
-  const sides = example ? [[framed(example.source, example.name), asked], [frame, found]] : [[frame, found]];
+  const paired = example && graph.global !== undefined;
+  const sides = paired ? [[framed(example.source, example.name), asked], [frame, found]] : [[frame, found]];
   return {
-    panes: example ? sides.map(([own], place) => pane(own, place ? "Result" : "Query")) : [frame],
+    panes: paired ? sides.map(([own], place) => pane(own, place ? "Result" : "Query")) : [frame],
     frames: sides.map(([own]) => own),
     choices: asked.filter(({ order }) => order >= 0),
     draw: (chosen) => sides.forEach(([own, objects]) => drawGraph(own, objects, chosen)),
   };
 }
 
-export function view(hits, place, options) {
-  const hit = hits[place];
-  const frame = framedPhoto(hit.id, PHOTO_SIDE, options.hasPhotos);
-  const { panes, frames, choices, draw } = hit.graph ? graphScene(hit, frame, options.example) : wordScene(hit, frame);
+function showStage(hit, { search, info }) {
+  const frame = framedPhoto(imageOf(hit), PHOTO_SIDE, info.has_photos, () => showStage(hit, { search, info }));
+  const scene = hit.graph ? graphScene(hit, frame, exampleOf(search, info, PHOTO_SIDE)) : wordScene(hit, frame);
+  const { panes, frames, choices, draw } = scene;
   const show = (chosen) => (draw(chosen), frames.forEach(separateLabels));
   const buttons = wordButtons(choices, show);
   buttons.forEach((button, own) => {
     button.style.setProperty("--colour", choices[own].colour);
     button.title = choices[own].title ?? "";
   });
-
-  if ($("viewer-words").contains(document.activeElement)) $("close").focus();
-  $("viewer-name").textContent = hit.id;
-  const facts = [`${place + 1} of ${hits.length}`, `score ${hit.score.toFixed(3)}`, hit.graph && graphFacts(hit.graph)];
-  $("viewer-facts").textContent = facts.filter(Boolean).join(" · ");
   $("viewer-words").replaceChildren(...buttons);
   $("stage").replaceChildren(...panes);
-  $("previous").onclick = () => view(hits, (place || hits.length) - 1, options);
-  $("next").onclick = () => view(hits, (place + 1) % hits.length, options);
-  $("viewer-similar").onclick = () => options.findSimilar(hit.id);
-  if (!$("viewer").open) $("viewer").showModal();
+  if (!$("viewer").contains(document.activeElement)) $("close").focus(); // it was on one of the buttons replaced
   show(null);
   resizing.disconnect();
   frames.forEach((own) => resizing.observe(own));
 }
 
-export const closeViewer = () => $("viewer").close();
+// `place` is the hit's in the listing, or -1 for a photo that is not among the results.
+// `actions` has `step(place)`, `close()` and `findSimilar(id)`.
+export function view(hit, place, listing, actions) {
+  const { hits, hasMore, capped, info } = listing;
+  const isLast = place === hits.length - 1 && !hasMore;
+  const facts = [`${place + 1} of ${hits.length}${hasMore ? "+" : ""}`, `score ${hit.score?.toFixed(3)}`];
+  if (isLast && capped) facts.push("a search goes no deeper");
+  $("viewer-name").textContent = nameOf(hit);
+  $("viewer-facts").textContent = place < 0 ? "" : facts.join(" · ");
+  $("details").replaceChildren(...details(hit, place));
+  $("original").hidden = !info.has_originals;
+  $("original").href = originalUrl(imageOf(hit));
+  report($("viewer-problem"));
 
-$("close").onclick = closeViewer;
-$("viewer").onclick = ({ target }) => target === $("viewer") && closeViewer(); // the backdrop
-$("viewer").onkeydown = ({ key, altKey, metaKey }) => {
-  if (altKey || metaKey) return; // the browser's back and forward
+  for (const [id, step, atEnd] of [["previous", -1, place === 0], ["next", 1, isLast]]) {
+    $(id).hidden = place < 0;
+    $(id).ariaDisabled = String(atEnd); // `disabled` would drop the focus, and with it the arrow keys
+    $(id).onclick = () => place < 0 || atEnd || actions.step(place + step);
+  }
+  $("viewer-similar").onclick = () => actions.findSimilar(imageOf(hit));
+  $("close").onclick = $("viewer").oncancel = () => actions.close();
+  if (!$("viewer").open) $("viewer").showModal();
+  showStage(hit, listing);
+}
+
+$("viewer").onclick = ({ target }) => void (target === $("viewer") && $("close").click()); // the backdrop
+addEventListener("keydown", ({ key, altKey, metaKey }) => {
+  if (!$("viewer").open || altKey || metaKey) return; // those are the browser's back and forward
   if (key === "ArrowLeft") $("previous").click();
   if (key === "ArrowRight") $("next").click();
+});
+
+let touched = null;
+$("stage").onpointerdown = (event) => {
+  // A second finger zooms, and once zoomed in, one finger pans.
+  touched = event.pointerType !== "mouse" && event.isPrimary && visualViewport.scale < 1.05 ? event : null;
 };
+$("stage").onpointerup = ({ pointerId, clientX, clientY }) => {
+  if (pointerId !== touched?.pointerId) return;
+  const [across, down] = [clientX - touched.clientX, clientY - touched.clientY];
+  if (Math.abs(across) > Math.max(SWIPE, Math.abs(down))) $(across < 0 ? "next" : "previous").click();
+};
+visualViewport.onresize = () => $("stage").classList.toggle("zoomed", visualViewport.scale >= 1.05);
