@@ -1,6 +1,6 @@
 """How often the 95% paired interval of `tern compare` covers zero, for simulated models of equal quality.
 
-Usage: python benchmarks/paired_coverage.py [--trials 1500] [--images 100]
+Usage: python benchmarks/paired_coverage.py [--trials 1000] [--images 100]
 
 Each trial draws new images and captions, some harder than others. Each of two models sees them through noise of its
 own, so the two agree on many queries. With noise in each score, they are equally good on that very gallery. With noise
@@ -43,7 +43,7 @@ def trial(random: np.random.Generator, count: int, noisy: str) -> dict[str, tupl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=1500)
+    parser.add_argument("--trials", type=int, default=1000)
     parser.add_argument("--images", type=int, default=100)
     arguments = parser.parse_args()
     random, rows = np.random.default_rng(0), []
