@@ -91,14 +91,14 @@ def _tabular(comparison: Comparison) -> str:
         return value.replace("-", "$-$") + rf"{{\scriptsize$\pm${own.deviation}}}" * bool(own.deviation)
 
     def small(text: str) -> str:
-        return text and rf"\scriptsize${text}$"
+        return text and rf"\scriptsize${text}$".replace(", ", r",\!")  # intervals set the columns' widths
 
     def row(*cells: str) -> str:
         return " & ".join(cells) + r" \\"
 
     groups, labels = zip(*(tables.heading(key, comparison.summary) for key in comparison.columns), strict=True)
     spans = [rf"\multicolumn{{{len(list(own))}}}{{c}}{{{_latex_text(group)}}}" for group, own in groupby(groups)]
-    text = [rf"\begin{{tabular}}{{l{'c' * len(labels)}}}", r"\hline", row("", *spans)]
+    text = [rf"\begin{{tabular}}{{@{{}}l{'c' * len(labels)}@{{}}}}", r"\hline", row("", *spans)]
     text.append(row("model", *map(_latex_text, labels)))
     for _, own in groupby(lines(comparison), lambda line: line.is_published):
         text.append(r"\hline")
