@@ -357,7 +357,7 @@ def test_filters_are_made_from_the_fields(page, shop):
     page.get_by_label("brand", exact=True).select_option(BRANDS[2])
     assert_keeps(range(2, SHOP_SIZE, 3))
     page.get_by_label("in stock", exact=True).select_option("true")
-    page.get_by_label("price to").fill("40")
+    page.get_by_label("price to").press_sequentially("40")  # after `fill`, Firefox's Enter makes no change event
     page.get_by_label("price to").press("Enter")
     assert_keeps({2, 8, 14, 20, 26, 32, 38})
     page.get_by_label("added from").fill("2024-09-15")
@@ -371,6 +371,6 @@ def test_filters_are_made_from_the_fields(page, shop):
     assert_keeps({8, 10, 20, 22, 32, 34})
     if not page.get_by_label("sku").is_visible():
         page.get_by_text("Filters", exact=True).click()
-    page.get_by_label("sku").fill("sku-9")
+    page.get_by_label("sku").press_sequentially("sku-9")
     page.get_by_label("sku").press("Enter")
     expect(page.locator("#status")).to_have_text("Nothing passes these filters.")
