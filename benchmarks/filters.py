@@ -23,6 +23,7 @@ import pyarrow as pa
 import torch
 import torch.nn.functional as F
 from against_release import importing_from, unpack
+from lancedb.index import BTree, IvfPq
 from measure import print_table, run_tern
 
 import tern
@@ -91,8 +92,8 @@ def open_lance(folder: Path, images: np.ndarray, prices: np.ndarray) -> "lancedb
         vectors = pa.FixedSizeListArray.from_arrays(images.ravel().astype(np.float32), images.shape[1])
         rows = pa.table({"row": np.arange(len(images)), "price": prices, "vector": vectors})
         table = database.create_table("images", rows, mode="overwrite")
-        table.create_index(metric="cosine", index_type="IVF_PQ")
-        table.create_scalar_index("price")
+        table.create_index("vector", config=IvfPq(distance_type="cosine"))
+        table.create_index("price", config=BTree())
         (folder / "lance.done").touch()
     return database.open_table("images")
 

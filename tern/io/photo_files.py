@@ -53,10 +53,11 @@ def stamp_of(status: os.stat_result) -> str:
 def walk_photos(folder: Path) -> Walk:
     """A folder's photos, which may be none. Raises TernError only if the folder itself cannot be listed."""
     stamps, others, unreachable = dict[str, str](), list[str](), dict[str, str]()
+    suffixes = tuple(PHOTO_SUFFIXES)  # the quick test, since an update with no change is little but this loop
     for file, entry in _walk(folder, None, unreachable):
         try:
             status = entry.stat()
-            if stat.S_ISREG(status.st_mode) and _is_photo(folder, file):
+            if stat.S_ISREG(status.st_mode) and (file.lower().endswith(suffixes) or _is_photo(folder, file)):
                 stamps[file] = stamp_of(status)
                 continue
             if stat.S_ISREG(status.st_mode) and _suffix(file) not in _COMPANIONS:
