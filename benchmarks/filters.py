@@ -46,12 +46,12 @@ SHARES = (0.5, 0.01, 0.0001)
 LANCE_SETTINGS = [(20, 2), (40, 4), (80, 8), (160, 16), (320, 32)]  # nprobes and refine_factor
 RELEASE_SEARCH = """
 import sys, time, pathlib, numpy, torch
-from tern.index.search import Request, Searcher
+from tern.index.search import Searcher
 from tern.models.encoding import Encoding
 searcher, queries = Searcher(pathlib.Path(sys.argv[1])), torch.from_numpy(numpy.load(sys.argv[2]))
 for line in sys.stdin:
     start = time.process_time()
-    (hits,) = searcher.answer(Encoding(queries[int(line)][None]), (), Request(k=10), by_text=True)
+    (hits,) = searcher.nearest(Encoding(queries[int(line)][None]), 10, by_text=True)
     print(time.process_time() - start, *(hit.id for hit in hits), flush=True)
 """
 
