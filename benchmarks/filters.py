@@ -46,8 +46,7 @@ SHARES = (0.5, 0.01, 0.0001)
 LANCE_SETTINGS = [(20, 2), (40, 4), (80, 8), (160, 16), (320, 32)]  # nprobes and refine_factor
 RELEASE_SEARCH = """
 import sys, time, pathlib, numpy, torch
-from tern.index.search import Searcher
-from tern.models.encoding import Encoding
+from tern.index.search import Encoding, Searcher
 searcher, queries = Searcher(pathlib.Path(sys.argv[1])), torch.from_numpy(numpy.load(sys.argv[2]))
 for line in sys.stdin:
     start = time.process_time()

@@ -40,7 +40,7 @@ def parquet_records(home: Path, shard: str, part: Part, builder: CollectionBuild
         floats = {column.name for column in table.schema_arrow if is_catalogue and str(column.type) == "float"}
         rows = (row for batch in table.iter_batches(1024, columns=columns) for row in batch.to_pylist())
         for number in range(table.metadata.num_rows):
-            row = next(rows, dict[str, object]())
+            row: dict[str, Any] = next(rows, {})
             row |= {name: float(str(np.float32(row[name]))) for name in floats if row[name] is not None}
             values = {name: _as_text(value, Spelt if is_catalogue else str) for name, value in row.items()}
             values |= {name: _packed(cell_path(shard, name, number), values.get(name)) for name in packed}
