@@ -8,8 +8,10 @@ import socket
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from tern.errors import TernError
 from tern.runtime.devices import log_devices
@@ -27,7 +29,8 @@ def serve(index: Path, host: str, port: int, settings: Settings, *, access_log: 
     with listen(host, port) as listener, suppress(KeyboardInterrupt), ExitStack() as stack:
         server = create_server(index, listener, settings, trust_code)
         if access_log:
-            server.config.app = stack.enter_context(closing(AccessLog(server.config.app, settings.key)))
+            app = cast(ASGIApp, server.config.app)
+            server.config.app = stack.enter_context(closing(AccessLog(app, settings.key)))
         server.run([listener])
 
 
