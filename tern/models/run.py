@@ -12,7 +12,6 @@ from tern.data.provenance import Weights, recorded_weights
 from tern.data.store import FeatureSpec
 from tern.errors import TernError
 from tern.io.manifest import FolderFormat
-from tern.models.version_1 import model_of_version_1
 from tern.runtime.hub import is_hub_name
 
 WEIGHTS = "model.safetensors"
@@ -38,6 +37,8 @@ class SavedRun(NamedTuple):
     @staticmethod
     def open(path: Path) -> "SavedRun":
         """`path` is the run's folder, its `model.safetensors`, or a `.ckpt` file in or below it."""
+        from tern.models.version_1 import model_of_version_1  # with pydantic, which an idle `tern index` can spare
+
         if path.name == WEIGHTS or path.suffix == ".ckpt":
             folder, weights = next(filter(RUN.holds, path.parents), path.parent), path
         elif path.is_file():

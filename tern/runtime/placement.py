@@ -6,10 +6,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from tern.errors import TernError
-from tern.runtime.settings import Hardware
+
+if TYPE_CHECKING:
+    from tern.runtime.settings import Hardware
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +42,7 @@ class Placement:
         values |= {"LOCAL_RANK": self.local_rank, "LOCAL_WORLD_SIZE": self.local_ranks, "GROUP_WORLD_SIZE": self.nodes}
         return {name: str(value) for name, value in values.items()}
 
-    def with_devices(self, hardware: Hardware, gpus: int) -> Self:
+    def with_devices(self, hardware: "Hardware", gpus: int) -> Self:
         """This process's place once all ranks run. A node's only process starts one more for each further device."""
         if hardware.num_nodes not in (1, self.nodes):
             raise TernError(
