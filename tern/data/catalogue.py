@@ -32,7 +32,7 @@ def read_catalogue(
 ) -> Catalogue:
     """Read any source that `survey` does, and warn of what is left out. The photos need not be there.
 
-    `kinds` are those of an earlier reading, which are kept where all values fit them.
+    `kinds` are those of an earlier reading, which are kept; a value that does not fit is refused.
     """
     chosen = FieldNames(image=image_field, caption=caption_field, id=id_field, catalogue=True)
     reading = survey(source, photo_folder, chosen)

@@ -58,7 +58,7 @@ class _Column:
 def typed_fields(
     rows: Mapping[str, Sequence[Row]], earlier: Mapping[str, str]
 ) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
-    """Each image's fields, and each field's kind. An `earlier` kind is kept where all values fit it."""
+    """Each image's fields, and each field's kind. A field that has an `earlier` kind keeps it."""
     columns = defaultdict[str, _Column](_Column)
     texts = {image: [_texts(row, columns) for row in own] for image, own in rows.items()}
     if nameless := columns.pop("", None):
@@ -132,13 +132,23 @@ def _typed(name: str, column: _Column, earlier: str | None) -> tuple[str, dict[s
     ruled_out |= {"date"} if Notation.PARQUET in column.notations else set()
     allowed = [own for own in readers if own[0] not in ruled_out]
     texts = column.places
-    for kind, read in [own for own in readers if own[0] == earlier] + allowed if earlier != "text" else ():
+    for kind, read in [own for own in readers if own[0] == earlier] or allowed:
         if all(read(text) is not None for text in texts):
+            if earlier == "text":
+                log.warning("%s stays a text field, as the index has it. --replace would make it a %s.", name, kind)
+                break
             if kind == "number" and Notation.COMMA_CELLS in column.notations:
                 _point_out_thousands(name, texts, "," if read is _comma_number else ".")
             return kind, {text: read(text) for text in texts}
-    if earlier != "text" and (earlier or not ruled_out):
-        _point_out_misfit(name, texts, [read for _, read in readers], is_change=bool(earlier))
+    else:
+        if earlier not in (None, "text"):
+            misfit = _misfit(texts, [read for kind, read in readers if kind == earlier])
+            raise TernError(
+                f"{texts[misfit]}: {misfit!r:.60} is no {earlier}, as {name} is in the index. Correct it or leave it "
+                "empty. Or give --replace, which makes the field text."
+            )
+        if not ruled_out:
+            _point_out_misfit(name, texts, [read for _, read in readers])
     return "text", {text: text for text in texts}
 
 
@@ -151,13 +161,16 @@ def _point_out_thousands(name: str, places: Mapping[str, str], mark: str) -> Non
         )
 
 
-def _point_out_misfit(
-    name: str, places: Mapping[str, str], readers: list[Callable[[str], Any]], *, is_change: bool
-) -> None:
+def _misfit(texts: Collection[str], readers: list[Callable[[str], Any]]) -> str:
+    """The first text that the most fitting reader cannot read."""
+    return min(([text for text in texts if read(text) is None] for read in readers), key=len)[0]
+
+
+def _point_out_misfit(name: str, places: Mapping[str, str], readers: list[Callable[[str], Any]]) -> None:
     """Say why a column that looks like numbers or dates is text, since it cannot then be compared by size."""
     alike = sum(bool(_LOOKS_TYPED.fullmatch(text)) and not text.isdecimal() for text in places)
-    if is_change or 2 * (alike + sum(text.isdecimal() and _number(text) is not None for text in places)) > len(places):
-        misfit = min(([text for text in places if read(text) is None] for read in readers), key=len)[0]
+    if 2 * (alike + sum(text.isdecimal() and _number(text) is not None for text in places)) > len(places):
+        misfit = _misfit(places, readers)
         log.warning(
             "%s: %.60r makes %s a text field. To compare its values by size, write them all as 1234.5 or 2024-12-31.",
             *(places[misfit], misfit, name),

@@ -101,6 +101,8 @@ class _Update:
         if anew := bool(images.held) and is_finer(source.precision, self.manifest["precision"]):
             log.info("The index is in %s, so all is encoded again in %s.", self.manifest["precision"], source.precision)
         places = images.plan(source.image_items, source.is_current, source.renewed, self.added, anew)
+        if images.copied:
+            log.info("Renewed the fields or the place of %d photos.", images.copied)
         if len(places) < len(source.image_items):
             log.info(
                 "Kept %d unchanged photos; %d are new or changed.", len(source.image_items) - len(places), len(places)

@@ -87,9 +87,10 @@ def list_source(path: Path, out: Path, options: IndexOptions) -> Listing:
     """A folder counts as photos alone, unless options for a table are given or it has no photos."""
     if not path.exists():
         raise TernError(f"{path} does not exist. Give a folder of photos, a table, a store or an exported file.")
-    manifest = read_manifest(out) if INDEX.holds(out) and not options.replace else None
+    manifest = read_manifest(out) if INDEX.holds(out) else None
     before = manifest and manifest["source"]
-    if before and before["kind"] == "table" and (path.is_file() or locate_path(before["path"], out) == path.resolve()):
+    may_have_moved = path.is_file() and not options.replace
+    if before and before["kind"] == "table" and (may_have_moved or locate_path(before["path"], out) == path.resolve()):
         images = locate_path(before["images"], out)
         remembered = {name: getattr(options, name) or before[name] for name in _READING}
         options = replace(
@@ -113,7 +114,8 @@ def list_source(path: Path, out: Path, options: IndexOptions) -> Listing:
     from tern.data.catalogue import read_catalogue
     from tern.data.photos import photo_stamp
 
-    catalogue = read_catalogue(path, options.images, kinds=manifest["fields"] if manifest else {}, **options.reading)
+    kinds = manifest["fields"] if manifest and not options.replace else {}
+    catalogue = read_catalogue(path, options.images, kinds=kinds, **options.reading)
     stamps = {image.id: photo_stamp(catalogue.collection, image) for image in catalogue.collection.images}
     return Listing("table", path, options, stamps, catalogue=catalogue)
 

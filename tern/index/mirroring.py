@@ -28,6 +28,7 @@ class Mirror:
             for row, item in zip(rows.tolist(), side.items(rows), strict=True)
         }
         self.staying = set[str]()  # of the held ids
+        self.copied = 0
         self.earlier = open_draft(folder, has_tokens)
         self.usable = list[int]()  # of the draft's rows
         self.rows, self.last_commit = len(self.earlier or ()), time.monotonic()
@@ -64,6 +65,7 @@ class Mirror:
                         places.append(place)
                 advance(len(part))
         self.copy(copies)
+        self.copied = len(copies)
         return places
 
     def copy(self, items: dict[int, Item]) -> None:

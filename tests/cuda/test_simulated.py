@@ -13,6 +13,7 @@ from tern.backbones.image import ImageBackbone
 from tern.data.precision import recorded_precision
 from tern.data.scenes import draw_scenes
 from tern.data.store import STORE
+from tern.index.queries import Query, Request
 from tern.io.photo_workers import InputSize
 from tern.runtime import devices
 from tests.simulated_cuda import simulated_gpus
@@ -155,7 +156,8 @@ def test_every_command_gives_the_cpus_answers(scenes, tern, train, tmp_path, mon
                 hits = json.loads(tern("search", "index", *query, "--rerank", "graph", "--json").out)
                 found += [hit["score"] for hit in hits]
             searcher, model = library.Index.open("index")._searcher, library.load(run, precision="fp32")
-            found += [match.cosine for match in searcher.word_matches("a red boat", [hits[0]["id"]])[0]]
+            ((hit,),) = searcher.search([Query(text="a red boat")], Request(k=1, words=searcher.matches_words))
+            found += [match.cosine for match in hit.words or ()]
             found += model.score(model.encode_texts(["a boat"]), model.encode_images([scenes / "0000.jpg"]))[0].tolist()
         return found
 

@@ -87,9 +87,11 @@ def test_doubts_about_numbers_are_voiced(read, caplog):
     assert "line 2: 1,200 in stock is read as a decimal number" in caplog.text
 
 
-def test_earlier_kinds_win_where_the_values_fit(read):
-    shop = read("image,sku,price\na.jpg,12,ask\n", kinds={"sku": "text", "price": "number", "gone": "date"})
-    assert (shop.fields["a.jpg"], shop.kinds) == ({"sku": "12", "price": "ask"}, {"sku": "text", "price": "text"})
+def test_earlier_kinds_are_kept(read):
+    shop = read("image,sku,price\na.jpg,12,7\n", kinds={"sku": "text", "price": "number", "gone": "date"})
+    assert (shop.fields["a.jpg"], shop.kinds) == ({"sku": "12", "price": 7}, {"sku": "text", "price": "number"})
+    with pytest.raises(TernError, match="line 2: 'true' is no number"):
+        read("image,price\na.jpg,true\n", kinds={"price": "number"})
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,24 @@ def test_an_update_remembers_its_options(table, photos, siglip, encoded, tern, t
     assert "searched exactly" in tern("index", table, "--out", index, "--factory", "auto").out
 
 
+def test_an_update_changes_no_fields_kind(shop, table, encoded, tern, tmp_path):
+    def price(*options, status=0):
+        err = tern("index", table, "--out", tmp_path / "index", *options, status=status).err
+        return err, library.Index.open(tmp_path / "index").get("0000.jpg").fields["price"]
+
+    sound = table.read_text()
+    table.write_text(sound.replace("49.99", "N/A"))
+    encoded.clear()
+    err, kept = price(status=1)
+    assert ("line 6: 'N/A' is no number" in err, kept) == (True, 9.5)
+    assert price("--replace")[1] == "9.5"
+    table.write_text(sound)
+    err, kept = price()
+    assert ("price stays a text field" in err, kept) == (True, "9.5")
+    assert price("--replace")[1] == 9.5
+    assert not encoded
+
+
 @pytest.mark.parametrize("file", ["index.json", "model/run.json", "model/model.safetensors", "*/images/vectors.npy"])
 def test_building_again_mends_a_file_that_is_cut_short(file, photos, siglip, tern, tmp_path):
     index = tmp_path / "index"
