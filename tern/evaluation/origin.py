@@ -2,20 +2,20 @@
 
 import hashlib
 import platform
-import sys
 from collections.abc import Mapping, Sequence
+from importlib.metadata import version
 from typing import Any
 
 from tern import __version__
 from tern.evaluation.models import Model
 
-_LIBRARIES = ("numpy", "torch", "transformers", "spacy")
+_LIBRARIES = ("numpy", "torch", "transformers")  # spaCy's is part of the SPICE relevance's name
 
 
 def origin_of(models: Sequence[Model], data: dict[str, str]) -> dict[str, Any]:
-    """`origin` in metrics.json. Of the libraries, it names those that the models and relevances have loaded."""
+    """`origin` in metrics.json."""
     versions = {"tern": __version__, "python": platform.python_version()}
-    versions |= {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
+    versions |= {name: version(name) for name in _LIBRARIES}
     return {"models": [model.origin for model in models], "data": data, "versions": versions}
 
 

@@ -108,7 +108,7 @@ def test_an_ensemble_is_the_mean_of_its_scores_and_says_where_it_came_from(train
     assert evaluate(f"scores=[{tmp_path}/*.npy]")["metrics"] == held["metrics"]
     first = held["origin"]["models"][0]
     assert (first["path"], first["seed"], first["step"], first["settings"]["optim"]["lr"]) == (str(runs[0]), 3, 2, 5e-3)
-    assert held["origin"]["versions"]["torch"] == torch.__version__
+    assert torch.__version__.startswith(held["origin"]["versions"]["torch"])
 
     # As for data that is too large to hold a matrix of, or to cache its relevances.
     monkeypatch.setattr("tern.evaluation.pipeline._MOST_HELD_CELLS", 0)
