@@ -10,7 +10,8 @@ defaults:
 model:
   unfrozen_layers: 4
   lora_rank: 16
-  remembered: 4096
+  remembered: 2048
+  neighbours: 8
 data:
   batch_size: 160
   captions_per_image: 5

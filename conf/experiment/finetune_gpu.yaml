@@ -7,6 +7,7 @@ defaults:
 model:
   unfrozen_layers: all
   remembered: 8192
+  neighbours: 16
 data:
   batch_size: 512
   captions_per_image: 1
