@@ -99,6 +99,8 @@ def compare(
         raise TernError(f"There are {len(groups)} rows, {abridge(_names(groups))}. Give --name once for each.")
     rows, first_means, first_samples = list[Row](), dict[str, float](), dict[str, np.ndarray]()
     for name, group in zip(names or _names(groups), groups, strict=True):
+        if names:
+            log.info("%s is %s.", name, abridge([str(own.folder) for own in group]))
         values = {key: [own.metrics[key] for own in group] for key in columns if all(key in o.metrics for o in group)}
         means = {key: float(np.mean(own)) for key, own in values.items()}
         deviations = {key: float(np.std(own, ddof=1)) for key, own in values.items() if len(group) > 1}

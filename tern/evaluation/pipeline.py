@@ -1,5 +1,6 @@
 """`tern evaluate`: from runs, embeddings or scores to a folder of results."""
 
+import logging
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,8 @@ from tern.runtime.placement import is_follower
 if TYPE_CHECKING:
     from tern.evaluation.reranking import GraphRankings, SplitScores
 
+log = logging.getLogger(__name__)
+
 _GRADES = (0, 3)
 _VALIDATION_IMAGES = 1000
 # Up to here, which takes in COCO 5K, a run's matrix is held. Beyond, its captions are encoded twice instead.
@@ -44,7 +47,14 @@ def run_evaluation(settings: EvaluateSettings) -> dict[str, Any] | None:
         return None
     evaluation = job.reranked(evaluation)
     write_results(evaluation, settings.out, job.matrix if settings.save_scores else None)
+    _warn_of_distances(evaluation.summary)
     return evaluation.summary
+
+
+def _warn_of_distances(summary: dict[str, Any]) -> None:
+    gallery = summary["counts"]["images"] / summary["counts"]["folds"]
+    if gallery >= 20 and summary["metrics"].get("t2i/meanr", 0) > 0.75 * gallery:
+        log.warning("These ranks are far worse than chance. A better match must score higher, so negate distances.")
 
 
 class _Job:

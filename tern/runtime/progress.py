@@ -30,17 +30,21 @@ def progress(label: str, total: int, done: int = 0, note: Callable[[], str] = st
         TextColumn("{task.description}"),
     )
     drawn = console.is_terminal and log.isEnabledFor(logging.INFO)
-    last_line = started = time.monotonic()
+    last_line = time.monotonic()
+    first: tuple[float, float] | None = None  # when the first work was done, with all that it had to load
     with Progress(*columns, console=console, transient=True, disable=not drawn, redirect_stdout=False) as bar:
         task = bar.add_task("", total=total, completed=done)
 
         def advance(amount: int) -> None:
-            nonlocal last_line
+            nonlocal last_line, first
             bar.update(task, advance=amount, description=note())
-            if not drawn and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-                last_line = time.monotonic()
-                completed = bar.tasks[task].completed
-                left = timedelta(seconds=round((last_line - started) * (total - completed) / max(completed - done, 1)))
+            now, completed = time.monotonic(), bar.tasks[task].completed
+            since, before = first = first or (now, completed)
+            if not drawn and now - last_line > _SECONDS_BETWEEN_LINES and completed > before:
+                last_line, left = (
+                    now,
+                    timedelta(seconds=round((now - since) * (total - completed) / (completed - before))),
+                )
                 log.info("%s: %d of %d, %s left.%s", label, completed, total, left, f" {note()}".rstrip())
 
         yield advance

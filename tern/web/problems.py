@@ -81,7 +81,7 @@ def logged_as(status: int, summary: str, kind: type[Exception] = TernError) -> I
 
 def _sentence(fault: Mapping[str, Any]) -> str:
     names = [part for part in fault["loc"] if isinstance(part, str)]
-    subject = f"`{names[-1]}`" if names else "The body"
+    subject = f"`{names[-1].removesuffix('_')}`" if names else "The body"  # older FastAPI names `not` as `not_`
     each = "Each value of " * (bool(names) and isinstance(fault["loc"][-1], int))
     wording = next((own for kind, own in _FAULTS.items() if fault["type"].startswith(kind)), "is not valid")
     return f"{each}{subject} {wording.format_map(fault.get('ctx', {}))}."

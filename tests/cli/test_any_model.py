@@ -30,6 +30,20 @@ def saved(file, matrix):
     return file
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_distances_get_a_warning(sign, tern, tmp_path):
+    (tmp_path / "test_caps.txt").write_text("".join(f"caption {number}\n" for number in range(100)))
+    file = saved(tmp_path / "s.npy", sign * np.eye(20).repeat(5, axis=0))
+    result = tern(
+        "evaluate",
+        f"scores={file}",
+        f"data.path={tmp_path / 'test_caps.txt'}",
+        f"out={tmp_path / 'out'}",
+        "relevance=[]",
+    )
+    assert ("negate distances" in result.err) == (sign < 0)
+
+
 @pytest.mark.parametrize("turn", [np.asarray, np.transpose, lambda own: np.ascontiguousarray(own.T)])
 @pytest.mark.parametrize(("name", "folds"), [("full", "null"), ("five_folds", 5)])
 def test_the_authors_figures_from_a_matrix_either_way_round(name, folds, turn, shared, evaluate, tmp_path):
