@@ -60,7 +60,7 @@ def test_a_run_with_little_or_no_validation_has_weights(limit, train, tmp_path):
 
 
 def test_limited_validation_measures_the_captions_that_it_scored(train_here, monkeypatch):
-    monkeypatch.setattr("tern.models.inference.TEXT_BATCH", 1)
+    monkeypatch.setattr("tern.data.scores.ROWS_AT_ONCE", 1)
     run = train_here("+trainer.limit_val_batches=1", "trainer.max_steps=1", "validation.relevance=[rouge_l]")
     assert run.metrics["rsum"] == 600  # one caption and its image
 

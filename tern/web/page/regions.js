@@ -64,11 +64,11 @@ export function separateLabels(frame) {
     const fits = (y) =>
       y >= bounds.top - 1 &&
       y + height <= bounds.bottom + 1 &&
-      placed.every((other) => other.left >= x + width || other.right <= x || Math.abs(other.top - y) >= height);
+      placed.every((other) => other.left >= x + width || other.right <= x || other.top >= y + height || other.bottom <= y);
     const steps = Array.from({ length: Math.ceil(bounds.height / 2) }, (_, step) => 2 * step);
     const y = [...steps.map((step) => top + step), ...steps.map((step) => top - step)].find(fits) ?? top;
     label.style.translate = `${x - left}px ${y - top}px`;
-    placed.push({ left: x, right: x + width, top: y });
+    placed.push({ left: x, right: x + width, top: y, bottom: y + height });
   }
 }
 
