@@ -83,10 +83,13 @@ def main() -> None:
     inside = race(
         {"a plain walk": partial(plain_walk, photos), "`Index.build`": partial(tern.Index.build, photos, out)}, 5
     )
-    seconds = {name: cost.core_seconds for name, cost in inside.items()}
-    seconds["`tern index`, from the start of Python"] = float(np.median([command().core_seconds for _ in range(5)]))
-    rows = [[name, f"{took:.2f}", f"{took / seconds['a plain walk']:.1f}"] for name, took in seconds.items()]
-    print_table([f"no change in {counts[1]:,} photos", "core-seconds", "ratio"], rows)
+    costs = {name: np.array([cost.seconds, cost.core_seconds]) for name, cost in inside.items()}
+    whole = [(cost.seconds, cost.core_seconds) for cost in (command() for _ in range(5))]
+    costs["`tern index`, from the start of Python"] = np.median(whole, axis=0)
+    rows = [
+        [name, *(f"{a:.2f}, {b:.2f}" for a, b in (own, own / costs["a plain walk"]))] for name, own in costs.items()
+    ]
+    print_table([f"no change in {counts[1]:,} photos", "seconds: clock, processor", "ratio"], rows)
 
     rounds, rows = [[change_costs(index, number) for index in indexes] for number in range(ROUNDS)], []
     for name in rounds[0][0]:

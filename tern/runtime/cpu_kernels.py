@@ -30,7 +30,7 @@ def cpu_precisions() -> list[str]:
 
 
 class CpuKernels(TorchFunctionMode):
-    """Runs the linear layers that read all of a photo's tokens in `precision`, and all else in fp32."""
+    """Runs the linear layers that read all of a photo's or a text's tokens in `precision`, and all else in fp32."""
 
     def __init__(self, precision: str) -> None:
         super().__init__()

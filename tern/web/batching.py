@@ -1,5 +1,6 @@
 """Answers the queries that arrive together in one pass of the model."""
 
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
 from queue import SimpleQueue
@@ -10,6 +11,7 @@ from tern.index.queries import Query, Request
 from tern.index.search import Hit, Searcher
 
 _MOST_AT_ONCE = 32
+_SHARE_TO_WAIT = 0.05  # of the last batch's time
 
 
 class _Job(NamedTuple):
@@ -20,11 +22,16 @@ class _Job(NamedTuple):
 
 
 class Batcher:
-    """One thread takes all that came while it was busy. So a lone query never waits for company."""
+    """One thread takes all that came while it was busy. So a lone query never waits for company.
+
+    After a batch of several, it waits a moment for their clients to ask again. Else the first to do so would get a
+    pass of its own, and the others the next.
+    """
 
     def __init__(self) -> None:
         self._waiting: SimpleQueue[_Job] = SimpleQueue()
         self._worker = ThreadPoolExecutor(1, "search")
+        self._expected, self._deadline = 0, 0.0
 
     def submit(self, searcher: Searcher, query: Query, request: Request) -> Future[list[Hit]]:
         self._waiting.put(job := _Job(searcher, query, request, Future()))
@@ -32,10 +39,16 @@ class Batcher:
         return job.answer
 
     def _drain(self) -> None:
+        while self._waiting.qsize() < self._expected and time.monotonic() < self._deadline:
+            time.sleep(0.001)
+        started = time.monotonic()
         jobs = [self._waiting.get() for _ in range(min(self._waiting.qsize(), _MOST_AT_ONCE))]
         wanted = [job for job in jobs if job.answer.set_running_or_notify_cancel()]
         for _, together in groupby(wanted, lambda job: id(job.searcher)):  # an update may fall within a batch
             _answer(list(together))
+        if jobs:
+            self._expected = min(len(jobs) + self._waiting.qsize(), _MOST_AT_ONCE) if len(jobs) > 1 else 0
+            self._deadline = (now := time.monotonic()) + _SHARE_TO_WAIT * (now - started)
 
 
 def _answer(jobs: list[_Job]) -> None:
