@@ -4,20 +4,26 @@ import os
 from pathlib import Path
 
 from axe_playwright_python.sync_playwright import Axe
+from playwright.sync_api import expect
 
 IN_FIREFOX = os.environ.get("TEST_BROWSER") == "firefox"
+# Text that is still fading in has too little contrast.
+SETTLE = "document.getAnimations().forEach((own) => own instanceof CSSTransition && own.finish())"
 
 
 def audit(page, state):
     """Nothing is wider than the screen, and axe finds no fault."""
     width = page.viewport_size["width"]
+    expect(page.locator("body.busy")).to_have_count(0)
+    page.evaluate(SETTLE)
     if (folder := os.environ.get("TEST_SCREENSHOTS")) and not IN_FIREFOX:  # where it breaches the content policy
         page.wait_for_timeout(400)
         page.screenshot(path=Path(folder) / f"{state}-{width}.png")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     # Results are all alike, and axe takes its time over each.
     found = Axe().run(page, {"exclude": ["#results > li:nth-child(n+4)"]}).response["violations"]
-    assert not [(fault["id"], [node["html"] for node in fault["nodes"]]) for fault in found]
+    faults = [(fault["id"], node["html"], node["failureSummary"]) for fault in found for node in fault["nodes"]]
+    assert not faults, faults
 
 
 def swipe(page, across):
