@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 from transformers import AutoImageProcessor, Siglip2VisionModel, SiglipVisionModel
@@ -35,6 +36,7 @@ class SiglipWindows(ImageBackbone):
         self.processor = load_pretrained(AutoImageProcessor, name)
         kind = Siglip2VisionModel if self.keeps_shape else SiglipVisionModel
         self.model = load_pretrained(kind, name, dtype=torch.float32)
+        self.model.use_head = False  # `pooled` gives the whole image with the windows
         self.width, self.input_size = self.model.config.hidden_size, self._input_size()
 
     def preprocess(self, photo: Image.Image) -> dict[str, Tensor]:
@@ -43,26 +45,36 @@ class SiglipWindows(ImageBackbone):
     def forward(self, photos: Sequence[dict[str, Tensor]]) -> WindowBatch:
         inputs = {name: torch.cat([photo[name] for photo in photos]) for name in photos[0]}
         if self.keeps_shape:
-            grids = inputs["spatial_shapes"].tolist()
+            grids = list(map(tuple, inputs["spatial_shapes"].tolist()))
         else:
-            grids = [[self.model.config.image_size // self.model.config.patch_size] * 2] * len(photos)
-        output = self.model(**inputs)
-        patches = [
-            states[: rows * columns].unflatten(0, (rows, columns))
-            for states, (rows, columns) in zip(output.last_hidden_state, grids, strict=True)
-        ]
-        boxes = [windows(*grid) for grid in grids]
-        features = Ragged.of(list(map(self.pool, patches, boxes)))
-        return WindowBatch(features, Ragged.of(boxes).to(features.values.device), output.pooler_output, patches)
+            grids = [(self.model.config.image_size // self.model.config.patch_size,) * 2] * len(photos)
+        states = self.model(**inputs).last_hidden_state
+        patches = [own[: math.prod(grid)].unflatten(0, grid) for own, grid in zip(states, grids, strict=True)]
+        of_grid = {grid: (windows(*grid), whole_and_windows(*grid, states.shape[1])) for grid in set(grids)}
+        boxes, shares = zip(*map(of_grid.__getitem__, grids), strict=True)
+        vectors = self.pooled(states, torch.stack(shares))
+        return WindowBatch(Ragged.of(vectors[:, 1:]), Ragged.of(boxes).to(vectors.device), vectors[:, 0], patches)
 
     def pool(self, patches: Tensor, boxes: Tensor) -> Tensor:
-        """[rows, columns, width] patches -> [boxes, width]. A box attends to each patch by the share that it covers."""
-        head, flat = self.model.head, patches.flatten(0, 1)
-        if not len(boxes):
-            return flat[:0]
-        mask = coverage(boxes, *patches.shape[:2]).log().to(flat.device)
-        probes = head.probe[0].expand(len(boxes), -1)
-        pooled = head.attention(probes, flat, flat, attn_mask=mask, need_weights=False)[0]
+        """[rows, columns, width] patches -> [boxes, width]"""
+        return self.pooled(patches.flatten(0, 1)[None], coverage(boxes, *patches.shape[:2])[None])[0]
+
+    def pooled(self, patches: Tensor, shares: Tensor) -> Tensor:
+        """[photos, patches, width] -> [photos, boxes, width]. A box attends to each patch by the share that it
+        covers, [photos or 1, boxes, patches].
+
+        This is the model's head, rearranged: its one query goes into the keys' weights, and the values' weights
+        come after the pooling, so no patch is projected.
+        """
+        head, attention = self.model.head, self.model.head.attention
+        to_query, to_key, to_value = attention.in_proj_weight.unflatten(0, (3, attention.num_heads, -1))
+        query_bias, _, value_bias = attention.in_proj_bias.unflatten(0, (3, attention.num_heads, -1))
+        with torch.autocast(patches.device.type, enabled=False):  # rounded logits would move the weights
+            query = (to_query @ head.probe.flatten() + query_bias) * attention.head_dim**-0.5
+            logits = patches.float() @ (query[:, None] @ to_key)[:, 0].T
+        weights = (logits.mT[:, None] + shares.log().to(patches.device, non_blocking=True)[:, :, None]).softmax(3)
+        means = (weights.flatten(1, 2) @ patches).unflatten(1, weights.shape[1:3])
+        pooled = attention.out_proj((torch.einsum("pbhw,hvw->pbhv", means, to_value) + value_bias).flatten(2))
         return pooled + head.mlp(head.layernorm(pooled))
 
     def _input_size(self) -> InputSize:
@@ -73,3 +85,9 @@ class SiglipWindows(ImageBackbone):
         side, own = self.model.config.image_size, processor.size
         squeezes = processor.do_resize and (own.get("width"), own.get("height")) == (side, side)
         return InputSize(side, side, Image.Resampling(processor.resample) if squeezes else None)
+
+
+def whole_and_windows(rows: int, columns: int, positions: int) -> Tensor:
+    """[1 + windows, positions]: the shares of a grid's patches, which padding may follow."""
+    shares = F.pad(coverage(windows(rows, columns), rows, columns), (0, 0, 1, 0), value=1.0)
+    return F.pad(shares, (0, positions - rows * columns))

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tern.backbones.clip import ClipWindows
 from tern.backbones.frozen import leave_out_frozen
 from tern.backbones.image import ImageBackbone
-from tern.backbones.siglip import SiglipWindows
+from tern.backbones.siglip import SiglipWindows, whole_and_windows
 from tern.backbones.tuning import Tuned, Tuning
-from tern.backbones.windows import coverage, windows
+from tern.backbones.windows import windows
 from tern.data.batches import ImageBatch
 from tern.data.ragged import Ragged
 
@@ -77,19 +76,14 @@ class TunedSiglip(TunedImage, SiglipWindows):  # type: ignore[misc]  # in traini
     def __init__(self, name: str, tuning: Tuning) -> None:
         super().__init__(name)
         side = self.model.config.image_size // self.model.config.patch_size
-        self.boxes = windows(side, side)
-        self.shares = F.pad(coverage(self.boxes, side, side), (0, 0, 1, 0), value=1.0)
+        self.boxes, self.shares = windows(side, side), whole_and_windows(side, side, side**2)[None]
         self.cut(tuning, [self.model.post_layernorm, self.model.head])
 
     def _embed(self, pixels: Tensor) -> Tensor:
         return self.model.embeddings(pixels)
 
     def _pooled(self, states: Tensor) -> Tensor:
-        head, patches = self.model.head, self.model.post_layernorm(states)
-        mask = (self.shares if self.gives_parts else self.shares[:1]).log().to(states.device, non_blocking=True)
-        probes = head.probe.repeat(len(patches), len(mask), 1)
-        pooled = head.attention(probes, patches, patches, attn_mask=mask, need_weights=False)[0]
-        return pooled + head.mlp(head.layernorm(pooled))
+        return self.pooled(self.model.post_layernorm(states), self.shares if self.gives_parts else self.shares[:, :1])
 
     def _boxes(self, photos: Sequence[Photo]) -> Ragged:
         return Ragged.of([self.boxes] * len(photos))
