@@ -29,7 +29,8 @@ from tern.runtime.launch import local_ranks
 K = TypeVar("K")
 R = TypeVar("R")
 
-_LEAST_BATCH = 8  # on a CPU, more is no faster
+_CPU_BATCH = 4  # more is no faster, and its larger activations go back to the system after each layer
+_LEAST_BATCH = 8
 _MOST_BATCH = 256
 _GPU_BYTES_A_PIXEL = 4096  # of a batch's input. A large ViT's activations take about a tenth of this
 _MOST_PIXELS = _MOST_BATCH * 224 * 224  # of a batch, since three of them wait in pinned memory
@@ -62,7 +63,7 @@ class PhotoFeed:
     def batch_size(self) -> int:
         """On a GPU, a power of two that its free memory holds with room to spare."""
         if self.device.type != "cuda":
-            return _LEAST_BATCH
+            return _CPU_BATCH
         sizes = [backbone.input_size or _UNKNOWN_SIZE for backbone in self.backbones]
         pixels = min(torch.cuda.mem_get_info(self.device)[0] // _GPU_BYTES_A_PIXEL, _MOST_PIXELS)
         fitting = min(max(pixels // sum(size.width * size.height for size in sizes), _LEAST_BATCH), _MOST_BATCH)

@@ -81,7 +81,7 @@ class Photos:
     def through(self, backbone: ImageBackbone) -> ImageBatch:
         if isinstance(backbone, StoredBackbone):
             return backbone.as_stored(self.through(backbone.network))
-        if backbone not in self._outputs:
+        if (backbone := backbone.network) not in self._outputs:
             precision = "fp32" if backbone.needs_fp32 else self.precision
             self._outputs[backbone] = run_in(precision, backbone, self.pixels(backbone))
         return self._outputs[backbone]

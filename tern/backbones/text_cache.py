@@ -12,6 +12,7 @@ from tern.backbones.cached_outputs import CachedOutputs
 from tern.backbones.frozen import fingerprint
 from tern.backbones.text import TextBackbone
 from tern.data.ragged import Ragged
+from tern.runtime.cpu_kernels import fastest_fp32
 from tern.runtime.devices import device_of
 
 if TYPE_CHECKING:
@@ -68,7 +69,8 @@ class CachedStates(CachedOutputs):
         return _split(self._states(self.ids[rows].to(device_of(self.backbone))).map(Tensor.half))
 
     def _states(self, ids: Ragged) -> Ragged:
-        return self.backbone(ids)
+        with fastest_fp32(ids.values.device):
+            return self.backbone(ids)
 
 
 class CachedTextActivations(CachedStates):

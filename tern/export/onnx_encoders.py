@@ -73,7 +73,7 @@ class PhotoSide(Side):
         backbone = model.image.backbone
         self.network = backbone.network
         if (preprocess := preprocessing(self.network)) is None:
-            name = model.features.extractor if isinstance(backbone, StoredBackbone) else type(backbone).__name__
+            name = model.features.extractor if isinstance(backbone, StoredBackbone) else type(self.network).__name__
             raise TernError(
                 f"The image backbone {name} cannot be exported to ONNX. Those that can are CLIP and SigLIP at a fixed "
                 "image size, and timm's and transformers' plain vision backbones."

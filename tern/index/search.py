@@ -1,7 +1,7 @@
 """Searches an index as it was at one moment."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -29,7 +29,6 @@ from tern.models.retriever import Retriever
 from tern.rerank.builder import GraphBuilder
 from tern.rerank.reranker import CANDIDATES, GraphQuery, Reranker
 from tern.runtime.batching import batches_of
-from tern.runtime.cpu_kernels import CpuKernels
 from tern.runtime.devices import default_device
 
 _TYPICAL_ROWS = 256
@@ -177,8 +176,7 @@ class Searcher:
     def _encoded(self, *asked: tuple[Query, Request]) -> list[tuple[list[Part], GraphQuery | None]]:
         """Each query's parts, its text first; and its photo's graph where that is needed."""
         model, texts = self.model, list(dict.fromkeys(text for query, _ in asked for text in query.texts))
-        with CpuKernels("fp32") if model.device.type == "cpu" else nullcontext():
-            of_texts = model.for_search(Retriever(model).encode_texts(texts)) if texts else None
+        of_texts = model.for_search(Retriever(model).encode_texts(texts)) if texts else None
         of_text = {text: of_texts[n : n + 1] for n, text in enumerate(texts) if of_texts}
         of_photo, graph_of = dict[int, Encoding](), dict[int, GraphQuery]()
         for places in batches_of([place for place, (query, _) in enumerate(asked) if query.photo is not None], 8):

@@ -25,6 +25,7 @@ class Architecture(Part):
 
     is_pretrained = False  # whether it already retrieves well before training
     distills = False  # whether training also teaches the single vectors to rank as the scorer does
+    only_encodes = False  # set where a run is loaded for inference
 
     def __init__(self, features: FeatureSpec, text_files: str | None) -> None:
         self.features, self.text_files = features, text_files
@@ -52,10 +53,13 @@ class Architecture(Part):
         return {}
 
 
-def build_model(settings: dict[str, Any], features: FeatureSpec, text_files: str | None = None) -> DualEncoder:
+def build_model(
+    settings: dict[str, Any], features: FeatureSpec, text_files: str | None = None, *, only_encodes: bool = False
+) -> DualEncoder:
     """The model that `settings`, the `model` group, describe. Only its pretrained backbones have their weights."""
     description = describe(settings, strict=True)
     architecture = make(Architecture, architecture_settings(settings), "model", features, text_files)
+    architecture.only_encodes = only_encodes
 
     def part(kind: type, name: str, *inputs: Any) -> Any:
         if settings.get(name) is None:

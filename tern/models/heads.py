@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tern.backbones.deferred import DeferredBackbone
 from tern.backbones.dual import text_half
 from tern.backbones.image import ImageBackbone
 from tern.backbones.lora import is_input_factor
@@ -67,9 +69,8 @@ class Heads(Architecture):
     def image_backbone(self) -> ImageBackbone:
         if self.tuning is None:
             return super().image_backbone()
-        from tern.backbones.tuned_image import TunedClip, TunedSiglip  # slow to import
-
-        return (TunedClip if model_type(self.name) == "clip" else TunedSiglip)(self.name, self.tuning)
+        tuned = partial(_tuned_image, self.name, self.tuning)
+        return DeferredBackbone(self.features, tuned) if self.only_encodes else tuned()
 
     def text_backbone(self) -> TextBackbone:
         return text_half(self.name) if self.tuning is None else TunedText(self.name, self.tuning)
@@ -190,6 +191,12 @@ class Residual(ZeroLinear):
     def forward(self, states: Tensor) -> Tensor:
         states = F.normalize(states, dim=1)
         return F.normalize(states + super().forward(states), dim=1)
+
+
+def _tuned_image(name: str, tuning: Tuning) -> ImageBackbone:
+    from tern.backbones.tuned_image import TunedClip, TunedSiglip  # slow to import
+
+    return (TunedClip if model_type(name) == "clip" else TunedSiglip)(name, tuning)
 
 
 def _hubness(settings: HeadSettings, width: int, *, of_images: bool) -> Hubness:

@@ -20,6 +20,7 @@ from tern.io.photo_workers import decode, fetch
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
 from tern.runtime.cache import in_units
+from tern.runtime.cpu_kernels import fastest_fp32
 
 if TYPE_CHECKING:
     from tern.backbones.tuned_image import TunedImage
@@ -64,7 +65,7 @@ class ImageInputs:
         return self.model.encode_regions(batch.drop_regions(self.activations.backbone.trained_part(batch.photos)))
 
     def _pixels(self, rows: np.ndarray, crops: np.ndarray | None = None) -> PixelBatch:
-        collection, backbone = self.store.collection, self.model.image.backbone
+        collection, backbone = self.store.collection, self.model.image.backbone.network
         size = backbone.input_size
         if size and crops is not None:  # the crop is squeezed, not the photo
             size = size._replace(squeeze=None)
@@ -103,9 +104,10 @@ class TextInputs:
 
     def encode(self, batch: Ragged | HalfReadTexts) -> Encoding:
         batch = batch.map(lambda tensor: tensor.to(self.model.device, non_blocking=True))
-        if isinstance(batch, HalfReadTexts):
-            return self.model.encode_states(cast("TunedText", self.model.text.backbone).trained_part(batch))
-        return self.model.encode_states(batch) if self.states else self.model.encode_tokens(batch)
+        with fastest_fp32(self.model.device):
+            if isinstance(batch, HalfReadTexts):
+                return self.model.encode_states(cast("TunedText", self.model.text.backbone).trained_part(batch))
+            return self.model.encode_states(batch) if self.states else self.model.encode_tokens(batch)
 
 
 def _is_cut(backbone: nn.Module) -> bool:

@@ -16,6 +16,7 @@ from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
 from tern.models.saving import load_model
 from tern.runtime.batching import batches_of
+from tern.runtime.cpu_kernels import fastest_fp32
 from tern.runtime.devices import default_device
 
 
@@ -65,7 +66,8 @@ class Retriever:
         if not all(isinstance(text, str) and text.strip() for text in texts):
             raise TernError("A text is empty. Give at least one word.")
         ids = self._model.text.backbone.tokenizer(texts).to(self._model.device)
-        return Encoding.cat(list(map(self._model.encode_tokens, batches_of(ids, 256))))
+        with fastest_fp32(self._model.device):
+            return Encoding.cat(list(map(self._model.encode_tokens, batches_of(ids, 256))))
 
     @torch.no_grad()
     def score(self, texts: Encoding, images: Encoding) -> np.ndarray:

@@ -52,7 +52,8 @@ def load_model(path: Path, device: torch.device, *, trust_code: bool = False) ->
         return build_model({"_target_": ZERO_SHOT}, features).to(device).eval()
     if not trust_code:
         check_trusted(run.model, Path(run.hub_name or run.folder))
-    weights, model = read_weights(run), build_model(run.model, run.features, str(run.folder / TEXT_FILES))
+    weights = read_weights(run)
+    model = build_model(run.model, run.features, str(run.folder / TEXT_FILES), only_encodes=True)
     model.pretrained |= run.pretrained
     try:
         model.load_state_dict(weights)

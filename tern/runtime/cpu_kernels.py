@@ -7,7 +7,7 @@ saved, trained, or run at another precision by another thread.
 import math
 import platform
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,12 @@ def cpu_precisions() -> list[str]:
     is_x86 = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
     has_int8 = is_x86 and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     return ["fp32", *["bf16"] * (is_x86 and torch.cpu._is_avx512_bf16_supported()), *["int8"] * has_int8]
+
+
+def fastest_fp32(device: torch.device) -> AbstractContextManager[Any]:
+    """For a block that may run on any device, with or without gradients."""
+    is_faster = device.type == "cpu" and not torch.is_grad_enabled() and _mkl_is_slow()
+    return CpuKernels("fp32") if is_faster else nullcontext()
 
 
 class CpuKernels(TorchFunctionMode):

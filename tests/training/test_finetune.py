@@ -223,6 +223,16 @@ def test_a_run_resumes_holds_only_what_changed_and_is_searched(overrides, tune, 
     torch.testing.assert_close(*([own[name] for name in tuned] for own in (weights_of(tmp_path / "next"), weights)))
 
 
+def test_a_search_by_text_builds_no_image_backbone(tune, scenes, tmp_path):
+    tune("trainer.max_steps=1", "validation.shares=null")
+    library.Index.build(scenes.collection.photo_folder, tmp_path / "index", model=tmp_path / "run/last.ckpt")
+    best = library.Index.open(tmp_path / "index").search("a boat")[0]
+    hits, imports = finish(start("-X", "importtime", "-m", "tern", "search", tmp_path / "index", "a boat", "-k", "1"))
+    assert best.id in hits
+    assert not {line.rpartition("|")[2].strip() for line in imports.splitlines()} & {"transformers", "peft"}
+    assert library.Index.open(tmp_path / "index").search(best.path)[0].id == best.id
+
+
 @pytest.mark.parametrize("lora_rank", [2, "null"])
 def test_validation_chooses_the_share_of_the_change(lora_rank, tune, scenes, tmp_path, monkeypatch):
     rsums = iter([100.0, 110.0, 120.0, 130.0, 125.0])  # the start, the epoch, and the shares up to the first that falls
@@ -237,7 +247,8 @@ def test_validation_chooses_the_share_of_the_change(lora_rank, tune, scenes, tmp
     best, last = (load_model(tmp_path / own, CPU) for own in ("run", "run/last.ckpt"))
     for side, half in (("image", pretrained.vision_model), ("text", pretrained.text_model)):
         name = "encoder.layers.2.mlp.fc1.weight"
-        half_way, trained = (own.get_parameter(f"{side}.backbone.model.{name}") for own in (best, last))
+        backbones = (own.image.backbone.network if side == "image" else own.text.backbone for own in (best, last))
+        half_way, trained = (own.model.get_parameter(name) for own in backbones)
         assert (trained - half.get_parameter(name)).abs().max() > 1e-3
         torch.testing.assert_close(half_way, (trained + half.get_parameter(name)) / 2, atol=1e-6, rtol=0)
     torch.testing.assert_close(best.text.head.weight, last.text.head.weight / 2)
