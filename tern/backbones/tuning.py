@@ -87,7 +87,7 @@ class Tuned(nn.Module):
     def _through(self, block: Any, states: Tensor, wanted: Tensor | None = None) -> Tensor:
         """The block's own forward pass, except that positions which are not `wanted` give only keys and values."""
         attention, mask = block.self_attn, None
-        asking = seen = block.layer_norm1(states)
+        asking = seen = self._rounded(block.layer_norm1(states))
         if wanted is not None:
             places = torch.arange(states.shape[1], device=states.device)
             mask = (places <= wanted[..., None])[:, None] if self.is_causal else None
@@ -96,7 +96,11 @@ class Tuned(nn.Module):
         query, key, value = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
         attended = _attend(query, key, value, mask, self.is_causal and mask is None)
         states = states + attention.out_proj(attended.transpose(1, 2).flatten(2))
-        return states + block.mlp(block.layer_norm2(states))
+        return states + block.mlp(self._rounded(block.layer_norm2(states)))
+
+    def _rounded(self, states: Tensor) -> Tensor:
+        """Once, where autocast would do it for each layer and adapter that reads them."""
+        return states.bfloat16() if self.in_bf16 else states
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
