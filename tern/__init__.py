@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tern.training.api import train
     from tern.web.app import create_app
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Index", "TernError", "create_app", "evaluate", "load", "train"]
 
 # Imported on first use: torch takes seconds to load, and FAISS must stay out of training and evaluation.
