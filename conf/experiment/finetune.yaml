@@ -10,14 +10,15 @@ defaults:
 model:
   unfrozen_layers: 4
   lora_rank: 16
-  remembered: 2048
-  neighbours: 8
 data:
   batch_size: 160
   captions_per_image: 5
   similar_images: 8
+loss_defaults:
+  infonce:
+    temperature: 0.0075
 optim:
-  pretrained_lr_scale: 5  # for adapters; with model.lora_rank=null, give 0.2
+  pretrained_lr_scale: 7  # for adapters; with model.lora_rank=null, give 0.2
 validation:
   shares: [0.75, 0.5, 0.25, 0]
 trainer:

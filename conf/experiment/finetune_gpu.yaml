@@ -6,8 +6,6 @@ defaults:
 
 model:
   unfrozen_layers: all
-  remembered: 8192
-  neighbours: 16
 data:
   batch_size: 512
   captions_per_image: 1
