@@ -73,14 +73,14 @@ def main() -> None:
         other = Store(arguments.other_store)
         sets[other.folder.name] = other, other.collection
 
-    tuned, pretrained = (
-        before_training(run, arguments.precision),
-        before_training(run, arguments.precision, pooling="cls"),
-    )
-    tuned.load_state_dict(read_weights(run))
-    pretrained.architecture.calibrate(pretrained, store, store.collection.split("train"))
     rows = []
-    for name, model in (("zero-shot", pretrained), ("fine-tuned", tuned)):
+    for name in ("zero-shot", "fine-tuned"):
+        if name == "zero-shot":
+            model = before_training(run, arguments.precision, pooling="cls")
+            model.architecture.calibrate(model, store, store.collection.split("train"))
+        else:
+            model = before_training(run, arguments.precision)
+            model.load_state_dict(read_weights(run))
         found = [rsums(model, *own) for own in sets.values()]
         rows += [[name, score, *(own[score] for own in found)] for score in found[0]]
     print_table(["model", "score", *(f"rsum on {name}" for name in sets)], rows)
