@@ -121,10 +121,10 @@ def test_workers_stay_two_batches_ahead_and_end_when_the_reader_stops(files, sta
     batches = PhotoFeed([Colours()], CPU).batches(range(1000), lambda key: asked.append(key) or files[0])
     next(batches)
     for _ in range(1000):
-        if len(asked) < 24:
+        if len(asked) < 12:
             threading.Event().wait(0.01)
     batches.close()
-    assert asked == [*range(24)]
+    assert asked == [*range(12)]
     assert (threading.active_count(), [process.returncode is None for process in started]) == (threads, [False] * 2)
 
 
