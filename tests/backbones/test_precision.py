@@ -122,7 +122,7 @@ def test_an_index_remembers_its_precision_and_is_never_less_exact_than_it_says(
     with monkeypatch.context() as elsewhere:
         elsewhere.setattr(module, "cpu_precisions", lambda: ["fp32"])
         assert encoded() == ([("fp32", 1)], "int8")
-    assert encoded("--precision", "fp32") == ([("fp32", 6)], "fp32")
+    assert encoded("--precision", "fp32") == ([("fp32", 4), ("fp32", 2)], "fp32")
     assert encoded("--precision", "int8") == ([], "int8")
 
 
