@@ -36,8 +36,8 @@ class DeferredBackbone(ImageBackbone):
     def forward(self, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
         return self.network(photos)
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
         self._weights = {name.removeprefix(prefix): own for name, own in state.items() if name.startswith(prefix)}
 
-    def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:  # type: ignore[override]
+    def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
         state.update({prefix + name: own for name, own in self._weights.items()})

@@ -50,7 +50,7 @@ class SiglipWindows(ImageBackbone):
             grids = [(self.model.config.image_size // self.model.config.patch_size,) * 2] * len(photos)
         states = self.model(**inputs).last_hidden_state
         patches = [own[: math.prod(grid)].unflatten(0, grid) for own, grid in zip(states, grids, strict=True)]
-        of_grid = {grid: (windows(*grid), whole_and_windows(*grid, states.shape[1])) for grid in set(grids)}
+        of_grid = {grid: (windows(*grid), whole_and_windows(grid, states.shape[1])) for grid in set(grids)}
         boxes, shares = zip(*map(of_grid.__getitem__, grids), strict=True)
         vectors = self.pooled(states, torch.stack(shares))
         return WindowBatch(Ragged.of(vectors[:, 1:]), Ragged.of(boxes).to(vectors.device), vectors[:, 0], patches)
@@ -87,7 +87,7 @@ class SiglipWindows(ImageBackbone):
         return InputSize(side, side, Image.Resampling(processor.resample) if squeezes else None)
 
 
-def whole_and_windows(rows: int, columns: int, positions: int) -> Tensor:
+def whole_and_windows(grid: tuple[int, ...], positions: int) -> Tensor:
     """[1 + windows, positions]: the shares of a grid's patches, which padding may follow."""
-    shares = F.pad(coverage(windows(rows, columns), rows, columns), (0, 0, 1, 0), value=1.0)
-    return F.pad(shares, (0, positions - rows * columns))
+    shares = F.pad(coverage(windows(*grid), *grid), (0, 0, 1, 0), value=1.0)
+    return F.pad(shares, (0, positions - math.prod(grid)))

@@ -76,7 +76,7 @@ class TunedSiglip(TunedImage, SiglipWindows):  # type: ignore[misc]  # in traini
     def __init__(self, name: str, tuning: Tuning) -> None:
         super().__init__(name)
         side = self.model.config.image_size // self.model.config.patch_size
-        self.boxes, self.shares = windows(side, side), whole_and_windows(side, side, side**2)[None]
+        self.boxes, self.shares = windows(side, side), whole_and_windows((side, side), side**2)[None]
         self.cut(tuning, [self.model.post_layernorm, self.model.head])
 
     def _embed(self, pixels: Tensor) -> Tensor:
