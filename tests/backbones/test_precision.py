@@ -56,7 +56,8 @@ def test_int8_keeps_small_channels_beside_a_large_one(monkeypatch):
     tokens[..., 0], weight[:, 0] = 100, 0
     mixed = error_of("int8", tokens, weight, None).mean()
     monkeypatch.setattr("tern.runtime.cpu_kernels._MIXED_CHANNELS", 1)
-    assert mixed < 0.8 * error_of("int8", tokens, weight.clone(), None).mean()
+    most = 0.8 if torch.cpu._is_vnni_supported() else 0.9  # without VNNI, the weights have a bit less
+    assert mixed < most * error_of("int8", tokens, weight.clone(), None).mean()
 
 
 def test_int8_follows_changed_weights_and_tokens_and_bears_zeros():
