@@ -1,6 +1,6 @@
 """Encoding 12-megapixel JPEGs: `tern index` beside the usual loop, and the pipeline alone beside an earlier release.
 
-Usage: python benchmarks/encoding.py index PHOTOS [--photos 128] [--precisions fp32 bf16 int8]
+Usage: python benchmarks/encoding.py index PHOTOS [--photos 128] [--precisions fp32 bf16 int8] [--rounds 3]
        python benchmarks/encoding.py pipeline PHOTOS [--photos 128] [--workers 0 1 2] [--release ab59281]
        python benchmarks/encoding.py accuracy FLICKR8K [--precisions fp32 int8]
 
@@ -12,15 +12,18 @@ import argparse
 import json
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from dataclasses import astuple
 from pathlib import Path
 from statistics import median
 
 import numpy as np
-from measure import print_table, run_python, run_tern
+from measure import Cost, print_table, run_python, run_tern
 from PIL import Image
 
 MODEL, SIZE = "google/siglip2-base-patch16-224", (4000, 3000)
@@ -54,28 +57,34 @@ def usual_loop(files: list[Path]) -> np.ndarray:
     return torch.nn.functional.normalize(torch.cat(vectors)).numpy()
 
 
-def race_index(photos: Path, precisions: list[str], scratch: Path) -> None:
-    """Whole commands, from the start of Python."""
-    usual = run_python(__file__, "--usual-loop", photos, scratch / "usual.npy", TRANSFORMERS_VERBOSITY="error")
-    costs, cosines = {"the usual loop": usual}, {"the usual loop": ""}
-    for precision in precisions:
-        name, index = f"tern index --precision {precision}", scratch / precision
-        costs[name] = run_tern("index", photos, "--model", MODEL, "--precision", precision, "--out", index)
-        (vectors,) = index.glob("generation-*/images/vectors.npy")
-        own = np.load(vectors).astype(np.float32)
-        own = (own * np.load(scratch / "usual.npy")).sum(1) / np.linalg.norm(own, axis=1)
-        cosines[name] = f"{own.mean():.4f}, {own.min():.4f}"
+def race_index(photos: Path, precisions: list[str], rounds: int, scratch: Path) -> None:
+    """Whole commands, from the start of Python. They take turns, and each figure is the median of its rounds."""
+    runs, cosines = defaultdict(list), {"the usual loop": ""}
+    for _ in range(rounds):
+        loop = run_python(__file__, "--usual-loop", photos, scratch / "usual.npy", TRANSFORMERS_VERBOSITY="error")
+        runs["the usual loop"].append(loop)
+        for precision in precisions:
+            name, index = f"tern index --precision {precision}", scratch / precision
+            runs[name].append(run_tern("index", photos, "--model", MODEL, "--precision", precision, "--out", index))
+            (vectors,) = index.glob("generation-*/images/vectors.npy")
+            own = np.load(vectors).astype(np.float32)
+            own = (own * np.load(scratch / "usual.npy")).sum(1) / np.linalg.norm(own, axis=1)
+            cosines[name] = f"{own.mean():.4f}, {own.min():.4f}"
+            shutil.rmtree(index)  # or the next round would only update it
+    costs = {name: Cost(*np.median([*map(astuple, own)], axis=0)) for name, own in runs.items()}
+    usual = costs["the usual loop"]
     rows = [
         [
             name,
             f"{cost.seconds:.1f}, {usual.seconds / cost.seconds:.2f}x",
+            " / ".join(f"{run.seconds:.1f}" for run in runs[name]),
             f"{cost.core_seconds:.1f}, {usual.core_seconds / cost.core_seconds:.2f}x",
             f"{cost.peak_megabytes:,.0f}",
             cosines[name],
         ]
         for name, cost in costs.items()
     ]
-    print_table(["", "seconds", "core-seconds", "peak MB", "cosine with the loop's: mean, least"], rows)
+    print_table(["", "seconds", "in each round", "core-seconds", "peak MB", "cosine with the loop: mean, least"], rows)
 
 
 def time_pipeline(photos: Path, model: Path) -> None:
@@ -144,15 +153,18 @@ def main() -> None:
     parser.add_argument("source", type=Path)
     parser.add_argument("--photos", type=int, default=128)
     parser.add_argument("--precisions", nargs="+", default=["fp32", "int8"])
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workers", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--release", default="ab59281", help="any git revision")
     arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
     if arguments.what == "accuracy":
         return measure_accuracy(arguments.source, arguments.precisions)
     with tempfile.TemporaryDirectory() as scratch:
         photos = enlarge(arguments.source, arguments.photos, Path(scratch, "photos"))
         if arguments.what == "index":
-            return race_index(photos, arguments.precisions, Path(scratch))
+            return race_index(photos, arguments.precisions, arguments.rounds, Path(scratch))
         return race_pipeline(photos, arguments.release, arguments.workers, Path(scratch))
 
 
