@@ -35,6 +35,10 @@ def abridge(names: Sequence[object], most: int = 5) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def check_at_least(name: str, value: float, least: float) -> None:
     """Refuse a setting that is below `least`, or is not whole where `least` is."""
     whole = isinstance(least, int)

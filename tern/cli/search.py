@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tern.cli.terminal import log, printable
-from tern.errors import TernError, check_exists
+from tern.errors import TernError, check_exists, counted
 from tern.io.packed import holder
 from tern.io.text import read_lines, read_text
 from tern.runtime.placement import is_follower
@@ -20,7 +20,7 @@ def print_index(out: Path, manifest: dict[str, Any]) -> None:
         if facts := manifest.get(side):
             tuned = "in {factory} {parameters}: recall@{depth} is {recall:.3f}, with {queries} as queries"
             how = tuned.format(**facts) if "recall" in facts else "searched exactly"
-            print(f"{printable(str(out))} holds {facts['count']:,} {side}, {how}.")
+            print(f"{printable(str(out))} holds {counted(facts['count'], side.removesuffix('s'))}, {how}.")
 
 
 def asked_queries(

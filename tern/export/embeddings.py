@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tern.errors import TernError
+from tern.errors import TernError, counted
 from tern.export.npz import NpzWriter
 from tern.export.parquet import ParquetWriter
 from tern.export.sample import Sample
@@ -87,7 +87,3 @@ class _Export:
             )
         elif scorer.uses_tokens and not self.tokens:
             log.warning("The single vectors only shortlist. The model ranks by regions and words, which --tokens adds.")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

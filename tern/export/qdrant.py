@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 from qdrant_client import models
 
-from tern.errors import TernError
-from tern.export.embeddings import counted
+from tern.errors import TernError, counted
 from tern.export.qdrant_server import Server
 from tern.index.gallery import Entries
 from tern.index.search import Searcher

@@ -79,7 +79,7 @@ class ImageInputs:
 
 
 def missing_photo(cause: TernError) -> TernError:
-    return TernError(f"This model's backbone must read each photo. {cause} Prepare the store again.")
+    return TernError(f"This model's backbone must read each photo. {cause} Put it back, or prepare the store again.")
 
 
 class TextInputs:

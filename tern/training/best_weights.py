@@ -49,6 +49,8 @@ class BestWeights(pl.Callback):
             self.best, self.best_step, self.share = metrics, self.module.global_step, share
             self._save()
         shown = "  ".join(f"{key} {metrics[key]:.1f}" for key in ("t2i/r1", "i2t/r1", "rsum"))
+        if (best_by := self.module.settings.validation.best_by) != "rsum":
+            shown += f"  summed {best_by} {self.merit(metrics):.4f}"
         log.info("%s, validation: %s%s", label, shown, "  (best)" * improved)
 
     def on_train_end(self, *_: Any) -> None:

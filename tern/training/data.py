@@ -61,7 +61,9 @@ class RetrievalData(pl.LightningDataModule):
             )
         if len(self.val) <= max(RECALL_DEPTHS):
             log.warning(
-                "Among %d validation images even a random model scores high, so rsum says little.", len(self.val)
+                "Among %d validation images even a random model scores high, so rsum may hide what training gains. "
+                "Validate on more: a larger val split, or a higher data.val_share where there is none.",
+                len(self.val),
             )
 
     def train_dataloader(self) -> DataLoader:

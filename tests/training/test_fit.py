@@ -35,9 +35,10 @@ def test_training_learns_and_keeps_its_best_weights(model, train, tern, tmp_path
 
 def test_the_best_weights_can_be_chosen_by_ndcg(train, tern, store, tmp_path):
     run = tmp_path / "run"
-    train("validation.best_by=ndcg_rouge_l", "trainer.max_epochs=4", "optim.lr=0.1", "optim.schedule=step")
+    said = train("validation.best_by=ndcg_rouge_l", "trainer.max_epochs=4", "optim.lr=0.1", "optim.schedule=step").err
     t2i, i2t = (logged(run, f"val/{direction}/ndcg_rouge_l") for direction in ("t2i", "i2t"))
     best = max(t2i, key=lambda step: t2i[step] + i2t[step])
+    assert f"summed ndcg_rouge_l {t2i[best] + i2t[best]:.4f}  (best)" in said
     for checkpoint, step in ((run, best), (run / "last.ckpt", max(t2i))):
         tern(
             "evaluate",
