@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from tern.errors import TernError
+from tern.errors import TernError, counted
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def resolve_precision(setting: str, device: torch.device) -> str:
 
 def log_devices(device: torch.device, precision: str | None = "32-true", ranks: int = 1, nodes: int = 1) -> None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-    shape = f"{ranks} rank{'s' * (ranks > 1)}{f' on {nodes} nodes' * (nodes > 1)}"
+    shape = counted(ranks, "rank") + f" on {nodes} nodes" * (nodes > 1)
     unused = " Apple's GPU is not used." * (device.type == "cpu" and torch.backends.mps.is_available())
     log.info("Running on %s%s, as %s.%s", name, f" in {_PRECISIONS[precision]}" if precision else "", shape, unused)
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
-from tern.errors import TernError
+from tern.errors import TernError, counted
 
 if TYPE_CHECKING:
     from tern.runtime.settings import Hardware
@@ -58,7 +58,7 @@ class Placement:
             return self
         count = max(gpus, 1) if hardware.devices == "auto" else hardware.devices
         if 0 < gpus < count:
-            raise TernError(f"{count} devices were asked for, but this process sees {gpus} GPU{'s' * (gpus > 1)}.")
+            raise TernError(f"{count} devices were asked for, but this process sees {counted(gpus, 'GPU')}.")
         return replace(self, rank=self.rank * count, ranks=self.ranks * count, local_ranks=count)
 
 
