@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from measure import print_table, run_tern
 
+from tern.data.relation import Relation
 from tern.data.scores import Matrix
 from tern.data.store import Store
 from tern.evaluation.metrics import bootstrap, intervals, mean_metrics, rank_folds
@@ -39,7 +40,7 @@ NDCGS = [f"t2i/ndcg_{name}" for name in METRICS]
 
 def train(store: Path, run: Path, overrides: list[str]) -> float:
     """Core-minutes of the whole command, once a first step has seen to it that the captions are in the cache."""
-    common = [f"data.path={store}", "trainer.accelerator=cpu", *overrides]
+    common = [f"data.path={store}", "trainer.accelerator=cpu", "data.positives=paired", *overrides]
     with tempfile.TemporaryDirectory() as scratch:
         run_tern("train", *common, f"out={scratch}/run", "trainer.max_steps=1", "validation.images=1")
     shutil.rmtree(run, ignore_errors=True)  # a resumed run would be timed in part
@@ -60,7 +61,7 @@ def figures(run: Path, store: Store, split: str) -> dict[str, dict]:
     relevances = {name: relevance(name, collection) for name in METRICS}
     found = {}
     for scoring, matrix in scores.items():
-        folds = rank_folds(Matrix(matrix), collection.caption_images, relevances)
+        folds = rank_folds(Matrix(matrix), Relation.of(collection, paired=True), relevances)
         found[scoring] = mean_metrics(folds) | {"interval": intervals(bootstrap(folds))["rsum"]}
     return found
 

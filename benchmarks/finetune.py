@@ -15,6 +15,7 @@ import torch
 from measure import print_table
 
 from tern.data.collection import Collection
+from tern.data.relation import Relation
 from tern.data.scores import Matrix
 from tern.data.store import Store
 from tern.evaluation.metrics import bootstrap, intervals, mean_metrics, rank_folds
@@ -55,7 +56,7 @@ def rsums(model: DualEncoder, store: Store, collection: Collection) -> dict[str,
 
 
 def summary(scores: torch.Tensor, collection: Collection) -> str:
-    folds = rank_folds(Matrix(scores.numpy()), collection.caption_images, {})
+    folds = rank_folds(Matrix(scores.numpy()), Relation.of(collection, paired=True))
     return "{:.1f} ({:.1f} to {:.1f})".format(mean_metrics(folds)["rsum"], *intervals(bootstrap(folds))["rsum"])
 
 

@@ -12,6 +12,7 @@ import argparse
 import numpy as np
 from measure import print_table
 
+from tern.data.relation import Relation
 from tern.data.scores import Matrix
 from tern.evaluation.metrics import bootstrap, paired_intervals, rank_folds
 from tern.evaluation.relevance import Relevance
@@ -38,7 +39,9 @@ def trial(random: np.random.Generator, count: int, noisy: str) -> dict[str, tupl
     captions = images[owners] + vagueness * random.standard_normal((len(owners), WIDTH))
     relevances = {"true": Relevance.of("simulated", cosines(captions, images).clip(min=0))}
     models = (blurred(cosines(blurred(captions, "vector"), blurred(images, "vector")), "score") for _ in range(2))
-    return paired_intervals(*(bootstrap(rank_folds(Matrix(scores), owners, relevances)) for scores in models))
+    return paired_intervals(
+        *(bootstrap(rank_folds(Matrix(scores), Relation.of_owners(owners), relevances)) for scores in models)
+    )
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -24,7 +25,7 @@ class PaddedBatch:
     @staticmethod
     def of(batch: Batch) -> "PaddedBatch":
         images, texts = batch.images, batch.texts
-        image_ids = torch.from_numpy(batch.pairs.image_ids).to(texts.values.device)
+        image_ids = torch.from_numpy(np.unique(batch.pairs.image_ids, return_inverse=True)[1]).to(texts.values.device)
         features, boxes = images.features.padded().float(), images.boxes.padded()
         return PaddedBatch(features, boxes, texts.padded(), texts.padding.mask, image_ids)
 

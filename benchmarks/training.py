@@ -44,7 +44,7 @@ class Bench:
         self.loss = HingeLoss(self.config["loss"]["margin"])
 
     def batches(self, **changes: int) -> TrainingBatches:
-        data = DataSettings.of(self.config["data"] | changes, "data")
+        data = DataSettings.of(self.config["data"] | changes | {"positives": "paired"}, "data")
         return TrainingBatches(self.model, self.store, self.store.collection, data, seed=0)
 
     def typical_batch(self, **changes: int) -> Batch:
@@ -67,7 +67,7 @@ class Bench:
             F.normalize(torch.randn(own.sum(), self.config["model"]["width"], device=self.device)).requires_grad_()
             for own in lengths
         ]
-        image_ids = torch.from_numpy(batch.pairs.image_ids).to(self.device)
+        image_ids = torch.from_numpy(np.unique(batch.pairs.image_ids, return_inverse=True)[1]).to(self.device)
 
         def ours() -> tuple[torch.Tensor, ...]:
             captions, images = (Encoding(tokens.first(), tokens) for tokens in map(Ragged, leaves, lengths))

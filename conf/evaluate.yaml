@@ -2,7 +2,7 @@ defaults:
   - _self_
   - command
 
-# One of checkpoint, embeddings and scores. A list, [A,B], is an ensemble: the mean of their scores.
+# One of checkpoint, embeddings, scores and index. A list, [A,B], is an ensemble: the mean of their scores.
 checkpoint: null  # a run or its last.ckpt; or siglip2, or any CLIP or SigLIP model
 trust_code: false  # let the run import the classes outside tern that it names
 pretrained: true  # also evaluate the model that the run started as, if there is one
@@ -10,17 +10,24 @@ embeddings: null  # any model's vectors, as .npz or .parquet
 pooling: null  # for their words and regions: MrSw, MwSr, Symm or MrAVGw; cls for the single vectors
 scores: null  # any model's [captions, images] matrix, or its transpose, as .npy
 scores_rows: null  # for a square one: captions or images
+index: null  # what this index answers, in place of a model and data
+dimensions: null  # score by only the first so many of each vector
 data:
-  path: ???  # a store; with embeddings or scores, any caption file or data set will do
+  path: null  # a store; with embeddings or scores, any caption file or data set will do
   images: null  # the photos for the report's thumbnails, where data.path does not lead to them
   image_field: null  # for a caption file: a field's name, or a path into a record
   caption_field: null
   split_field: null
+  catalogue: null  # for a table of pairs that names its images by id: the table of those images
+  id_field: null  # the catalogue's field with the ids
+  group_field: null  # images with the same value are right for each other's texts; by default the store's or the run's
+  weight_field: null  # a pair with 0 in this field is wrong; likewise
 out: ???  # the folder for metrics.json, report.html and queries.csv
 
 split: test  # train, val, test or all
-protocol: full  # full, COCO's 1k or 5k, or i2i: images ranked by a query image
-folds: null  # with protocol=full, the mean over this many folds
+protocol: full  # full: every right answer counts; paired: as in papers; COCO's 1k or 5k; i2i: by a query image
+folds: null  # with protocol=full or paired, the mean over this many folds
+by: null  # also give the figures for each value of this field
 save_scores: false  # also write scores.npy
 
 relevance: [rouge_l, spice]  # nDCG by these; [] for none
@@ -30,9 +37,10 @@ rouge_l_file: null  # read the relevance from here instead of computing it
 spice_file: null  # likewise, or from the official program's -detailed JSON
 spacy_model: null  # a package or folder in place of en_core_web_sm
 
-judgements: null  # for i2i: a table of query, image and a grade from 0 to 3
+judgements: null  # a table of query, image and grade, or TREC qrels; a query is a text, or for i2i an image
+queries: null  # where the judgements name texts by id: a file with an id and its text on each line
 ratings: null  # for i2i: a table of two images and their rated likeness
-depth: 25  # for i2i: the k of nDCG@k
+depth: 25  # for judgements, an index and i2i: the k of nDCG@k
 
 rerank: null  # graph: also report the figures after reranking by Attribute-Graphs
 graph:

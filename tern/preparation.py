@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tern.backbones.pretrained import DEFAULT_MODEL, canonical_name
-from tern.data.captions import FieldNames, survey
+from tern.data.captions import CatalogueTable, FieldNames, survey
 from tern.data.captions.fields import is_url
 from tern.data.collection import CaptionedImage, Collection
+from tern.data.digests import COPIES, find_copied_photos
 from tern.data.features import find_features, open_features
 from tern.data.graphs import had_graphs
 from tern.data.photos import photo_path, photo_stamp, survey_photos
@@ -46,11 +47,12 @@ def plan(
     features: Path | None,
     *,
     no_captions: bool,
+    catalogue: CatalogueTable | None = None,
 ) -> Plan:
     """Read the source, and find its photos or features. Loads no model. The arguments are the command's options."""
-    if no_captions and chosen:
+    if no_captions and (chosen or chosen.group or chosen.weight or catalogue):
         raise TernError("--no-captions reads no fields. Leave out one of the two.")
-    reading = survey_photos(source) if no_captions else survey(source, images, chosen)
+    reading = survey_photos(source) if no_captions else survey(source, images, chosen, catalogue)
     collection, name = reading.collection, canonical_name(extractor or DEFAULT_MODEL)
     if features := features or (None if extractor or no_captions else find_features(source)):
         origin = f"the features in {features}; give --extractor to start from the photos instead"
@@ -69,7 +71,8 @@ def plan(
         )
     lost = {"images whose photo is missing": [image.file or image.id for image in missing]} if missing else {}
     facts = {**reading.facts, "regions": [f"{name}, from the photos in {collection.photo_folder}"]}
-    return Plan(Reading(collection, facts, {**reading.skipped, **lost}), name)
+    reading = Reading(collection, facts, {**reading.skipped, **lost})
+    return Plan(reading.without(COPIES, find_copied_photos(collection)), name)
 
 
 def prepare(
@@ -135,7 +138,7 @@ class PhotoSource:
         return self.feed.shared_batch_size()
 
     def stream(self, batches: Sequence[Sequence[CaptionedImage]]) -> Generator[list[Regions | Unreadable], None, None]:
-        with closing(self.feed.read(batches, partial(photo_path, self.collection))) as read:
+        with closing(self.feed.read(batches, partial(photo_path, self.collection), hashed=not self.ready)) as read:
             for images, batch in zip(batches, read, strict=True):
                 results = self._regions(batch) | {image: Unreadable(str(why)) for image, why in batch.failures.items()}
                 yield [results[image] for image in images]
@@ -145,7 +148,9 @@ class PhotoSource:
             return {}
         regions = self.ready.read(batch.keys) if self.ready else batch.photos.through(self.feed.backbones[0]).unbind()
         graphs = self.graphs(batch.keys, batch.photos) if self.graphs else None
-        return {
-            image: replace(own, graph=graphs[np.array([row])]) if graphs and isinstance(own, Regions) else own
-            for row, (image, own) in enumerate(zip(batch.keys, regions, strict=True))
-        }
+        results: dict[CaptionedImage, Regions | Unreadable] = {}
+        for row, (image, result) in enumerate(zip(batch.keys, regions, strict=True)):
+            if isinstance(result, Regions):
+                result = replace(result, graph=graphs[np.array([row])] if graphs else None, sha256=batch.digests[row])
+            results[image] = result
+        return results

@@ -85,3 +85,11 @@ class FailsOnRankOne(pl.Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_rank == 1 and trainer.global_step == 2:
             raise OSError("This node's disk is gone.")
+
+
+class Weighted(nn.Module):
+    """A loss that reads the relation's weights and a field."""
+
+    def forward(self, scores, positives, weights, fields):
+        sizes = scores.new_tensor([len(sku) for sku in fields["sku"]])
+        return -(sizes[:, None] * weights.log1p() * scores.log_softmax(1)).sum() / len(scores)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import os
 import socket
 import string
@@ -25,6 +26,7 @@ from tern.models.maxsim import MaxSim
 from tern.models.scorer import Cosine
 from tern.models.settings import REASONING
 from tern.training.batches import TrainingBatches
+from tern.training.losses.contract import Pairs
 from tern.training.losses.hinge import HingeLoss
 from tern.training.settings import DataSettings
 from tern.training.step import batch_loss
@@ -158,6 +160,41 @@ def toy_store(folder, splits, seed=0):
     return Store(folder)
 
 
+def shop_data(products=24, splits=None, seed=0):
+    """A click log. Each product has two photos, which are noisy codes of its title's words.
+
+    Its title has clicks on both; its first word is a query with one click, and its last was passed over on another.
+    """
+    random = np.random.default_rng(seed)
+    codes, images, regions = random.normal(size=(len(WORDS), WIDTH)), [], {}
+    titles = random.permutation(list(itertools.combinations(range(len(WORDS)), 3)))[:products]
+    for number, title in enumerate(titles):
+        words = [WORDS[word] for word in title]
+        for view in "ab":
+            name, captions = f"{number}{view}", (" ".join(words), words[0])
+            regions[name] = Regions(
+                codes[title] + 0.1 * random.normal(size=(3, WIDTH)), np.tile([0, 0, 1, 1.0], (3, 1))
+            )
+            images.append(
+                CaptionedImage(
+                    id=name,
+                    captions=captions,
+                    caption_ids=(f"{name}#0", f"{name}#1"),
+                    weights=(float(random.integers(2, 500)), 1.0),
+                    negatives=(WORDS[(title[0] + 1) % len(WORDS)],) if view == "a" else (),
+                    split=splits[number] if splits else None,
+                    fields={"sku": f"p{number}"},
+                )
+            )
+    return Collection(images=tuple(images), kinds={"sku": "text"}, weight_field="clicks"), regions
+
+
+def shop_store(folder, products=24, splits=None):
+    collection, regions = shop_data(products, splits)
+    write_store(collection, ArraySource(regions), folder)
+    return Store(folder)
+
+
 def all_images(store):
     return ImageBatch.read(store, np.arange(len(store.collection)))
 
@@ -234,6 +271,14 @@ def free_port():
 def batches_for(model, store, seed=0, **changes):
     settings = DataSettings(path="", **{"batch_size": 8} | changes)
     return TrainingBatches(model, store, store.collection.split("train"), settings, seed)
+
+
+def pairs_of(image_ids, caption_counts=None, **changes):
+    """A batch in which each caption is right for its own image alone. An image may come twice."""
+    ids, counts = np.array(image_ids), np.array(caption_counts or [1] * len(image_ids))
+    weights = (np.repeat(ids, counts)[:, None] == ids).astype(np.float32)
+    plain = {"weights": weights, "pair_weights": np.ones(len(weights)), "region_counts": np.ones(len(ids), int)}
+    return Pairs(caption_counts=counts, image_ids=list(map(str, ids)), **plain | changes)
 
 
 def hinge_loss(batches, *, hardest=True, chunk_size=None):

@@ -34,7 +34,7 @@ EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda file: file.stem)
-def test_an_example_is_short_public_shown_and_runs(example, text_model, store, tmp_path, monkeypatch, capsys):
+def test_an_example_is_short_public_shown_and_runs(example, tern, text_model, store, tmp_path, monkeypatch, capsys):
     source = example.read_text()
     assert len(source.splitlines()) <= 40
     assert source[source.index("\nimport ") + 1 :] in (ROOT / "docs/extending.md").read_text()
@@ -45,6 +45,10 @@ def test_an_example_is_short_public_shown_and_runs(example, text_model, store, t
 
     overrides = [*tiny_overrides(text_model, "", "")[2:], "trainer.log_every_n_steps=1"]
     overrides += [f"+model.text_backbone.tokenizer={text_model}"] * (example.stem == "own_text_encoder")
+    if example.stem == "distil_teacher":
+        teacher = library.train(store.folder, tmp_path / "teacher", *overrides, "model=tern")
+        tern("export", store.folder, "--model", teacher, "--split", "train", "--out", tmp_path / "teacher.npz")
+        overrides.insert(0, str(tmp_path / "teacher.npz"))
     monkeypatch.setattr(sys, "argv", [example.name, str(store.folder), str(tmp_path / "run"), *overrides])
     monkeypatch.syspath_prepend(example.parent)
     runpy.run_path(str(example), run_name="__main__")

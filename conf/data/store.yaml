@@ -5,5 +5,10 @@ region_dropout: 0.0  # the share of each image's regions left out of a step
 word_masking: 0.0  # the chance that a word is hidden in a step
 crop: null  # a backbone that trains sees a random part of each photo, with at least this share of its area
 similar_images: null  # fill batches with runs of so many similar images, which make harder negatives
+group_field: null  # images with the same value in this field are right for each other's texts; by default the store's
+weight_field: null  # each pair's clicks or grade, and 0 for a wrong one; likewise
+positives: all  # all: no right pair is a negative; paired: as in the papers, all but a caption's own image are
 val_share: 0.1  # held out where the data has no val split
+test_share: 0.1  # held out where it has no splits at all
+keep_together: true  # held-out images take along those with the same text, group or bytes
 workers: null  # processes that read batches ahead; by default 2 for each GPU, and none on a CPU

@@ -12,6 +12,8 @@ loss_defaults:  # a loss sees half of each cosine, and these models' cosines spa
     margin: 0.025
   infonce:
     temperature: 0.005
+  sigmoid:
+    temperature: 0.005
 optim:
   lr: 1e-4
   pretrained_lr_scale: 0.1

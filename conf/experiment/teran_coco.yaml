@@ -5,6 +5,7 @@ defaults:
 
 data:
   batch_size: 40
+  positives: paired
 optim:
   lr: 1e-5
   decay_epoch: 20

@@ -6,6 +6,7 @@ defaults:
 model:
   distill: ${if_teran:true,false}
 data:
+  positives: all
   region_dropout: 0.2
   word_masking: 0.1
 loss_defaults:

@@ -5,6 +5,7 @@ defaults:
 
 data:
   batch_size: 80
+  positives: paired
 optim:
   lr: 2e-6
   warmup_steps: 1000

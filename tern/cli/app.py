@@ -117,6 +117,19 @@ def prepare(
     image_field: ImageField = None,
     caption_field: CaptionField = None,
     split_field: SplitField = None,
+    group_field: Annotated[
+        str | None, Option(metavar="NAME", help="Photos with the same value are right for each other's texts.")
+    ] = None,
+    weight_field: Annotated[
+        str | None, Option(metavar="NAME", help="Each pair's clicks or grade; 0 for a wrong pair.")
+    ] = None,
+    negative_field: Annotated[
+        str | None, Option(metavar="NAME", help="The field, or JMESPath, with wrong captions for the photo.")
+    ] = None,
+    catalogue: Annotated[
+        Path | None, Option(metavar="TABLE", help="The photos and their fields, where the source names them by id.")
+    ] = None,
+    id_field: Annotated[str | None, Option(metavar="NAME", help="The catalogue's field with those ids.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print what would be read and skipped, and stop.")] = False,
     precision: Precision = None,
     devices: Devices = None,
@@ -126,14 +139,20 @@ def prepare(
         raise TernError("Give --out STORE, or --dry-run to see what would be read.")
     if extractor and features:
         raise TernError("Give --extractor for photos or --features for ready features, not both.")
+    if id_field and not catalogue:
+        raise TernError("--id-field names a field of the --catalogue. Give that too, or leave it out.")
     check_exists("--boxes", boxes)
+    check_exists("--catalogue", catalogue)
     from tern import preparation
-    from tern.data.captions import FieldNames
+    from tern.data.captions import CatalogueTable, FieldNames
     from tern.data.precision import check_precision
 
     check_precision(precision)
-    chosen = FieldNames(image_field, caption_field, split_field)
-    plan = preparation.plan(source, images, chosen, extractor, features, no_captions=no_captions)
+    chosen = FieldNames(
+        image_field, caption_field, split_field, negative=negative_field, group=group_field, weight=weight_field
+    )
+    table = CatalogueTable(catalogue, id_field) if catalogue else None
+    plan = preparation.plan(source, images, chosen, extractor, features, no_captions=no_captions, catalogue=table)
     if dry_run or out is None:
         print(printable(str(plan.reading)))
     else:
@@ -171,7 +190,7 @@ def compare(
     """Print several evaluations as one table."""
     from tern.cli.metrics_table import print_comparison
     from tern.evaluation import comparison
-    from tern.evaluation.comparison_text import FORMATS
+    from tern.evaluation.comparison_text import FORMATS, notes
 
     check_choice("--format", form, ("terminal", *FORMATS))
     compared = comparison.compare(folders, metric or (), name or (), published=published)
@@ -179,6 +198,8 @@ def compare(
         print_comparison(compared)
     else:
         print(printable(FORMATS[form](compared)), end="")
+    if form == "csv":  # which has no place for them
+        log.info("%s", notes(compared))
 
 
 @app.command()

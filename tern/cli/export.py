@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tern.cli.options import Devices, TrustCode
+from tern.cli.options import Devices, Dimensions, TrustCode
 from tern.errors import TernError, check_choice, check_exists
 
 # For each --to, the options that it needs, and those that it also takes.
 _OPTIONS = {
-    "file": (("--out",), ("--model", "--tokens", "--split", "--devices", "--trust-code")),
+    "file": (("--out",), ("--model", "--tokens", "--split", "--dimensions", "--devices", "--trust-code")),
     "qdrant": (("--url", "--collection"), ("--trust-code",)),
     "hub": (("--repo",), ("--model", "--evaluation", "--public")),
 }
@@ -33,16 +33,17 @@ def export(
     repo: Annotated[str | None, Option(metavar="USER/NAME", help="The repository on the Hugging Face hub.")] = None,
     evaluation: Annotated[Path | None, Option(metavar="DIR", help="The run's evaluation, for its model card.")] = None,
     public: Annotated[bool, Option("--public", help="Let anyone see the repository.")] = False,
+    dimensions: Dimensions = None,
     devices: Devices = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Write vectors to a file, an index to Qdrant, or a run to ONNX or the Hugging Face hub."""
     values: dict[str, object] = {"--model": model, "--out": out, "--tokens": tokens, "--split": split}
     values |= {"--devices": devices, "--trust-code": trust_code, "--url": url, "--collection": collection}
-    values |= {"--repo": repo, "--evaluation": evaluation, "--public": public}
+    values |= {"--repo": repo, "--evaluation": evaluation, "--public": public, "--dimensions": dimensions}
     given = [name for name, value in values.items() if value]
     if onnx:
-        _to_onnx(source, model, onnx, given + ["--to"] * (to != "file"), trust_code)
+        _to_onnx(source, model, onnx, given + ["--to"] * (to != "file"), dimensions, trust_code)
         return
     _check_options(to, given)
     if repo:
@@ -56,7 +57,7 @@ def export(
     elif url and collection:
         _to_qdrant(source, url, collection, trust_code)
     elif out:
-        _to_file(source, model, out, split, tokens, devices, trust_code)
+        _to_file(source, model, out, split, tokens, dimensions, devices, trust_code)
 
 
 def _check_options(to: str, given: list[str]) -> None:
@@ -70,14 +71,16 @@ def _check_options(to: str, given: list[str]) -> None:
         raise TernError(f"Exporting to {'a file' if to == 'file' else to} needs {' and '.join(missing)}.")
 
 
-def _to_onnx(source: Path | None, model: Path | None, out: Path, given: list[str], trust_code: bool) -> None:
-    if others := [name for name in given if name not in ("--model", "--trust-code")]:
+def _to_onnx(
+    source: Path | None, model: Path | None, out: Path, given: list[str], dimensions: int | None, trust_code: bool
+) -> None:
+    if others := [name for name in given if name not in ("--model", "--dimensions", "--trust-code")]:
         raise TernError(f"--onnx writes a model's encoders, and takes no {others[0]}. Leave out one of the two.")
     if not (run := source or model) or (source and model):
         raise TernError("Name the run once: tern export --model RUN --onnx DIR.")
     from tern.export.onnx import export_onnx
 
-    export_onnx(run, out, trust_code)
+    export_onnx(run, out, trust_code, dimensions)
 
 
 def _to_qdrant(index: Path, url: str, collection: str, trust_code: bool) -> None:
@@ -93,7 +96,14 @@ def _to_qdrant(index: Path, url: str, collection: str, trust_code: bool) -> None
 
 
 def _to_file(
-    source: Path, model: Path | None, out: Path, split: str | None, tokens: bool, devices: int | None, trust_code: bool
+    source: Path,
+    model: Path | None,
+    out: Path,
+    split: str | None,
+    tokens: bool,
+    dimensions: int | None,
+    devices: int | None,
+    trust_code: bool,
 ) -> None:
     from tern.data.store import STORE
     from tern.index.format import INDEX
@@ -112,8 +122,10 @@ def _to_file(
     if kind is not STORE and split not in (None, "all"):
         raise TernError(f"Only a store has splits, and {source} is exported whole. Leave out --split.")
     if kind is INDEX:
-        if model or devices:
-            raise TernError("An index holds its model and its vectors already. Leave out --model and --devices.")
+        if model or devices or dimensions:
+            raise TernError(
+                "An index holds its model and its vectors already. Leave out --model, --devices and --dimensions."
+            )
     elif model is None:
         raise TernError(f"Give the model that is to encode {source}, as --model RUN or --model siglip2.")
     else:
@@ -128,6 +140,6 @@ def _to_file(
         return
     with on_devices(devices) as device:
         if kind is STORE:
-            export_embeddings(from_store(source, split or "test", model, device, trust_code), out, tokens)
+            export_embeddings(from_store(source, split or "test", model, device, trust_code, dimensions), out, tokens)
         else:
-            export_embeddings(from_photos(source, model, device, trust_code), out, tokens)
+            export_embeddings(from_photos(source, model, device, trust_code, dimensions), out, tokens)

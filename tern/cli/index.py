@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from tern.cli.imports import lasting_imports
-from tern.cli.options import Boxes, CaptionField, Devices, ImageField, Precision, TrustCode, WithGraphs
+from tern.cli.options import Boxes, CaptionField, Devices, Dimensions, ImageField, Precision, TrustCode, WithGraphs
 from tern.errors import check_exists
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ def index(
     graphs: WithGraphs = False,
     boxes: Boxes = None,
     precision: Precision = None,
+    dimensions: Dimensions = None,
     replace: Annotated[bool, Option("--replace", help="Drop whatever the index holds from elsewhere.")] = False,
     devices: Devices = None,
     trust_code: TrustCode = False,
@@ -54,6 +55,7 @@ def index(
         graphs=graphs,
         boxes=boxes,
         precision=precision,
+        dimensions=dimensions,
         replace=replace,
         trust_code=trust_code,
     )

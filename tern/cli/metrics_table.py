@@ -7,13 +7,14 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from tern.cli.terminal import printable
 from tern.evaluation import tables
 from tern.evaluation.comparison import Comparison
 from tern.evaluation.comparison_text import Cell, lines, notes
+from tern.evaluation.notes import notes as evaluation_notes
 
 _PLAIN: dict[str, Any] = {"box": box.SIMPLE_HEAD, "pad_edge": False, "padding": (0, 0, 0, 1)}
 _UNLIMITED = 10_000  # columns
@@ -22,9 +23,12 @@ _UNLIMITED = 10_000  # columns
 def print_metrics(summary: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False)
     console.print(tables.headline(summary))
-    if "rsum" in summary["metrics"]:
-        table = _figures(tables.DIRECTION_LABELS.values(), tables.metric_rows(summary))
-        table.add_row("rsum, both ways", *_cells([tables.figure(summary, "rsum")]), style="bold")
+    for note in evaluation_notes(summary):
+        console.print(printable(note), soft_wrap=True)
+    if tables.directions(summary):
+        table = _figures(tables.direction_labels(summary), tables.metric_rows(summary))
+        if "rsum" in summary["metrics"]:
+            table.add_row("rsum, both ways", *_cells([tables.figure(summary, "rsum")]), style="bold")
         console.print(table)
     if extended := tables.metric_rows(summary, extended=True):
         console.print(tables.extended_note(summary))
@@ -36,11 +40,10 @@ def print_metrics(summary: dict[str, Any]) -> None:
         console.print(f"Beside {printable(summary['pretrained']['model']['path'])}, which the run started as:")
         console.print(_figures(*tables.gain_rows(summary)))
     if "folds" in summary:
-        headings, rows = tables.fold_rows(summary)
-        folds = Table("fold", *headings, **_PLAIN)
-        for label, row in rows.items():
-            folds.add_row(label, *row)
-        console.print(folds)
+        console.print(_plain_table("fold", *tables.fold_rows(summary)))
+    if "by" in summary:
+        console.print(_plain_table(summary["by"]["field"], *tables.breakdown_rows(summary)))
+        console.print(tables.breakdown_note(summary), style="dim")
     for name, variant in summary["relevance"].items():
         console.print(f"{tables.RELEVANCE_LABELS[name]}: {printable(variant)}", style="dim", soft_wrap=True)
 
@@ -70,6 +73,13 @@ def print_comparison(comparison: Comparison) -> None:
     for part in parts:
         console.print(table_of(part))
     console.print(printable(notes(comparison)), style="dim", soft_wrap=True)
+
+
+def _plain_table(corner: str, headings: list[str], rows: dict[str, list[str]]) -> Table:
+    table = Table(Column(Text(printable(corner))), *(Column(name, justify="right") for name in headings), **_PLAIN)
+    for label, row in rows.items():
+        table.add_row(Text(printable(label)), *row)
+    return table
 
 
 def _compared(cell: Cell) -> Text:

@@ -13,6 +13,9 @@ Precision = Annotated[
     str | None,
     Option(help="For encoding photos: auto (bf16 on a GPU, else fp32), fp32, bf16, fp16 or int8. It is remembered."),
 ]
+Dimensions = Annotated[
+    int | None, Option(min=1, metavar="N", help="Keep the first N of each vector, as loss.dimensions trains them.")
+]
 WithGraphs = Annotated[bool, Option("--graphs", help="Also keep each photo's Attribute-Graph, for reranking.")]
 Boxes = Annotated[Path | None, Option(metavar="FILE", help="Make the graphs from true boxes in COCO's format.")]
 ImageField = Annotated[str | None, Option(metavar="NAME", help="The field, or JMESPath, with the photo or its id.")]

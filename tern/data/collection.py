@@ -2,9 +2,11 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +23,31 @@ class CaptionedImage:
     split: str | None = None  # one of SPLITS
     file: str | None = None  # relative to the collection's `photo_folder`, with forward slashes
     size: tuple[int, int] | None = None  # width and height in pixels, where the source gives them
+    weights: tuple[float, ...] = ()  # of each caption, above 0; empty where all are 1
+    negatives: tuple[str, ...] = ()  # texts that were judged wrong for it
+    group: str | None = None  # images of one group are right for each other's captions
+    # The source's other columns: those that describe the image, and for each caption those that vary between its rows.
+    fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    caption_fields: tuple[Mapping[str, Any], ...] = field(default=(), hash=False)
+
+    def fields_of(self, place: int) -> dict[str, Any]:
+        """All that the source says of the image and its caption at this place."""
+        return {**self.fields, **(self.caption_fields[place] if self.caption_fields else {})}
+
+    def with_captions(self, places: Iterable[int]) -> "CaptionedImage":
+        """The image with only the captions at these places."""
+        places = list(places)
+
+        def chosen(values: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(values[place] for place in places) if values else ()
+
+        return replace(
+            self,
+            captions=chosen(self.captions),
+            caption_ids=chosen(self.caption_ids),
+            weights=chosen(self.weights),
+            caption_fields=chosen(self.caption_fields),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +56,9 @@ class Collection:
 
     images: tuple[CaptionedImage, ...]
     photo_folder: Path | None = None
+    kinds: Mapping[str, str] = field(default_factory=dict)  # of its fields: text, number, date or boolean
+    group_field: str | None = None  # the field that gave the images' groups
+    weight_field: str | None = None  # and the captions' weights
 
     def __len__(self) -> int:
         return len(self.images)
@@ -51,17 +81,31 @@ class Collection:
         return np.repeat(np.arange(len(self)), [len(image.captions) for image in self.images])
 
     @cached_property
+    def negatives(self) -> list[str]:
+        return [text for image in self.images for text in image.negatives]
+
+    @cached_property
+    def caption_fields(self) -> list[dict[str, Any]]:
+        """For each caption, its own fields and its image's."""
+        return [image.fields_of(place) for image in self.images for place in range(len(image.captions))]
+
+    @cached_property
     def digest(self) -> str:
-        """A SHA-256 that changes when any image id, split or caption does."""
+        """A SHA-256 that changes when any image id, split, caption, weight, negative or group does."""
         digest = hashlib.sha256()
         for image in self.images:
             digest.update(json.dumps([image.id, image.split, image.captions]).encode())
+            if image.weights or image.negatives or image.group:
+                digest.update(json.dumps([image.weights, image.negatives, image.group]).encode())
         return digest.hexdigest()
 
     @cached_property
     def captions_digest(self) -> str:
-        """A SHA-256 of each image's captions, or of its id if it has none: equal for two sources of the same data."""
-        return hashlib.sha256(json.dumps([image.captions or image.id for image in self.images]).encode()).hexdigest()
+        """A SHA-256 of each image's captions, or of its id if it has none, and of any groups: equal for two sources
+        of the same data."""
+        captions = [image.captions or image.id for image in self.images]
+        groups = [image.group for image in self.images] if self.group_field else []
+        return hashlib.sha256(json.dumps([*captions, *groups]).encode()).hexdigest()
 
     @property
     def has_splits(self) -> bool:
@@ -72,26 +116,23 @@ class Collection:
         return self.photo_folder / image.file if self.photo_folder and image.file else None
 
     def split(self, name: str) -> "Collection":
-        """The images of one split, or of `all`. A collection without splits is all `test`."""
-        check_choice("split", name, (*SPLITS, "all"))
-        unlabelled = None if self.has_splits else "test"
-        images = tuple(image for image in self.images if name in ("all", image.split or unlabelled))
-        if not images:
-            present = sorted({image.split for image in self.images if image.split}) or ["test"]
-            raise TernError(f"The data has no {name} split. Choose from {', '.join(present)} or all.")
-        return replace(self, images=images)
+        """The images of one split, or of `all`. A collection without splits is all `test`.
 
-    def hold_out(self, share: float, seed: int) -> tuple["Collection", "Collection"]:
-        """Divide the images in two by a seeded hash of their ids; the second part is about `share` of them.
-
-        An image keeps its side when others are added or removed, unless that would leave the first part fewer
-        than two images, or the second none.
+        An image with neither a split nor a caption is in the gallery of both `val` and `test`.
         """
-        draws = np.array([_draw(f"{seed}:{image.id}") for image in self.images])
-        held = draws < share
-        held[draws.argmin()], held[draws.argsort()[-2:]] = True, False
-        kept, held_out = (tuple(self.images[row] for row in np.flatnonzero(side)) for side in (~held, held))
-        return replace(self, images=kept), replace(self, images=held_out)
+        check_choice("split", name, (*SPLITS, "all"))
+        present = sorted({image.split for image in self.images if image.split}) or ["test"]
+        if name not in (*present, "all"):
+            raise TernError(f"The data has no {name} split. Choose from {', '.join(present)} or all.")
+        if name == "all" or not self.has_splits:
+            return self
+        return self.where(
+            image.split == name or (name != "train" and not image.split and not image.captions) for image in self.images
+        )
+
+    def where(self, is_kept: Iterable[object]) -> "Collection":
+        """The images that `is_kept`, [images], marks."""
+        return replace(self, images=tuple(image for image, keep in zip(self.images, is_kept, strict=True) if keep))
 
     def head(self, count: int | None) -> "Collection":
         """The first `count` images."""
@@ -99,13 +140,5 @@ class Collection:
 
     def first_captions(self, count: int) -> "Collection":
         """Keep each image's first `count` captions."""
-        images = (
-            replace(image, captions=image.captions[:count], caption_ids=image.caption_ids[:count])
-            for image in self.images
-        )
+        images = (image.with_captions(range(min(count, len(image.captions)))) for image in self.images)
         return replace(self, images=tuple(images))
-
-
-def _draw(key: str) -> float:
-    """A number in [0, 1) that depends on `key` alone."""
-    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:6]) / 2**48

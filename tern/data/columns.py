@@ -4,9 +4,11 @@ import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import date, datetime
 from enum import Enum, auto
+from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from tern.errors import TernError, abridge
@@ -55,49 +57,73 @@ class _Column:
         self.notations: set[Notation] = set()  # of the values that are written as strings
 
 
-def typed_fields(
-    rows: Mapping[str, Sequence[Row]], earlier: Mapping[str, str]
-) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
-    """Each image's fields, and each field's kind. A field that has an `earlier` kind keeps it."""
+@lru_cache(maxsize=1024)
+def plain_name(name: str) -> str:
+    """Fields' names are compared in lower case, without spaces or punctuation."""
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+def typed_rows(
+    rows: Iterable[Row], fixed: Mapping[str, str], *, for_filters: bool
+) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """Each row's values, and each field's kind. A field that has a `fixed` kind keeps it.
+
+    `for_filters` says why a field cannot be compared by size, and refuses characters that an index cannot hold.
+    Otherwise those are replaced: a column that nothing may ever read is no reason to stop.
+    """
     columns = defaultdict[str, _Column](_Column)
-    texts = {image: [_texts(row, columns) for row in own] for image, own in rows.items()}
-    if nameless := columns.pop("", None):
+    texts = [_texts(row, columns, for_filters) for row in rows]
+    if (nameless := columns.pop("", None)) and for_filters:
         log.warning("Skipped a column without a name: %.200s.", abridge(list(nameless.places)))
-    typed = {name: _typed(name, column, earlier.get(name)) for name, column in columns.items()}
+    typed = {name: _typed(name, column, fixed.get(name), for_filters) for name, column in columns.items()}
+
+    def meaning(name: str, text: str | list[str]) -> Any:
+        meanings = typed[name][1]
+        return [meanings[item] for item in text] if isinstance(text, list) else meanings[text]
+
+    values = [{name: meaning(name, text) for name, text in row.items() if name} for row in texts]
+    return values, {name: kind for name, (kind, _) in typed.items()}
+
+
+def typed_fields(
+    rows: Mapping[str, Sequence[Row]], fixed: Mapping[str, str], *, for_filters: bool = True
+) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
+    """`typed_rows`, with the rows of each image merged. Where they differ, it has a list of their values."""
+    typed, kinds = typed_rows(chain.from_iterable(rows.values()), fixed, for_filters=for_filters)
+    remaining = iter(typed)
     fields, disputed = dict[str, dict[str, Any]](), dict[str, str]()
-    for image, own in texts.items():
+    for image, image_rows in rows.items():
         merged = fields[image] = {}
-        for row, values in zip(rows[image], own, strict=True):
-            for name, text in values.items():
-                if name:
-                    meaning = typed[name][1]
-                    value = [meaning[item] for item in text] if isinstance(text, list) else meaning[text]
-                    if merged.setdefault(name, value) != value:
-                        merged[name] = list(dict.fromkeys(_listed(merged[name]) + _listed(value)))
-                        disputed.setdefault(name, f"{image} ({row.where})")
-    if disputed:
+        for row in image_rows:
+            for name, value in next(remaining).items():
+                if merged.setdefault(name, value) != value:
+                    merged[name] = list(dict.fromkeys(_listed(merged[name]) + _listed(value)))
+                    disputed.setdefault(name, f"{image} ({row.where})")
+    if disputed and for_filters:
         log.warning(
             "Rows of one image differ in %s, first for %s, so it has a list of their values. "
             "To keep the rows apart, give each an id with --id-field.",
             *(abridge(list(disputed)), next(iter(disputed.values()))),
         )
-    return fields, {name: kind for name, (kind, _) in typed.items()}
+    return fields, kinds
 
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _texts(row: Row, columns: Mapping[str, _Column]) -> dict[str, str | list[str]]:
+def _texts(row: Row, columns: Mapping[str, _Column], for_filters: bool) -> dict[str, str | list[str]]:
     """The row's values as text, which are also noted in their `columns`."""
     texts = dict[str, Any]()
     for name, value, is_listed in _leaves(row):
         if not (text := str(value).lower() if isinstance(value, bool) else str(value).strip()):
             continue
-        if text not in (column := columns[name]).places:
-            if stray := NOT_TEXT.search(name + text):
+        if stray := NOT_TEXT.search(name + text):
+            if for_filters:
                 raise TernError(f"{row.where}: the field {name!a} holds {stray[0]!a}, which is not text. Remove it.")
-            column.places[text] = row.where
+            name, text = NOT_TEXT.sub("\ufffd", name), NOT_TEXT.sub("\ufffd", text)
+        column = columns[name]
+        column.places.setdefault(text, row.where)
         if type(value) is str:
             column.notations.add(row.notation)
         if is_listed or name in texts:
@@ -123,7 +149,7 @@ def _leaves(row: Row) -> Iterator[tuple[str, Any, bool]]:
             yield name, value, is_listed
 
 
-def _typed(name: str, column: _Column, earlier: str | None) -> tuple[str, dict[str, Any]]:
+def _typed(name: str, column: _Column, earlier: str | None, for_filters: bool) -> tuple[str, dict[str, Any]]:
     """The column's kind, and what each of its texts means."""
     readers: list[tuple[str, Callable[[str], Any]]] = [("boolean", _boolean), ("number", _number), ("date", _date)]
     if column.notations == {Notation.COMMA_CELLS}:
@@ -135,7 +161,8 @@ def _typed(name: str, column: _Column, earlier: str | None) -> tuple[str, dict[s
     for kind, read in [own for own in readers if own[0] == earlier] or allowed:
         if all(read(text) is not None for text in texts):
             if earlier == "text":
-                log.warning("%s stays a text field, as the index has it. --replace would make it a %s.", name, kind)
+                if for_filters:
+                    log.warning("%s stays a text field, as the index has it. --replace would make it a %s.", name, kind)
                 break
             if kind == "number" and Notation.COMMA_CELLS in column.notations:
                 _point_out_thousands(name, texts, "," if read is _comma_number else ".")
@@ -147,7 +174,7 @@ def _typed(name: str, column: _Column, earlier: str | None) -> tuple[str, dict[s
                 f"{texts[misfit]}: {misfit!r:.60} is no {earlier}, as {name} is in the index. Correct it or leave it "
                 "empty. Or give --replace, which makes the field text."
             )
-        if not ruled_out:
+        if for_filters and not ruled_out:
             _point_out_misfit(name, texts, [read for _, read in readers])
     return "text", {text: text for text in texts}
 

@@ -39,7 +39,8 @@ class JoinedStores(Store):
             return replace(image, id=f"{image.id} of {store.folder}", file=str(photo.absolute()) if photo else None)
 
         images = (moved(image, store) for store, part in zip(self.stores, parts, strict=True) for image in part.images)
-        return Collection(images=tuple(images), photo_folder=Path())
+        kinds = {name: kind for part in parts for name, kind in part.kinds.items()}
+        return Collection(images=tuple(images), photo_folder=Path(), kinds=kinds)
 
     def check_finite(self, rows: np.ndarray) -> None:
         for store in self.stores:

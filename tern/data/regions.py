@@ -18,6 +18,7 @@ class Regions:
     boxes: np.ndarray | None = None  # [regions, 4]: x1, y1, x2, y2 as fractions of the image
     whole: np.ndarray | None = None  # [width]: the whole image's vector
     graph: Graphs | None = None
+    sha256: str | None = None  # of the photo's file, where they were made from it
 
 
 @dataclass(frozen=True)

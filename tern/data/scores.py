@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tern.data.relation import Relation
 from tern.errors import TernError
 from tern.io.arrays import read_cells
 from tern.runtime.batching import batches_of
@@ -14,6 +15,14 @@ from tern.runtime.progress import progress
 ROWS_AT_ONCE = 256
 
 Block = tuple[np.ndarray, np.ndarray]  # rows, [rows], and their scores, [rows, images]
+
+
+class RightPairs(NamedTuple):
+    """The right cells of a score matrix, for each distinct text's first row. Each is [pairs]."""
+
+    rows: np.ndarray
+    images: np.ndarray
+    scores: np.ndarray
 
 
 class Scores:
@@ -53,43 +62,54 @@ class Scores:
     def held(self) -> "Matrix":
         """The whole matrix, in memory."""
         matrix = np.empty(0)
-        for rows, block in self._blocks({}):
+        for rows, block in self.blocks():
             matrix = matrix if matrix.size else np.empty(self.shape, block.dtype)
             matrix[rows] = block
         return Matrix(matrix)
 
-    def blocks(self, caption_images: np.ndarray) -> tuple[np.ndarray, Iterator[Block]]:
-        """Each caption's score with its own image, [captions], and then all rows, a block at a time.
+    def right_pairs_and_blocks(self, relation: Relation) -> tuple[RightPairs, Iterator[Block]]:
+        """The scores of the right pairs, and then all rows, a block at a time.
 
-        An image's rank counts the captions that beat its own, so those scores are needed first. Each batch is scored
-        against its own few images, and these very numbers then stand in its block: another product may round otherwise.
+        An image's rank counts the texts that beat its right ones, so those scores are needed first. Each batch is
+        scored against its right images, and these very numbers then stand in its block: another product may round
+        otherwise.
         """
 
-        def own_tile(batch: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            columns = np.unique(caption_images[self.copies(batch)[0]])
-            return columns, self.cells(batch, columns)
+        def right_tile(batch: np.ndarray) -> tuple[RightPairs, np.ndarray, np.ndarray]:
+            rows, originals = self.copies(batch)
+            rows, originals = rows[relation.is_first[rows]], originals[relation.is_first[rows]]
+            places, images = relation.right_pairs(rows)
+            columns = np.unique(images)
+            tile = self.cells(batch, columns) if len(columns) else np.empty((len(batch), 0))
+            _check_scores(tile, batch, columns)
+            scores = tile[originals[places], np.searchsorted(columns, images)]
+            return RightPairs(rows[places], images, scores), columns, tile
 
-        own, tiles = np.empty(self.shape[0]), {}
-        with progress("Scoring own pairs", len(self.batches)) as advance:
-            for batch, (columns, tile) in zip(self.batches, self.share(own_tile, self.batches), strict=True):
-                rows, places = self.copies(batch)
-                own[rows] = tile[places, np.searchsorted(columns, caption_images[rows])]
+        parts, tiles = [], {}
+        with progress("Scoring right pairs", len(self.batches)) as advance:
+            for batch, (part, columns, tile) in zip(self.batches, self.share(right_tile, self.batches), strict=True):
+                parts.append(part)
                 tiles[batch[0]] = columns, tile
                 advance(1)
-        return own, self._blocks(tiles)
+        return RightPairs(*map(np.concatenate, zip(*parts, strict=True))), self.blocks(tiles)
 
-    def _blocks(self, tiles: dict[int, tuple[np.ndarray, np.ndarray]]) -> Iterator[Block]:
+    def blocks(self, tiles: dict[int, tuple[np.ndarray, np.ndarray]] | None = None) -> Iterator[Block]:
+        """All rows. `tiles` holds, by each batch's first row, some columns and the scores that stand in them."""
         with progress("Scoring", self.shape[0]) as advance:
             for batch, block in zip(self.batches, self.share(self.cells, self.batches), strict=True):
                 if tiles:
                     columns, block[:, columns] = tiles.pop(batch[0])
-                if not block.max() < np.inf:  # -inf marks a masked pair
-                    row, image = np.argwhere(~(block < np.inf))[0]
-                    raise TernError(f"The score of caption {batch[row]} and image {image} is {block[row, image]}.")
+                _check_scores(block, batch, range(self.shape[1]))
                 rows, places = self.copies(batch)
                 for own, part in zip(batches_of(rows, ROWS_AT_ONCE), batches_of(places, ROWS_AT_ONCE), strict=True):
                     yield own, block if len(rows) == len(batch) else block[part]
                 advance(len(rows))
+
+
+def _check_scores(block: np.ndarray, rows: np.ndarray, columns: np.ndarray | range) -> None:
+    if not block.max(initial=0) < np.inf:  # -inf marks a masked pair
+        row, column = np.argwhere(~(block < np.inf))[0]
+        raise TernError(f"The score of caption {rows[row]} and image {columns[column]} is {block[row, column]}.")
 
 
 class Matrix(Scores):
@@ -121,11 +141,11 @@ class Ensemble(Scores):
         return self.members[0].share(function, batches)
 
 
-def first_occurrences(inputs: Iterator[bytes]) -> np.ndarray:
-    """[inputs]: the place of the first that is equal to each.
+class ChosenRows(Scores):
+    """Some rows of other scores, in this order."""
 
-    >>> first_occurrences(iter([b"a", b"b", b"a"]))
-    array([0, 1, 0])
-    """
-    seen: dict[bytes, int] = {}
-    return np.array([seen.setdefault(own, row) for row, own in enumerate(inputs)])
+    def __init__(self, scores: Scores, rows: np.ndarray) -> None:
+        self.scores, self.rows, self.shape = scores, rows, (len(rows), scores.shape[1])
+
+    def cells(self, rows: np.ndarray, columns: np.ndarray | None = None) -> np.ndarray:
+        return self.scores.cells(self.rows[rows], columns)

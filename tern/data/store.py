@@ -11,16 +11,22 @@ from typing import Any
 import numpy as np
 
 from tern.data.collection import CaptionedImage, Collection
+from tern.data.digests import UNKNOWN, photo_digests, short_digest
+from tern.data.field_roles import with_roles
 from tern.data.graphs import Graphs
 from tern.data.provenance import Weights, recorded_weights
+from tern.data.regions import READY_FEATURES
 from tern.errors import TernError
 from tern.io.arrays import map_array, release_pages, spans
 from tern.io.files import locate_path
 from tern.io.manifest import FolderFormat
 from tern.runtime.batching import batches_of
 
-_CONTENTS = ("images.jsonl", "counts.npy", "features.npy", "boxes.npy", "whole.npy", "graph_*.npy")
-STORE = FolderFormat(kind="store", version=1, made_by="`tern prepare`", contents=_CONTENTS)
+_CONTENTS = ("images.jsonl", "counts.npy", "features.npy", "boxes.npy", "whole.npy", "digests.npy", "graph_*.npy")
+STORE = FolderFormat(kind="store", version=2, made_by="`tern prepare`", contents=_CONTENTS)
+# What a manifest of version 1 lacks.
+_VERSION_1: dict[str, Any] = {"fields": {}, "group_field": None, "weight_field": None, "has_digests": False}
+_ALWAYS_WRITTEN = ("id", "captions", "caption_ids", "split", "file", "size")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,25 +66,34 @@ class FeatureSpec:
 
 
 class Store:
-    """An open store. Features stay on disk until their rows are asked for."""
+    """An open store. Features stay on disk until their rows are asked for.
 
-    def __init__(self, folder: Path) -> None:
+    Its groups and weights are as it was prepared, unless `group_field` or `weight_field` names one of its fields.
+    """
+
+    def __init__(self, folder: Path, group_field: str | None = None, weight_field: str | None = None) -> None:
         self.folder = folder
         with STORE.opening(folder) as manifest:
             self.spec = FeatureSpec.of(manifest, folder)
-            self.collection = Collection(
+            manifest = _VERSION_1 | manifest
+            collection = Collection(
                 images=_read_images(folder / "images.jsonl"),
                 photo_folder=locate_path(manifest["photo_folder"], folder),
+                kinds=manifest["fields"],
+                group_field=manifest["group_field"],
+                weight_field=manifest["weight_field"],
             )
             self.counts = np.load(folder / "counts.npy")
             images, regions = manifest["images"], int(self.counts.sum())
-            if not len(self.collection) == len(self.counts) == images:
+            if not len(collection) == len(self.counts) == images:
                 raise ValueError(f"it should hold {images} images")
             self.features = self._map("features", (regions, self.spec.width))
             self.boxes = self._map("boxes", (regions, 4)) if self.spec.has_boxes else None
             self.whole = self._map("whole", (images, self.spec.width)) if self.spec.has_whole else None
             self.graph_origin: dict[str, Any] | None = manifest.get("graphs")
             self.graphs = Graphs.open(folder, images) if self.graph_origin else None
+            self.digests = self._map("digests", (images,)) if manifest["has_digests"] else None
+        self.collection = with_roles(collection, group_field, weight_field)
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -120,17 +135,46 @@ class Store:
         """Changes when any feature or box of these images does."""
         digest = hashlib.sha256(self.counts[rows].tobytes())
         for part in batches_of(rows, 64):
-            regions = self.region_rows(part)
-            for array, own in ((self.features, regions), (self.boxes, regions), (self.whole, part)):
-                digest.update(b"" if array is None else array[own].tobytes())
+            digest.update(self._bytes(part))
             self.release()
         return digest.hexdigest()
+
+    def all_digests(self, rows: np.ndarray, *, reads_photos: bool = False) -> np.ndarray:
+        """uint64 [images, 2]: `photo_digests` beside `feature_digests`.
+
+        The photos of ready features may be many and are seldom read, so they are hashed only with `reads_photos`.
+        """
+        if self.spec.extractor == READY_FEATURES and not reads_photos:
+            photos = np.full(len(rows), UNKNOWN, np.uint64)
+        else:
+            photos = self.photo_digests(rows)
+        return np.stack([photos, self.feature_digests(rows)], axis=1)
+
+    def photo_digests(self, rows: np.ndarray) -> np.ndarray:
+        """uint64 [images]: of the photos' bytes, as the store recorded them or else as they are now."""
+        if self.digests is not None:
+            return self.digests[rows]
+        return photo_digests([self.collection.photo(self.collection.images[row]) for row in rows])
+
+    def feature_digests(self, rows: np.ndarray) -> np.ndarray:
+        """uint64 [images]: each one's `rows_digest`, by which it is recognised without its photo."""
+        digests = []
+        for part in batches_of(rows, 64):
+            for row in part[:, None]:
+                digests.append(short_digest(hashlib.sha256(self.counts[row].tobytes() + self._bytes(row)).hexdigest()))
+            self.release()
+        return np.array(digests, np.uint64)
 
     def release(self) -> None:
         """Forget the pages that have been read, so that a pass over a large store stays small."""
         release_pages(self.features, self.boxes, self.whole)
 
-    def _map(self, name: str, shape: tuple[int, int]) -> np.ndarray:
+    def _bytes(self, rows: np.ndarray) -> bytes:
+        regions = self.region_rows(rows)
+        parts = (self.features, regions), (self.boxes, regions), (self.whole, rows)
+        return b"".join(array[places].tobytes() for array, places in parts if array is not None)
+
+    def _map(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         array = map_array(self.folder / f"{name}.npy")
         if array.shape != shape:
             raise ValueError(f"{name}.npy has shape {array.shape}, not {shape}")
@@ -139,12 +183,14 @@ class Store:
 
 def write_images(file: Path, images: Iterable[CaptionedImage]) -> None:
     with file.open("w", encoding="utf-8") as stream:
-        stream.writelines(json.dumps(asdict(image)) + "\n" for image in images)
+        for image in images:
+            values = {key: value for key, value in asdict(image).items() if value or key in _ALWAYS_WRITTEN}
+            stream.write(json.dumps(values) + "\n")
 
 
 def _read_images(file: Path) -> tuple[CaptionedImage, ...]:
     with file.open(encoding="utf-8") as stream:
-        return tuple(json.loads(line, object_hook=_image) for line in stream)
+        return tuple(_image(json.loads(line)) for line in stream)
 
 
 def _image(fields: dict[str, Any]) -> CaptionedImage:

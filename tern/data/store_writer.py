@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tern.data.collection import CaptionedImage, Collection
+from tern.data.digests import short_digest
 from tern.data.provenance import Weights, record_weights
 from tern.data.regions import Extractor, Regions, RegionSource, RegionStream, Unreadable
 from tern.data.store import STORE, FeatureSpec, write_images
@@ -46,7 +47,10 @@ def write_store(
     """
     size, precision = (source.batch_size(), source.precision) if isinstance(source, RegionStream) else (_BATCH, None)
     with ExitStack() as stack:
-        draft, origin = _Draft(stack), [source.extractor, weights and weights.sha256, graph_origin, precision]
+        draft, origin = (
+            _Draft(stack),
+            [STORE.version, source.extractor, weights and weights.sha256, graph_origin, precision],
+        )
         file, done = from_leader(lambda: draft.open(out, _fingerprint(collection, source, origin)))
         if done:
             log.info("Continuing after %d of %d images.", done, len(collection))
@@ -104,6 +108,8 @@ class _OwnBatch:
             arrays["boxes"] = boxes.astype(np.float32)
         if whole is not None:
             arrays["whole"] = whole[None].astype(np.float16)
+        if regions.sha256:
+            arrays["digests"] = np.array([short_digest(regions.sha256)], np.uint64)
         return _Row(
             FeatureSpec(
                 extractor=self.source.extractor, width=width, has_boxes=boxes is not None, has_whole=whole is not None
@@ -181,7 +187,8 @@ class _Draft:
         captions = sum(len(image.captions) for image in kept)
         photo_folder = record_path(collection.photo_folder, self.folder)
         fields: dict[str, Any] = {"images": len(kept), "captions": captions, "photo_folder": photo_folder}
-        fields["precision"] = precision
+        fields |= {"precision": precision, "has_digests": "digests" in self.state.rows, "fields": collection.kinds}
+        fields |= {"group_field": collection.group_field, "weight_field": collection.weight_field}
         fields["pretrained"] = record_weights(replace(spec, weights=weights).pretrained, self.folder)
         STORE.write(self.folder, {"features": spec.record, "graphs": graph_origin, **fields, "skipped": skipped})
         self.journal.unlink()

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tern.data.collection import Collection
-from tern.evaluation.metrics import RECALL_DEPTHS
+from tern.evaluation.outcomes import RECALL_DEPTHS
 from tern.evaluation.ranking import TopByColumn, top_items
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from tern.evaluation.metrics import paired_intervals
 from tern.evaluation.origin import flattened
 from tern.evaluation.query_table import read_samples
 from tern.evaluation.results import QUERIES, RESULTS
-from tern.evaluation.tables import PAPER_COLUMNS, PUBLISHED, PUBLISHED_KEYS
+from tern.evaluation.tables import PUBLISHED, PUBLISHED_KEYS, main_columns
 
 log = logging.getLogger(__name__)
 
@@ -59,12 +59,19 @@ class _Results:
             self.samples, data = read_samples(folder / QUERIES, summary["ranks_sha256"]), summary["origin"]["data"]
             counts = summary["counts"]
             sizes = f"{counts['images']:,} images and {counts['captions']:,} captions"
+            is_old_full = (summary["version"], summary["protocol"]) == (1, "full")  # which credited one image a caption
             self.conditions = {
-                "protocol": summary["protocol"],
+                "protocol": "full as tern 0.2 scored it" if is_old_full else summary["protocol"],
+                "kind of queries": "judged" if "judged_queries" in counts else "the data's own",
+                "directions": " and ".join(sorted({key[:3] for key in self.metrics if "/" in key})),
                 "number of folds": counts["folds"],
                 "data": f"{sizes} of the {summary['split']} split",
-                "captions, or their order (SHA-256)": f"{data['captions']:.12}",
-                **{f"{name} (SHA-256)": f"{data[name]:.12}" for name in ("judgements", "ratings") if name in data},
+                "captions, their order or their groups (SHA-256)": f"{data['captions']:.12}",
+                **{
+                    f"{name} (SHA-256)": f"{data[name]:.12}"
+                    for name in ("judgements", "queries", "ratings")
+                    if name in data
+                },
                 **({f"nDCG {name}": own for name, own in summary["ndcg"].items()} if self._has_ndcg() else {}),
                 **{f"{name} relevance": variant for name, variant in summary["relevance"].items()},
             }
@@ -84,7 +91,17 @@ class _Results:
         run = self.models[0]
         settings = {key: own for key, own in flattened(run["settings"]).items() if not _INCIDENTAL.fullmatch(key)}
         features = self.summary["origin"]["data"]["features"]
-        return json.dumps([settings, run["trained_on"], run["weights"], features], sort_keys=True)
+        return json.dumps([settings, run["trained_on"], run["weights"], features, self.remark], sort_keys=True)
+
+    @property
+    def remark(self) -> str:
+        """What its row's name must also say."""
+        remarks = [f"{model['dimensions']} dimensions" for model in self.models if model.get("dimensions")]
+        remarks += [f"stopped, step {model['step']}" for model in self.models if model.get("stopped")]
+        counts = self.summary["counts"]
+        if scored := counts.get("training_photos_scored"):
+            remarks.append(f"trained on {scored:,} of these photos")
+        return f" ({'; '.join(dict.fromkeys(remarks))})" if remarks else ""
 
 
 def compare(
@@ -106,7 +123,16 @@ def compare(
         deviations = {key: float(np.std(own, ddof=1)) for key, own in values.items() if len(group) > 1}
         samples = {key: np.mean([own.samples[key] for own in group], 0) for key in means if key in group[0].samples}
         differences = {key: means[key] - first_means[key] for key in means if key in first_means}
-        rows.append(Row(name, means, len(group), deviations, differences, paired_intervals(samples, first_samples)))
+        rows.append(
+            Row(
+                name + group[0].remark,
+                means,
+                len(group),
+                deviations,
+                differences,
+                paired_intervals(samples, first_samples),
+            )
+        )
         if len(rows) == 1:
             first_means, first_samples = means, samples
     return Comparison(columns, (_published(evaluations, columns) if published else []) + rows, evaluations[0].summary)
@@ -153,7 +179,7 @@ def _columns(evaluations: Sequence[_Results], chosen: Sequence[str]) -> list[str
     present = list(dict.fromkeys(key for own in evaluations for key in own.metrics))
     if unknown := [key for key in chosen if key not in present]:
         raise TernError(f"No evaluation has the metric {unknown[0]}. They have {', '.join(present)}.")
-    return list(dict.fromkeys(chosen)) or [key for key in PAPER_COLUMNS if key in present]
+    return list(dict.fromkeys(chosen)) or main_columns(present)
 
 
 def _names(groups: Sequence[Sequence[_Results]]) -> list[str]:
@@ -164,7 +190,9 @@ def _names(groups: Sequence[Sequence[_Results]]) -> list[str]:
         lambda own: str(own.folder),
     ):
         names = [_without_seed([name_of(own) for own in group]) for group in groups]
-        if all(names) and len(set(names)) == len(names):
+        if all(names) and len({name + group[0].remark for name, group in zip(names, groups, strict=True)}) == len(
+            names
+        ):
             return names
     return [str(group[0].folder) for group in groups]
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tern.evaluation import tables
 from tern.evaluation.comparison import Comparison, Row
+from tern.evaluation.notes import data_notes
 from tern.io.text import spreadsheet_text
 
 _MOST_LATEX_COLUMNS = 7
@@ -52,12 +53,15 @@ def lines(comparison: Comparison) -> Iterator[Line]:
 
 
 def notes(comparison: Comparison) -> str:
-    rows, sentences = comparison.rows, [f"{tables.headline(comparison.summary)}."]
+    rows, summary = comparison.rows, comparison.summary
+    sentences = [f"{tables.headline(summary)}.", *data_notes(summary)]
     if any(row.deviations for row in rows):
         sentences.append("Seeds are given as mean and standard deviation.")
     if any(row.differences for row in rows):
         first = next(row.name for row in rows if not row.is_published)
-        sentences.append(f"Differences are from {first}, with 95% paired bootstrap intervals over images.")
+        sentences.append(
+            f"Differences are from {first}, with 95% paired bootstrap intervals over {tables.drawn(summary)}."
+        )
     if any(row.is_published for row in rows):
         sentences.append(
             "Published rows are from Messina et al., ICPR 2020 and TOMM 2021, with the official SPICE parser."

@@ -22,7 +22,7 @@ _RESAMPLES = 1000
 def image_relevance(relevance: np.ndarray, collection: Collection) -> np.ndarray:
     """Turn [captions, images] relevances into [query images, images], by the mean over each query's captions."""
     ends = np.cumsum([len(image.captions) for image in collection.images])
-    return np.stack([rows.mean(0) for rows in np.split(relevance, ends[:-1])])
+    return np.stack([rows.sum(0) / max(len(rows), 1) for rows in np.split(relevance, ends[:-1])])
 
 
 def query_ndcgs(scores: np.ndarray, relevance: np.ndarray, depth: int, gain: str) -> np.ndarray:
@@ -114,7 +114,7 @@ class ImageEvaluation:
     def summary(self) -> dict[str, Any]:
         """The contents of `metrics.json`."""
         figures, samples = self._figures(Ranking(self.scores, {}))
-        summary = self.setup.header(self.task.depth) | figures
+        summary = self.setup.header() | figures
         listed = {"judged_pairs": self.task.judgements, "rated_pairs": self.task.ratings}
         summary["counts"] |= {name: len(pairs.values) for name, pairs in listed.items() if pairs}
         if self.pretrained:

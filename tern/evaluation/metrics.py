@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tern.data.relation import Relation
 from tern.data.scores import Matrix, Scores
 from tern.errors import TernError, check_at_least, check_choice
-from tern.evaluation.outcomes import DIRECTIONS, Fold, FoldRanker, Outcomes
+from tern.evaluation.outcomes import DIRECTIONS, RECALL_DEPTHS, Fold, FoldRanker, Outcomes, Rules
 from tern.evaluation.ranking import GAINS
 from tern.evaluation.relevance.source import Relevance
 
-RECALL_DEPTHS = (1, 5, 10)
 _RESAMPLES, _RESAMPLES_AT_ONCE = 1000, 50
+_FULL = Rules()
 
 
 def evaluate(
@@ -22,6 +23,7 @@ def evaluate(
     caption_images: ArrayLike,
     *,
     relevance: Mapping[str, ArrayLike] | None = None,
+    protocol: str = "full",
     folds: int = 1,
     gain: str = "exponential",
 ) -> dict[str, float]:
@@ -31,8 +33,11 @@ def evaluate(
 
     Args:
         scores: [captions, images], higher for a better match; -inf for a pair that is masked.
-        caption_images: [captions], the column of each caption's own image.
+        caption_images: [captions], the column of each caption's own image. Or [captions, images], with True or a
+            weight above 0 for every right pair.
         relevance: [captions, images] matrices by name; each adds `t2i/ndcg_<name>` and `i2t/ndcg_<name>`.
+        protocol: "full", in which ties count against the model; or "paired", in which they count at their expected
+            value, and which has no `map` or `mrr`.
         folds: average over this many consecutive folds of images; 5 for COCO 1K.
         gain: nDCG's gain, "exponential" or "linear".
 
@@ -41,29 +46,29 @@ def evaluate(
     """
     matrix, owners = _array("scores", scores), _array("caption_images", caption_images)
     check_choice("gain", gain, GAINS)
-    if matrix.ndim != 2 or not matrix.size or owners.shape != matrix.shape[:1]:
+    check_choice("protocol", protocol, ("full", "paired"))
+    if matrix.ndim != 2 or not matrix.size or owners.shape not in (matrix.shape[:1], matrix.shape):
         raise TernError(
             f"scores must be [captions, images] and caption_images [captions]; got {matrix.shape} and {owners.shape}."
         )
-    if owners.dtype.kind not in "iu" or not np.array_equal(np.unique(owners), range(matrix.shape[1])):
-        raise TernError(f"caption_images must name each of the {matrix.shape[1]} columns of scores, and no other.")
     check_folds(matrix.shape[1], folds)
     relevances = {name: _relevance(name, own, matrix.shape) for name, own in (relevance or {}).items()}
-    return mean_metrics(rank_folds(Matrix(matrix), owners.astype(np.int64), relevances, folds, gain))
+    rules = Rules(folds=folds, gain=gain, averages_ties=protocol == "paired", has_precision=protocol == "full")
+    return mean_metrics(rank_folds(Matrix(matrix), _relation(owners, matrix.shape[1]), relevances, rules))
 
 
 def rank_folds(
     scores: Scores,
-    caption_images: np.ndarray,
-    relevances: Mapping[str, Relevance],
-    folds: int = 1,
-    gain: str = "exponential",
+    relation: Relation,
+    relevances: Mapping[str, Relevance] = {},
+    rules: Rules = _FULL,
     also: Callable[[np.ndarray, np.ndarray], None] | None = None,
 ) -> list[Fold]:
-    """Rank both directions within consecutive, equal folds, in one pass. `also` is shown each block, with its rows."""
-    size, (own_scores, blocks) = scores.shape[1] // folds, scores.blocks(caption_images)
-    parts = [slice(start, start + size) for start in range(0, scores.shape[1], size)]
-    rankers = [FoldRanker(part, caption_images, own_scores, relevances, gain) for part in parts]
+    """Rank within consecutive, equal folds of images, in one pass. `also` is shown each block, with its rows."""
+    pairs, blocks = (None, scores.blocks()) if rules.texts_only else scores.right_pairs_and_blocks(relation)
+    (rows_in_all, images), size = scores.shape, scores.shape[1] // rules.folds
+    parts = [slice(start, start + size) for start in range(0, images, size)]
+    rankers = [FoldRanker(part, relation, rows_in_all, pairs, list(relevances), rules) for part in parts]
     readers = {name: relevance.reader(scores.order) for name, relevance in relevances.items()}
     for rows, block in blocks:
         worth = {name: read(len(rows)) for name, read in readers.items()}
@@ -72,6 +77,18 @@ def rank_folds(
         if also:
             also(rows, block)
     return [ranker.outcomes() for ranker in rankers]
+
+
+def _relation(owners: np.ndarray, images: int) -> Relation:
+    """From `evaluate`'s `caption_images`."""
+    if owners.ndim == 1:
+        if owners.dtype.kind not in "iu" or not np.array_equal(np.unique(owners), range(images)):
+            raise TernError(f"caption_images must name each of the {images} columns of scores, and no other.")
+        return Relation.of_owners(owners.astype(np.int64))
+    if not (owners.min() >= 0 and owners.max() < np.inf and owners.any(axis=1).all()):
+        raise TernError("As a matrix, caption_images holds weights of 0 or more, with one above 0 in every row.")
+    rows, columns = np.nonzero(owners)
+    return Relation((len(owners), images), rows, columns, owners[rows, columns].astype(np.float64))
 
 
 def _array(name: str, given: Any) -> np.ndarray:
@@ -105,7 +122,7 @@ def check_folds(images: int, folds: int) -> None:
 
 def mean_metrics(folds: Sequence[Fold]) -> dict[str, float]:
     """Each metric's mean over the folds."""
-    per_fold = [_weighted_metrics(fold, np.ones((1, len(fold["i2t"].queries)), dtype=np.int64)) for fold in folds]
+    per_fold = [_weighted_metrics(fold, np.ones((1, _cluster_count(fold)), dtype=np.int64)) for fold in folds]
     return {key: float(np.mean([metrics[key] for metrics in per_fold])) for key in per_fold[0]}
 
 
@@ -123,44 +140,49 @@ def paired_intervals(own: Mapping[str, np.ndarray], other: Mapping[str, np.ndarr
 def bootstrap(folds: Sequence[Fold]) -> dict[str, np.ndarray]:
     """[samples] of each of `mean_metrics`. The draws depend on the data alone, so two models' samples are paired.
 
-    Each fold's images are drawn with replacement and bring their captions along. The gallery stays as it is:
-    a second copy of an image would tie with the first.
+    Each fold's clusters of queries are drawn with replacement. The gallery stays as it is: a second copy of an image
+    would tie with the first.
     """
     generator = np.random.default_rng(0)
-    images = len(folds[0]["i2t"].queries)
     samples: dict[str, list[np.ndarray]] = {}
     for _ in range(_RESAMPLES // _RESAMPLES_AT_ONCE):
-        draws = generator.multinomial(images, np.full(images, 1 / images), (len(folds), _RESAMPLES_AT_ONCE))
+        sizes = map(_cluster_count, folds)
+        draws = [generator.multinomial(size, np.full(size, 1 / size), _RESAMPLES_AT_ONCE) for size in sizes]
         per_fold = [_weighted_metrics(fold, counts) for fold, counts in zip(folds, draws, strict=True)]
         for key in per_fold[0]:
             samples.setdefault(key, []).append(np.mean([metrics[key] for metrics in per_fold], axis=0))
     return {key: np.concatenate(values) for key, values in samples.items()}
 
 
+def _cluster_count(fold: Fold) -> int:
+    return 1 + max(int(outcomes.clusters.max()) for outcomes in fold.values())
+
+
 def _weighted_metrics(fold: Fold, counts: np.ndarray) -> dict[str, np.ndarray]:
-    """Each metric of bootstrap samples, [samples]. `counts`, [samples, images], is how often an image was drawn."""
+    """Each metric of bootstrap samples, [samples]. `counts`, [samples, clusters], is how often each was drawn."""
+    has_both = len(fold) == len(DIRECTIONS)
     metrics = {
         f"{direction}/{name}": values
-        for direction in DIRECTIONS
-        for name, values in _direction_metrics(fold[direction], counts[:, fold[direction].images]).items()
+        for direction, outcomes in fold.items()
+        for name, values in _direction_metrics(outcomes, counts[:, outcomes.clusters], has_ranks=has_both).items()
     }
-    recalls = [metrics[f"{direction}/r{k}"] for direction in DIRECTIONS for k in RECALL_DEPTHS]
-    return metrics | {"rsum": np.sum(recalls, axis=0)}
+    if has_both:
+        metrics["rsum"] = np.sum([metrics[f"{way}/r{k}"] for way in DIRECTIONS for k in RECALL_DEPTHS], axis=0)
+    return metrics
 
 
-def _direction_metrics(outcomes: Outcomes, counts: np.ndarray) -> dict[str, np.ndarray]:
+def _direction_metrics(outcomes: Outcomes, counts: np.ndarray, *, has_ranks: bool) -> dict[str, np.ndarray]:
+    """`has_ranks` is False where a right answer may never be found, and so has no rank to average."""
     weights = counts.astype(np.float64)
 
     def mean(values: np.ndarray) -> np.ndarray:
         counted = ~np.isnan(values)
         return weights @ np.where(counted, values, 0.0) / np.maximum(weights @ counted, 1)
 
-    return {
-        **{f"r{k}": mean(100.0 * (outcomes.ranks < k)) for k in RECALL_DEPTHS},
-        "medr": np.floor(_weighted_median(outcomes.ranks, counts)) + 1,
-        "meanr": mean(outcomes.ranks) + 1,
-        **{f"ndcg_{name}": mean(curves[:, -1]) for name, curves in outcomes.ndcg.items()},
-    }
+    metrics = {name: mean(values) for name, values in outcomes.figures().items()}
+    if has_ranks:
+        metrics |= {"medr": np.floor(_weighted_median(outcomes.ranks, counts)) + 1, "meanr": mean(outcomes.ranks) + 1}
+    return metrics
 
 
 def _weighted_median(values: np.ndarray, counts: np.ndarray) -> np.ndarray:

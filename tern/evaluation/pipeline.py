@@ -1,5 +1,7 @@
-"""`tern evaluate`: from runs, embeddings or scores to a folder of results."""
+"""`tern evaluate`: from runs, an index, embeddings or scores to a folder of results."""
 
+import hashlib
+import json
 import logging
 from contextlib import ExitStack
 from dataclasses import replace
@@ -7,18 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tern.data.captions import FieldNames
 from tern.data.collection import Collection
 from tern.data.scores import Ensemble, Matrix, Scores
-from tern.data.sources import open_collection
 from tern.data.store import Store
+from tern.errors import TernError
+from tern.evaluation.breakdown import Breakdown
+from tern.evaluation.evaluated_data import EvaluatedData
 from tern.evaluation.image_ranking import ImageEvaluation, ImageTask, Ranking, image_relevance
-from tern.evaluation.judgements import read_pairs
+from tern.evaluation.judgements import read_judged_queries, read_pairs
 from tern.evaluation.models import Model, file_origin
 from tern.evaluation.models.embeddings import Embeddings
 from tern.evaluation.models.score_file import ScoreFile
 from tern.evaluation.origin import origin_of
 from tern.evaluation.protocols import Evaluation, Protocol, Setup, available_relevances
+from tern.evaluation.queries import Queries
 from tern.evaluation.relevance import Relevance, RelevanceOptions
 from tern.evaluation.results import check_results_folder, write_results
 from tern.evaluation.settings import EvaluateSettings
@@ -30,7 +34,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_GRADES = (0, 3)
+_GRADES = (0, 3)  # of image queries
+_HIGHEST_EXPONENT = 20
 _VALIDATION_IMAGES = 1000
 # Up to here, which takes in COCO 5K, a run's matrix is held. Beyond, its captions are encoded twice instead.
 _MOST_HELD_CELLS = 1 << 27
@@ -61,56 +66,79 @@ class _Job:
     """All input is read before the scores, which can take long: a wrong file should not waste them."""
 
     def __init__(self, settings: EvaluateSettings) -> None:
-        self.settings, data = settings, settings.data
-        self.protocol = Protocol(name=settings.protocol, split=settings.split, folds=settings.folds, gain=settings.gain)
+        self.settings, by_images = settings, settings.protocol == "i2i"
+        self.protocol = Protocol(
+            name=settings.protocol,
+            folds=settings.folds,
+            gain=settings.gain,
+            depth=settings.depth,
+            texts_only=settings.texts_only,
+        )
         check_results_folder(settings.out, settings.scores)
-        chosen = FieldNames(data.image_field, data.caption_field, data.split_field)
-        self.whole = open_collection(data.path, data.images, chosen)
-        self.collection = self.protocol.select(self.whole)
-        self.judgements = read_pairs(settings.judgements, self.collection, _GRADES) if settings.judgements else None
-        self.ratings = read_pairs(settings.ratings, self.collection) if settings.ratings else None
-        self.reranker, self.is_leader = _reranker(settings), True
+        self.data = EvaluatedData(settings)
+        self.selection = self.protocol.select(self.data.select(settings.split))
+        self.collection = collection = self.selection.collection
+        self.judgements = (
+            read_pairs(settings.judgements, collection, _GRADES) if settings.judgements and by_images else None
+        )
+        self.ratings = read_pairs(settings.ratings, collection) if settings.ratings else None
+        self.queries = _queries(settings, collection)
+        self.breakdown = Breakdown.of(settings.by, collection, self.queries) if settings.by else None
+        self.reranker, self.is_leader = _reranker(settings, self.data), True
         self.matrix = np.empty(0)  # the scores, where they are asked for
         self.validation: SplitScores | None = None  # to choose the graph's weight on
 
     def load(self, stack: ExitStack) -> bool:
         """Open the models and relevances, and join the other ranks. False on a rank that has nothing to do."""
-        settings, split, relevances = self.settings, self.whole.split(self.settings.split), dict[str, Relevance]()
-        listed = {"judgements": settings.judgements, "ratings": settings.ratings}
-        data = {"path": str(settings.data.path), "captions": self.collection.captions_digest}
+        settings, relevances = self.settings, dict[str, Relevance]()
+        listed = {"judgements": settings.judgements, "queries": settings.queries, "ratings": settings.ratings}
+        data = {"path": str(settings.data.path or settings.index), "captions": self.collection.captions_digest}
         data |= {name: file_origin(file)["sha256"] for name, file in listed.items() if file}
-        if settings.checkpoint:
+        if self.queries.are_judged:  # whose figures depend on the gallery, but not on its captions or its order
+            data["captions"] = hashlib.sha256(json.dumps(sorted(self.collection.image_ids)).encode()).hexdigest()
+        self.models: list[Model]
+        if store := self.data.store:
             # Imported here, so that files are evaluated without loading torch.
             from tern.evaluation.models.run import Run
+            from tern.models.saving import load_model
             from tern.runtime.distributed import from_leader, is_leader
             from tern.runtime.launch import process_group
 
-            device, store = stack.enter_context(process_group(settings.trainer)), Store(settings.data.path)
-            self.models: list[Model] = [Run(path, store, device, settings.trust_code) for path in settings.checkpoint]
+            device, self.models = stack.enter_context(process_group(settings.trainer)), []
+            for path in settings.checkpoint:
+                model = load_model(path, device, trust_code=settings.trust_code, dimensions=settings.dimensions)
+                self.models.append(Run(path, model, store))
+                if model.run:
+                    self.models[-1].origin["knows_photos"] = self.data.seen_by[path] is not None
             self.is_leader = is_leader()
-            from_leader(lambda: relevances.update(_relevances(settings, self.collection)))
+            from_leader(lambda: relevances.update(self._relevances()))
             data["extractor"] = str(store.spec.extractor)
             data["features"] = from_leader(lambda: store.rows_digest(store.rows(self.collection.images)))
         elif is_follower():
             return False
         else:
-            self.models = [Embeddings(file, split, settings.pooling) for file in settings.embeddings]
+            split = self.data.whole.split(settings.split) if not settings.index else self.collection
+            self.models = [self.data.index] if self.data.index else []
+            self.models += [
+                Embeddings(file, split, settings.pooling, settings.dimensions) for file in settings.embeddings
+            ]
             self.models += [ScoreFile(file, split, settings.scores_rows) for file in settings.scores]
-            relevances = _relevances(settings, self.collection)
-        self.setup = Setup(self.protocol, self.collection, relevances, origin_of(self.models, data))
+            relevances = self._relevances()
+        origin = origin_of(self.models, data)
+        self.setup = Setup(self.protocol, self.selection, self.queries, relevances, origin, self.breakdown)
         return True
 
     def by_texts(self) -> Evaluation:
         self._score_validation()
-        scores = _text_scores(self.models, self.collection)
+        scores = self._query_scores(self.models)
         if self.settings.save_scores or self.reranker:
             self.matrix = (scores := scores.held()).values
-        evaluation = Evaluation(self.setup, self.setup.rank(_held_if_cheaper(scores)))
+        evaluation = Evaluation(self.setup, self.setup.rank(scores))
         del scores
         if len(self.models) == 1:
             evaluation = replace(evaluation, model=self.models[0])
         if start := self._pretrained():
-            ranked = self.setup.rank(_held_if_cheaper(start.text_scores(self.collection)))
+            ranked = self.setup.rank(self._query_scores([start]))
             evaluation = replace(evaluation, pretrained=replace(ranked, facts=_identity(start)))
         return evaluation
 
@@ -140,17 +168,56 @@ class _Job:
     def _pretrained(self) -> Model | None:
         return self.models[0].as_it_came() if self.settings.pretrained and len(self.models) == 1 else None
 
+    def _query_scores(self, models: list[Model]) -> Scores:
+        if self.queries.are_judged:
+            return _mean_of([model.query_scores(self.collection, self.queries) for model in models])
+        scores = _mean_of([model.text_scores(self.collection) for model in models])
+        return scores if self.protocol.texts_only else _held_if_cheaper(scores)
+
     def _score_validation(self) -> None:
         settings = self.settings
-        has_other_val = settings.split not in ("val", "all") and sum(i.split == "val" for i in self.whole.images) > 1
+        has_other_val = (
+            settings.split not in ("val", "all") and sum(i.split == "val" for i in self.data.whole.images) > 1
+        )
         if settings.checkpoint and settings.rerank and settings.graph.weight is None and has_other_val:
-            val, by_image = self.whole.split("val").head(_VALIDATION_IMAGES), settings.protocol == "i2i"
-            scores = _image_scores(self.models, val) if by_image else _text_scores(self.models, val).held().values
-            self.validation = val, scores
+            val = self.data.select("val").collection.head(_VALIDATION_IMAGES)
+            if settings.protocol == "i2i":
+                self.validation = val, _image_scores(self.models, val)
+            else:
+                self.validation = val, _mean_of([model.text_scores(val) for model in self.models]).held().values
+
+    def _relevances(self) -> dict[str, Relevance]:
+        """Judged queries have their grades, and need no captions to compare with."""
+        settings, relation = self.settings, self.queries.relation
+        if self.queries.are_judged:
+            return {"judged": Relevance.from_rows("judgements", relation.shape[0], relation.weights)}
+        options = RelevanceOptions(
+            rouge_variant=settings.rouge_variant,
+            rouge_l_file=settings.rouge_l_file,
+            spice_file=settings.spice_file,
+            spacy_model=None if settings.spice_file and settings.rerank else settings.spacy_model,
+        )
+        return available_relevances(settings.relevance, self.collection, options)
 
 
-def _text_scores(models: list[Model], collection: Collection) -> Scores:
-    members = [model.text_scores(collection) for model in models]
+def _queries(settings: EvaluateSettings, collection: Collection) -> Queries:
+    if settings.judgements and settings.protocol != "i2i":
+        queries = read_judged_queries(settings.judgements, settings.queries, collection)
+        if settings.gain == "exponential" and (highest := queries.relation.pair_weights.max()) > _HIGHEST_EXPONENT:
+            raise TernError(
+                f"{settings.judgements} has a grade of {highest:g}, and the gain 2^grade of a few images would "
+                "outweigh all others. For counts such as clicks, give gain=linear."
+            )
+        return queries
+    if settings.protocol != "i2i" and not collection.captions:
+        raise TernError(
+            "The data has no captions. Give judgements=FILE for text queries; or protocol=i2i, with judgements=FILE "
+            "or ratings=FILE."
+        )
+    return Queries.of(collection, paired=settings.protocol != "full")
+
+
+def _mean_of(members: list[Scores]) -> Scores:
     return Ensemble(members) if len(members) > 1 else members[0]
 
 
@@ -167,21 +234,11 @@ def _identity(model: Model) -> dict[str, Any]:
     return {"model": {key: model.origin[key] for key in ("path", "sha256")}}
 
 
-def _reranker(settings: EvaluateSettings) -> "GraphRankings | None":
+def _reranker(settings: EvaluateSettings, data: EvaluatedData) -> "GraphRankings | None":
     if settings.rerank is None:
         return None
     from tern.evaluation.reranking import GraphRankings
 
     if settings.protocol != "i2i":
         find_spacy_model(settings.spacy_model)
-    return GraphRankings(Store(settings.data.path), settings.graph, settings.spacy_model)
-
-
-def _relevances(settings: EvaluateSettings, collection: Collection) -> dict[str, Relevance]:
-    options = RelevanceOptions(
-        rouge_variant=settings.rouge_variant,
-        rouge_l_file=settings.rouge_l_file,
-        spice_file=settings.spice_file,
-        spacy_model=None if settings.spice_file and settings.rerank else settings.spacy_model,
-    )
-    return available_relevances(settings.relevance, collection, options)
+    return GraphRankings(data.store or Store(data.path), settings.graph, settings.spacy_model)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,48 +13,64 @@ from tern.data.collection import Collection
 from tern.data.scores import Scores
 from tern.errors import TernError
 from tern.evaluation import coco
-from tern.evaluation.metrics import bootstrap, check_folds, intervals, mean_metrics, paired_intervals, rank_folds
+from tern.evaluation.breakdown import Breakdown
+from tern.evaluation.metrics import bootstrap, intervals, mean_metrics, paired_intervals, rank_folds
 from tern.evaluation.models import Model
 from tern.evaluation.origin import identity_of
-from tern.evaluation.outcomes import NDCG_DEPTH, Fold
+from tern.evaluation.outcomes import NDCG_DEPTH, Fold, Rules
+from tern.evaluation.queries import Queries
 from tern.evaluation.relevance import ParserUnavailable, Relevance, RelevanceOptions, relevance
+from tern.evaluation.selection import Selection
 
 log = logging.getLogger(__name__)
 
 _COCO_IMAGES, _COCO_CAPTIONS_EACH, _COCO_FOLDS = 5000, 5, 5
+METRICS_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class Protocol:
     name: str = "full"
-    split: str = "test"
-    folds: int | None = None  # for `full`; the others fix their own
+    folds: int | None = None  # for `full` and `paired`; the others fix their own
     gain: str = "exponential"
+    depth: int = NDCG_DEPTH
+    texts_only: bool = False  # for judged queries and for an index
 
     def __post_init__(self) -> None:
-        if self.folds is not None and self.name != "full":
-            raise TernError(f"protocol={self.name} fixes the number of folds. Use folds with protocol=full.")
+        if self.folds is not None and self.name not in ("full", "paired"):
+            raise TernError(f"protocol={self.name} fixes the number of folds. Use folds with protocol=full or paired.")
 
     @property
     def fold_count(self) -> int:
         return {"1k": _COCO_FOLDS, "5k": 1}.get(self.name, 1 if self.folds is None else self.folds)
 
-    def select(self, collection: Collection) -> Collection:
+    @property
+    def rules(self) -> Rules:
+        return Rules(
+            folds=self.fold_count,
+            gain=self.gain,
+            depth=self.depth,
+            averages_ties=self.name == "paired",
+            has_precision=self.name == "full",
+            texts_only=self.texts_only,
+        )
+
+    def select(self, selection: Selection) -> Selection:
         """The images and captions that this protocol evaluates."""
-        split = collection.split(self.split)
+        split, left_out = selection.collection, selection.counts.get("training_photos_left_out")
+        cause = f" without the {left_out:,} that the run trained on" if left_out else ""
         if self.name == "i2i" and len(split) < 2:
-            raise TernError("protocol=i2i needs at least two images.")
-        if self.name != "i2i" and not split.captions:
-            raise TernError("The data has no captions. Use protocol=i2i, with judgements=FILE or ratings=FILE.")
-        if self.name in ("full", "i2i"):
-            check_folds(len(split), self.fold_count)
-            return split
+            raise TernError(f"protocol=i2i needs at least two images{cause}.")
+        if self.name not in ("1k", "5k"):
+            if len(split) % self.fold_count:
+                raise TernError(f"{len(split):,} images{cause} do not make {self.fold_count} equal folds.")
+            return selection
         if len(split) != _COCO_IMAGES:
             raise TernError(
-                f"protocol={self.name} needs {_COCO_IMAGES:,} images, but the {self.split} split has {len(split):,}. "
-                "Use protocol=full, with folds=N for a mean over folds."
+                f"protocol={self.name} needs {_COCO_IMAGES:,} images, but the {selection.split} split has "
+                f"{len(split):,}{cause}. Use protocol=paired, with folds=N for a mean over folds."
             )
-        return split.first_captions(_COCO_CAPTIONS_EACH)
+        return replace(selection, collection=split.first_captions(_COCO_CAPTIONS_EACH))
 
 
 def available_relevances(
@@ -93,29 +109,38 @@ class Setup:
     """What is evaluated, on what."""
 
     protocol: Protocol
-    collection: Collection
+    selection: Selection
+    queries: Queries
     relevances: dict[str, Relevance]
     origin: dict[str, Any]
+    breakdown: Breakdown | None = None
+
+    @property
+    def collection(self) -> Collection:
+        return self.selection.collection
 
     def rank(self, scores: Scores) -> Ranked:
-        protocol, extended = self.protocol, coco.ExtendedMetrics(self.collection)
-        owners = self.collection.caption_images
-        folds = rank_folds(scores, owners, self.relevances, protocol.fold_count, protocol.gain, extended.add)
-        return Ranked(folds, extended.result())
+        relation, rules = self.queries.relation, self.protocol.rules
+        if rules.texts_only:
+            return Ranked(rank_folds(scores, relation, self.relevances, rules), {})
+        extended = coco.ExtendedMetrics(self.collection)
+        return Ranked(rank_folds(scores, relation, self.relevances, rules, extended.add), extended.result())
 
-    def header(self, depth: int) -> dict[str, Any]:
+    def header(self) -> dict[str, Any]:
         """How `metrics.json` begins."""
         protocol, collection = self.protocol, self.collection
+        counts = {"images": len(collection), "captions": len(collection.captions), "folds": protocol.fold_count}
         return {
             "format": "tern-metrics",
-            "version": 1,
+            "version": METRICS_VERSION,
             "tern": __version__,
             "protocol": protocol.name,
-            "split": protocol.split,
-            "counts": {"images": len(collection), "captions": len(collection.captions), "folds": protocol.fold_count},
+            "split": self.selection.split,
+            "group_field": collection.group_field,
+            "counts": counts | self.selection.counts | ({} if protocol.name == "i2i" else self.queries.counts),
             "model": identity_of(self.origin),
-            "relevance": {name: found.variant for name, found in self.relevances.items()},
-            "ndcg": {"depth": depth, "gain": protocol.gain},
+            "relevance": {name: found.variant for name, found in self.relevances.items() if name != "judged"},
+            "ndcg": {"depth": protocol.depth, "gain": protocol.gain},
         }
 
     @property
@@ -128,7 +153,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Text to image, and image to text."""
+    """Text to image, and unless only texts are queries, image to text."""
 
     setup: Setup
     own: Ranked
@@ -143,7 +168,7 @@ class Evaluation:
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The contents of `metrics.json`."""
-        summary = self.setup.header(NDCG_DEPTH) | self.own.figures()
+        summary = self.setup.header() | self.own.figures()
         if len(self.folds) > 1:
             each = [mean_metrics([fold]) for fold in self.folds]
             summary["folds"] = each
@@ -152,4 +177,6 @@ class Evaluation:
             summary["pretrained"] = start.figures() | {"gains": paired_intervals(self.own.samples, start.samples)}
         if self.reranked:
             summary["reranked"] = self.reranked.figures("t2i/")
+        if self.setup.breakdown:
+            summary["by"] = self.setup.breakdown.summary(self.folds)
         return summary | {"published": self.setup.published_protocol, "origin": self.setup.origin}

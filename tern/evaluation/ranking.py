@@ -1,4 +1,4 @@
-"""Ranks, top results and nDCG for a block of queries. Ties always count against the model."""
+"""Ranks, top results and nDCG for a block of queries. Ties count against the model, unless said otherwise."""
 
 from typing import NamedTuple
 
@@ -7,14 +7,87 @@ import numpy as np
 GAINS = ("exponential", "linear")
 
 
-def first_right_ranks(scores: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """[queries]: the 0-based rank of each query's best right answer. Both inputs are [queries, items].
+class FirstHits:
+    """Where each query's best right answer ranks, from any number of blocks of its items.
 
-    >>> first_right_ranks(np.array([[0.9, 0.5, 0.5]]), np.array([[False, True, False]]))
-    array([2])
+    `best`, [queries], is that answer's score. With `averages_ties`, tied items come in a random order, and each
+    figure is its expected value. Otherwise the wrong ones come first.
     """
-    best = scores.max(axis=1, where=right, initial=-np.inf, keepdims=True)
-    return np.count_nonzero((scores >= best) & ~right, axis=1)
+
+    def __init__(self, best: np.ndarray, averages_ties: bool = False) -> None:
+        self.best, self.averages_ties = best, averages_ties
+        self.above, self.tied_wrong, self.tied_right = np.zeros((3, len(best)), np.int64)
+
+    def add(self, scores: np.ndarray, right: np.ndarray) -> None:
+        """Both are [queries, some items]."""
+        best = self.best.astype(scores.dtype)[:, None]
+        if self.averages_ties:
+            is_tied = scores == best
+            self.above += (scores > best).sum(axis=1, dtype=np.int32)
+            self.tied_wrong += (is_tied & ~right).sum(axis=1, dtype=np.int32)
+            self.tied_right += (is_tied & right).sum(axis=1, dtype=np.int32)
+        else:
+            self.above += ((scores >= best) & ~right).sum(axis=1, dtype=np.int32)
+
+    def ranks(self) -> np.ndarray:
+        """[queries], counted from 0."""
+        return self.above + self.tied_wrong / (self.tied_right + 1)
+
+    def recalls(self, depth: int) -> np.ndarray:
+        """[queries, depth]: the chance of a hit in the top 1 .. depth.
+
+        With t tied items of which r are right, the first m of them all miss with the chance C(t - r, m) / C(t, m).
+
+        >>> hits = FirstHits(np.array([0.5]), averages_ties=True)
+        >>> hits.add(np.array([[0.9, 0.5, 0.5]]), np.array([[False, True, False]]))
+        >>> hits.recalls(3)
+        array([[0. , 0.5, 1. ]])
+        """
+        drawn = np.arange(depth) - self.above[:, None]  # how many tied items come before each place
+        wrong_left = (self.tied_wrong[:, None] - drawn).clip(min=0)
+        misses = np.where(drawn < 0, 1.0, wrong_left / (wrong_left + self.tied_right[:, None]).clip(min=1))
+        return 1 - misses.cumprod(axis=1)
+
+
+class AveragePrecision:
+    """Each query's mean precision at the ranks of its right answers, from any number of blocks of its items.
+
+    `queries` and `scores`, [pairs], list the right answers of `count` queries.
+    """
+
+    def __init__(self, queries: np.ndarray, scores: np.ndarray, count: int) -> None:
+        order = np.lexsort((scores, queries))
+        self.queries, self.scores, self.count = queries[order], scores[order], count
+        self.keys = _sort_keys(self.queries, self.scores)
+        self.lowest = np.full(count, np.inf)
+        np.minimum.at(self.lowest, queries, scores)
+        self.just_above = np.zeros(len(order), np.int64)  # the wrong items between each right one and the next better
+
+    def add(self, scores: np.ndarray, right: np.ndarray) -> None:
+        """Both are [queries, some items]."""
+        queries, items = np.nonzero((scores >= self.lowest.astype(scores.dtype)[:, None]) & ~right)
+        beaten = np.searchsorted(self.keys, _sort_keys(queries, scores[queries, items]), "right") - 1
+        self.just_above += np.bincount(beaten, minlength=len(self.keys))
+
+    def result(self, *, finds_masked: bool = True) -> np.ndarray:
+        """[queries]; 0 for one without a right answer. Without `finds_masked`, one that scores -inf earns nothing."""
+        ends = np.searchsorted(
+            self.queries, self.queries, "right"
+        )  # of each query's answers, the best of which is last
+        from_here = np.append(self.just_above[::-1].cumsum()[::-1], 0)
+        right_so_far, wrong_so_far = ends - np.arange(len(ends)), from_here[:-1] - from_here[ends]
+        precisions = right_so_far / (right_so_far + wrong_so_far)
+        if not finds_masked:
+            precisions[self.scores == -np.inf] = 0
+        answers = np.bincount(self.queries, minlength=self.count)
+        return np.bincount(self.queries, precisions, self.count) / answers.clip(min=1)
+
+
+def _sort_keys(queries: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """NumPy orders complex numbers by their real and then their imaginary part, so one search serves all queries."""
+    keys = queries.astype(np.complex128)
+    keys.imag = scores
+    return keys
 
 
 def top_items(scores: np.ndarray, worth: np.ndarray, k: int) -> np.ndarray:

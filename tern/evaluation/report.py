@@ -14,8 +14,9 @@ from tern.data.photos import read_photo
 from tern.errors import TernError
 from tern.evaluation import tables
 from tern.evaluation.image_ranking import ImageEvaluation
+from tern.evaluation.notes import notes
 from tern.evaluation.origin import flattened
-from tern.evaluation.outcomes import DIRECTIONS, NDCG_DEPTH, Outcomes
+from tern.evaluation.outcomes import NDCG_DEPTH, Outcomes
 from tern.evaluation.protocols import Evaluation
 
 _EXAMPLES, _HITS = 4, 5
@@ -26,7 +27,7 @@ _THUMBNAIL_PIXELS = 220
 @dataclass(frozen=True)
 class Chart:
     title: str
-    curves: dict[str, np.ndarray]  # by direction, at k = 1 .. NDCG_DEPTH
+    curves: dict[str, np.ndarray]  # by direction, at k = 1, 2 and so on, up to NDCG_DEPTH
     ceiling: float
 
     @property
@@ -44,8 +45,9 @@ class Example:
     """One query with what was found for it. Items are rows or columns of the score matrix."""
 
     query: int
-    rank: int
+    rank: str
     hits: list[int]
+    right: list[int]  # all its right answers
 
 
 class Thumbnail(NamedTuple):
@@ -71,30 +73,35 @@ def render_report(evaluation: Evaluation | ImageEvaluation) -> str:
         )
 
     @cache
-    def word_matches(caption: int, image: int) -> list[Any]:
+    def word_matches(row: int, image: int) -> list[Any]:
         """Empty without a photo to draw on, and for a model that matches no words."""
         assert isinstance(evaluation, Evaluation)
-        matches = (
-            evaluation.model.word_matches(collection, caption, image) if evaluation.model and thumbnail(image) else []
-        )
+        model, text = evaluation.model, evaluation.setup.queries.texts[row]
+        matches = model.word_matches(collection, text, image) if model and thumbnail(image) else []
         return [match for match in matches if any(map(str.isalnum, match.word))][:_MOST_WORDS]
 
     common = {"summary": evaluation.summary, "tables": tables, "collection": collection, "thumbnail": thumbnail}
-    common["flattened"] = flattened
+    common |= {"flattened": flattened, "notes": notes(evaluation.summary), "texts": evaluation.setup.queries.texts}
     if isinstance(evaluation, ImageEvaluation):
         return environment.get_template("report_images.html.jinja").render(common, examples=_samples(evaluation))
     return environment.get_template("report.html.jinja").render(
         common,
         published=tables.PUBLISHED.get(evaluation.summary["published"]),
         charts=_charts(evaluation),
-        examples={direction: best_and_worst(evaluation, direction) for direction in DIRECTIONS},
-        spaced_captions=_evenly_spaced(len(collection.captions)),
+        examples={direction: best_and_worst(evaluation, direction) for direction in evaluation.folds[0]},
+        sample_pairs=_sample_pairs(evaluation),
         word_matches=word_matches,
     )
 
 
 def _evenly_spaced(count: int) -> list[int]:
     return np.unique(np.linspace(0, count - 1, _EXAMPLES).astype(int)).tolist()
+
+
+def _sample_pairs(evaluation: Evaluation) -> dict[int, int]:
+    """Some texts' rows, each with a right image."""
+    queries = evaluation.setup.queries
+    return {row: images[0] for row in _evenly_spaced(len(queries.texts)) if (images := queries.right_images(row))}
 
 
 def _samples(evaluation: ImageEvaluation) -> dict[int, dict[str, list[int]]]:
@@ -109,21 +116,22 @@ def _samples(evaluation: ImageEvaluation) -> dict[int, dict[str, list[int]]]:
 
 def _charts(evaluation: Evaluation) -> list[Chart]:
     def recalls(outcomes: Outcomes) -> np.ndarray:
-        return 100 * (outcomes.ranks[:, None] < np.arange(1, NDCG_DEPTH + 1)).mean(axis=0)
+        return 100 * np.mean(list(outcomes.recalls.values()), axis=1)
 
     def ndcgs(outcomes: Outcomes, name: str) -> np.ndarray:
-        return np.ma.masked_invalid(outcomes.ndcg[name]).mean(axis=0).filled(0)
+        return np.ma.masked_invalid(outcomes.ndcg[name][:, :NDCG_DEPTH]).mean(axis=0).filled(0)
 
     folds = evaluation.folds
-    charts = [Chart("Recall@k", {way: np.mean([recalls(fold[way]) for fold in folds], 0) for way in DIRECTIONS}, 100)]
+    charts = [Chart("Recall@k", {way: np.mean([recalls(fold[way]) for fold in folds], 0) for way in folds[0]}, 100)]
     for name in evaluation.setup.relevances:
-        curves = {way: np.mean([ndcgs(fold[way], name) for fold in folds], 0) for way in DIRECTIONS}
-        charts.append(Chart(f"nDCG@k, {tables.RELEVANCE_LABELS[name]}", curves, 1))
+        curves = {way: np.mean([ndcgs(fold[way], name) for fold in folds], 0) for way in folds[0]}
+        if len(curves["t2i"]) > 1:
+            charts.append(Chart(f"nDCG@k, {tables.RELEVANCE_LABELS.get(name, name)}", curves, 1))
     return charts
 
 
 def best_and_worst(evaluation: Evaluation, direction: str) -> dict[str, list[Example]]:
-    """The queries with the lowest and highest ranks, one per image. nDCG orders those of equal rank."""
+    """The queries with the lowest and highest ranks, one per cluster. nDCG orders those of equal rank."""
     sides = [fold[direction] for fold in evaluation.folds]
     ranks = np.concatenate([side.ranks for side in sides])
     queries = np.concatenate([side.queries for side in sides])
@@ -131,14 +139,20 @@ def best_and_worst(evaluation: Evaluation, direction: str) -> dict[str, list[Exa
     merit = np.zeros(len(ranks))
     for name in evaluation.setup.relevances:
         merit += np.nan_to_num(np.concatenate([side.ndcg[name][:, -1] for side in sides]))
-    owners = evaluation.setup.collection.caption_images
-    images = owners[queries] if direction == "t2i" else queries
+    clusters = np.concatenate([len(sides) * side.clusters + fold for fold, side in enumerate(sides)])
+    asked = evaluation.setup.queries
 
     def example(place: int) -> Example:
-        return Example(int(queries[place]), int(ranks[place]) + 1, hits[place].tolist())
+        query = int(queries[place])
+        if direction == "t2i":
+            right = asked.right_images(query)
+        else:
+            right = np.flatnonzero(asked.relation.weights(np.arange(len(asked.texts)), np.array([query]))).tolist()
+        rank = f"rank {round(ranks[place] + 1, 1):g}" if ranks[place] < np.inf else "no right image was found"
+        return Example(query, rank, hits[place].tolist(), right)
 
     def leading(order: np.ndarray) -> list[Example]:
-        firsts = np.sort(np.unique(images[order], return_index=True)[1])
+        firsts = np.sort(np.unique(clusters[order], return_index=True)[1])
         return [example(place) for place in order[firsts[:_EXAMPLES]]]
 
     order = np.lexsort((-merit, ranks))

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from tern.data.collection import Collection
+from tern.data.relation import Relation
+from tern.data.scores import Matrix
 from tern.data.store import Store
 from tern.errors import TernError
 from tern.evaluation.image_ranking import ImageTask, Ranking, image_relevance, query_ndcgs
 from tern.evaluation.judgements import JudgedPairs
-from tern.evaluation.metrics import RECALL_DEPTHS, evaluate
+from tern.evaluation.metrics import mean_metrics, rank_folds
+from tern.evaluation.outcomes import RECALL_DEPTHS
 from tern.evaluation.relevance import relevance
 from tern.rerank.reranker import CANDIDATES, IMAGE_WEIGHT, TEXT_WEIGHT, GraphQuery, Reranker
 from tern.rerank.settings import GraphSettings
@@ -81,7 +84,7 @@ class GraphRankings:
 
     def for_texts(self, scored: SplitScores, validation: SplitScores | None, folds: int) -> Ranking:
         def recalls(collection: Collection, scores: np.ndarray) -> float:
-            metrics = evaluate(scores, collection.caption_images)
+            metrics = mean_metrics(rank_folds(Matrix(scores), Relation.of(collection)))
             return sum(metrics[f"t2i/r{k}"] for k in RECALL_DEPTHS)
 
         facts = self._weight(validation, self.rerank_texts, recalls, TEXT_WEIGHTS, TEXT_WEIGHT)

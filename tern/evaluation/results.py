@@ -9,13 +9,13 @@ import numpy as np
 
 from tern.errors import TernError
 from tern.evaluation.image_ranking import ImageEvaluation
-from tern.evaluation.protocols import Evaluation
+from tern.evaluation.protocols import METRICS_VERSION, Evaluation
 from tern.evaluation.query_table import is_query_table, write_queries
 from tern.evaluation.report import render_report
 from tern.io.files import replacing_file
 from tern.io.manifest import FolderFormat
 
-RESULTS = FolderFormat(kind="metrics", version=1, made_by="`tern evaluate`")
+RESULTS = FolderFormat(kind="metrics", version=METRICS_VERSION, made_by="`tern evaluate`")
 QUERIES = "queries.csv"
 _FILES = ("metrics.json", "report.html", QUERIES, "scores.npy")
 

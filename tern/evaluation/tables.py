@@ -1,11 +1,11 @@
 """The metrics as rows of text, for the terminal and the report."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from tern.evaluation.metrics import RECALL_DEPTHS
-from tern.evaluation.outcomes import DIRECTIONS
+from tern.evaluation.outcomes import DIRECTIONS, RECALL_DEPTHS
 
 DIRECTION_LABELS = {"t2i": "text → image", "i2t": "image → text"}
 RELEVANCE_LABELS = {"rouge_l": "ROUGE-L", "spice": "SPICE"}
@@ -15,6 +15,8 @@ _LABELS = {
     "r1": "R@1",
     "r5": "R@5",
     "r10": "R@10",
+    "map": "mAP",
+    "mrr": "MRR",
     "medr": "median rank",
     "meanr": "mean rank",
     **{f"ndcg_{name}": f"nDCG@{{depth}} {label}" for name, label in RELEVANCE_LABELS.items()},
@@ -31,13 +33,18 @@ _LABELS = {
 _RECALLS = [f"{direction}/r{k}" for direction in DIRECTIONS for k in RECALL_DEPTHS]
 _NDCGS = [f"{direction}/ndcg_{name}" for direction in _GROUPS for name in RELEVANCE_LABELS]
 PAPER_COLUMNS = (*_RECALLS, "rsum", *_NDCGS, "i2i/ndcg_judged", "i2i/spearman")
+_SEARCH_COLUMNS = ("t2i/ndcg_judged", "t2i/map", "t2i/mrr")
+MOST_VALUES = 30  # of a field, in a table
 
 # A line for each term, by the start of its metrics' names.
-TERMS = {
+TERMS: dict[str | tuple[str, ...], tuple[str, str]] = {
     "r1": ("R@K", "the share of queries with a right answer among the first K results."),
     "rsum": ("rsum", "the sum of R@1, R@5 and R@10 in both directions; 600 at best."),
+    "map": ("mAP", "the mean precision at the ranks of a query's right answers; 1 at best."),
+    "mrr": ("MRR", "the mean of 1 / the rank of a query's first right answer; 1 at best."),
+    "ndcg_judged": ("judged nDCG", "how well the first results follow the judgements' grades; 1 at best."),
     "medr": ("rank", "the place of a query's first right answer; 1 at best."),
-    "ndcg": (
+    ("ndcg_rouge_l", "ndcg_spice"): (
         "nDCG",
         "how well the first results are ordered when near misses earn part of the credit; 1 at best. "
         "ROUGE-L gives that credit by shared words, and SPICE by shared objects, attributes and relations.",
@@ -78,7 +85,26 @@ class Figure:
 
 
 def number(key: str, value: float | None, sign: str = "") -> str:
-    return "" if value is None else f"{value:{sign}z.{3 if 'ndcg' in key or 'spearman' in key else 1}f}"
+    is_fraction = key.rpartition("/")[2].startswith("ndcg") or key.endswith(("/map", "/mrr", "/spearman"))
+    return "" if value is None else f"{value:{sign}z.{3 if is_fraction else 1}f}"
+
+
+def main_columns(present: Collection[str]) -> list[str]:
+    """Those of the `present` metrics that a short table shows. Without an rsum, the ranking's own take its place."""
+    return [key for key in (*PAPER_COLUMNS, *(() if "rsum" in present else _SEARCH_COLUMNS)) if key in present]
+
+
+def directions(summary: dict[str, Any]) -> list[str]:
+    return [direction for direction in DIRECTIONS if f"{direction}/r1" in summary["metrics"]]
+
+
+def drawn(summary: dict[str, Any]) -> str:
+    """What the bootstrap draws."""
+    return "queries" if directions(summary) == ["t2i"] else "images"
+
+
+def direction_labels(summary: dict[str, Any]) -> list[str]:
+    return [DIRECTION_LABELS[direction] for direction in directions(summary)]
 
 
 def unit(key: str) -> str:
@@ -102,7 +128,7 @@ def figure(summary: dict[str, Any], key: str) -> Figure:
 def metric_rows(summary: dict[str, Any], *, extended: bool = False) -> dict[str, list[Figure]]:
     """Each metric's label, with its figure in both directions. The `extended` ones are ECCV Caption's and CxC's."""
     return {
-        label.format(**summary["ndcg"]): [figure(summary, f"{direction}/{name}") for direction in DIRECTIONS]
+        label.format(**summary["ndcg"]): [figure(summary, f"{direction}/{name}") for direction in directions(summary)]
         for name, label in _LABELS.items()
         if f"t2i/{name}" in summary["metrics"] and name.startswith(("eccv", "cxc")) == extended
     }
@@ -117,12 +143,38 @@ def extended_note(summary: dict[str, Any]) -> str:
 def gain_rows(summary: dict[str, Any]) -> tuple[list[str], dict[str, list[Figure]]]:
     """Column headings, and the main figures before and after training, with the gain's paired interval."""
     start, rows = summary["pretrained"], {}
-    for key in (key for key in PAPER_COLUMNS if key in start["gains"]):
+    for key in main_columns(start["gains"]):
         before, after = (own["metrics"][key] for own in (start, summary))
         bounds = " to ".join(number(key, bound, "+") for bound in start["gains"][key])
         both = [Figure(number(key, value) + unit(key), "") for value in (before, after)]
         rows[" ".join(heading(key, summary)).strip()] = [*both, Figure(number(key, after - before, "+"), bounds)]
-    return ["as it came", "trained", "gain"], rows
+    run = summary["origin"]["models"][0]
+    is_trained = run.get("step") != 0 and not run.get("stopped")
+    return ["as it came", "trained" if is_trained else f"at step {run['step']}", "gain"], rows
+
+
+def breakdown_rows(summary: dict[str, Any]) -> tuple[list[str], dict[str, list[str]]]:
+    """Column headings, and the main figures for each of the field's commonest values."""
+    values = summary["by"]["values"]
+    wanted = ("t2i/r1", "t2i/r10", "t2i/map", "t2i/ndcg_judged", "i2t/r1", "rsum")
+    keys = [key for key in wanted if key in summary["metrics"]]
+    headings = ["texts", *(_short_heading(key, summary) for key in keys)]
+    rows = {}
+    for label, value in list(values.items())[:MOST_VALUES]:
+        figures = [number(key, value["metrics"][key]) + unit(key) if key in value["metrics"] else "" for key in keys]
+        rows[label] = [f"{value['queries'].get('t2i', 0):,}", *figures]
+    return headings, rows
+
+
+def breakdown_note(summary: dict[str, Any]) -> str:
+    others = len(summary["by"]["values"]) - MOST_VALUES
+    more = f" metrics.json has {others:,} more values." if others > 0 else ""
+    return f"Each value's queries rank the whole gallery.{more}"
+
+
+def _short_heading(key: str, summary: dict[str, Any]) -> str:
+    direction, _, name = key.rpartition("/")
+    return f"{direction} {_LABELS.get(name, name).format(**summary['ndcg'])}".strip()
 
 
 def terms(summary: dict[str, Any]) -> dict[str, str]:
@@ -144,8 +196,8 @@ def ranking_rows(summary: dict[str, Any]) -> tuple[list[str], dict[str, list[Fig
 
 def fold_rows(summary: dict[str, Any]) -> tuple[list[str], dict[str, list[str]]]:
     """Column headings, and the main figures of each fold with their standard deviation."""
-    keys = [key for key in summary["fold_std"] if key.partition("/")[2] not in ("r5", "r10", "medr", "meanr")]
-    short = {"r1": "R@1", **{f"ndcg_{name}": label for name, label in RELEVANCE_LABELS.items()}}
+    keys = [key for key in summary["fold_std"] if key.partition("/")[2] not in ("r5", "r10", "mrr", "medr", "meanr")]
+    short = {"r1": "R@1", "map": "mAP", **{f"ndcg_{name}": label for name, label in RELEVANCE_LABELS.items()}}
     headings = [" ".join(short.get(part, part) for part in key.split("/")) for key in keys]
     rows = {str(place): fold for place, fold in enumerate(summary["folds"], 1)} | {"std": summary["fold_std"]}
     return headings, {label: [number(key, row[key]) + unit(key) for key in keys] for label, row in rows.items()}
@@ -154,7 +206,7 @@ def fold_rows(summary: dict[str, Any]) -> tuple[list[str], dict[str, list[str]]]
 def headline(summary: dict[str, Any]) -> str:
     counts = summary["counts"]
     folds = f", mean of {counts['folds']} folds" if counts["folds"] > 1 else ""
-    return (
-        f"{summary['split']} split, protocol {summary['protocol']}: "
-        f"{counts['images']:,} images, {counts['captions']:,} captions{folds}"
-    )
+    split = "all the data" if summary["split"] == "all" else f"{summary['split']} split"
+    judged = counts.get("judged_queries")
+    texts = f"{judged:,} judged queries" if judged else f"{counts['captions']:,} captions"
+    return f"{split}, protocol {summary['protocol']}: {counts['images']:,} images, {texts}{folds}"

@@ -34,7 +34,11 @@ def export_embeddings(source: Source, out: Path, tokens: bool) -> None:
 class _Export:
     def __init__(self, source: Source, out: Path, tokens: bool, stack: ExitStack) -> None:
         self.source, self.out, self.tokens, self.stack = source, out, tokens, stack
-        self.pooling, self.counts, self.sample = pooling_of(source.model.scorer), Counter[str](), Sample()
+        self.pooling, self.counts, self.sample = (
+            pooling_of(source.model.scorer),
+            Counter[str](),
+            Sample(source.group_field),
+        )
         self.writer: NpzWriter | ParquetWriter | None = None
 
     def open(self) -> None:

@@ -13,7 +13,17 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Mo
 from tern.errors import TernError, abridge
 from tern.evaluation.origin import flattened
 from tern.export.hub_card import model_card
-from tern.models.run import RUN, TEXT_FILES, WEIGHTS, SavedRun, find_model, is_needed_to_load, is_run_repository
+from tern.models.run import (
+    DIGESTS,
+    RUN,
+    TEXT_FILES,
+    WEIGHTS,
+    SavedRun,
+    find_model,
+    is_needed_to_load,
+    is_run_repository,
+)
+from tern.models.saving import is_stopped
 from tern.runtime.hub import REPOSITORY, asking_hub, forget_current
 
 log = logging.getLogger(__name__)
@@ -89,7 +99,8 @@ def _without_paths(run: SavedRun) -> SavedRun:
         shared(name): own for name, own in sorted(run.pretrained.items(), key=lambda own: own[0] == extractor)
     }
     features = replace(run.features, extractor=extractor and shared(extractor))
-    origin = {key: value for key, value in run.origin.items() if key != "copied_from"}
+    origin = {key: value for key, value in run.origin.items() if key not in ("copied_from", "fixed_settings")}
+    origin["finished"] = not is_stopped(run)
     return run._replace(model=model, features=features, origin=origin, pretrained=pretrained)
 
 
@@ -100,8 +111,10 @@ def _files(run: SavedRun) -> dict[str, Path | bytes]:
     }
     with TemporaryDirectory() as scratch:
         fields = {"model": run.model, "features": run.features.record, "origin": run.origin, "pretrained": pretrained}
-        RUN.write(Path(scratch), fields)
+        RUN.write(Path(scratch), fields | {"dimensions": run.dimensions})
         files: dict[str, Path | bytes] = {"run.json": Path(scratch, "run.json").read_bytes(), WEIGHTS: run.weights}
+    if (run.folder / DIGESTS).exists():
+        files[DIGESTS] = run.folder / DIGESTS
     with RUN.opening(run.folder):
         for file in sorted((run.folder / TEXT_FILES).rglob("[!.]*")):
             name = file.relative_to(run.folder).as_posix()

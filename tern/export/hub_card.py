@@ -10,9 +10,11 @@ from tern.data.regions import READY_FEATURES
 from tern.errors import TernError
 from tern.evaluation import tables
 from tern.evaluation.comparison_text import markdown_text
+from tern.evaluation.notes import notes
 from tern.evaluation.origin import flattened
 from tern.evaluation.results import RESULTS
-from tern.models.run import SavedRun
+from tern.models.run import SavedRun, stop_notice
+from tern.models.saving import is_stopped, step_of
 from tern.runtime.targets import foreign_targets
 
 
@@ -26,6 +28,7 @@ def model_card(run: SavedRun, repository: str, evaluation: Path | None) -> str:
         f"---\n{yaml.safe_dump(facts)}---",
         f"# {markdown_text(repository)}",
         "An image-text retrieval model for the Python package `tern-retrieval`.",
+        *([stop_notice("Its training", step_of(run))] if is_stopped(run) else []),
         *_usage(run, repository),
         "## Results",
         *(_results(evaluation, sha256) if evaluation else ["No evaluation was pushed with these weights."]),
@@ -70,11 +73,13 @@ def _results(evaluation: Path, sha256: str) -> list[str]:
 
 def _figures(summary: dict[str, Any]) -> Iterator[str]:
     yield markdown_text(f"{tables.headline(summary)}. In brackets are 95% intervals.")
-    directions = list(tables.DIRECTION_LABELS.values())
+    yield from map(markdown_text, notes(summary, of_models=False))
+    directions = tables.direction_labels(summary)
     if summary["protocol"] == "i2i":
         yield _figure_table(*tables.ranking_rows(summary))
     else:
         yield _figure_table(directions, tables.metric_rows(summary))
+    if "rsum" in summary["metrics"]:
         yield f"rsum: {_cell(tables.figure(summary, 'rsum'))}"
     if extended := tables.metric_rows(summary, extended=True):
         yield from (tables.extended_note(summary), _figure_table(directions, extended))

@@ -25,12 +25,12 @@ _OPSET = 20
 _TOLERANCE = 1e-3
 
 
-def export_onnx(run: Path, out: Path, trust_code: bool) -> None:
+def export_onnx(run: Path, out: Path, trust_code: bool, dimensions: int | None = None) -> None:
     """Nothing is written unless ONNX Runtime gives the model's own vectors."""
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise TernError("--onnx needs tern's `onnx` extra: pip install onnx onnxscript onnxruntime")
     with ONNX.replacing(out) as folder, torch.no_grad():
-        model = load_model(run, torch.device("cpu"), trust_code=trust_code)
+        model = load_model(run, torch.device("cpu"), trust_code=trust_code, dimensions=dimensions)
         text, image = TextSide(model), (PhotoSide if model.reads_photos else RegionSide)(model)
         (folder / "tokenizer.json").write_text(text.tokenizer.to_str(), encoding="utf-8")
         difference = max(_export(text, folder / "text.onnx"), _export(image, folder / "image.onnx"))

@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from tern.data.scores import Scores, first_occurrences
+from tern.data.relation import Relation, first_occurrences, text_key
+from tern.data.scores import Scores
 from tern.evaluation.metrics import mean_metrics, rank_folds
 from tern.index.gallery import Entries
 from tern.models.encoding import Encoding
@@ -13,7 +14,10 @@ MOST_IMAGES = 1000
 
 
 class Sample:
-    def __init__(self) -> None:
+    def __init__(self, group_field: str | None) -> None:
+        self._group_field = group_field
+        self._groups: list[str] = []  # of the images; empty for one that is in none
+        self._texts: list[str] = []
         self._places: dict[str, int] = {}  # of the images, by id
         self._owners: list[int] = []  # of the captions
         self._parts: dict[str, list[Encoding]] = {"image": [], "caption": []}
@@ -24,9 +28,11 @@ class Sample:
         if kind == "image":
             rows = list(range(min(len(items), MOST_IMAGES - len(places))))
             places |= {items[row].id: len(places) + row for row in rows}
+            self._groups += [str(items[row].fields.get(self._group_field or "", "")) for row in rows]
         else:
             owners = {row: places[item.image] for row, item in enumerate(items) if item.image in places}
             rows, self._owners = list(owners), [*self._owners, *owners.values()]
+            self._texts += [str(items[row].text) for row in rows]
         if rows:
             self._parts[kind].append(entries.encoding[np.array(rows)])
 
@@ -37,9 +43,12 @@ class Sample:
         captioned, owners = np.unique(self._owners, return_inverse=True)
         images = Encoding.cat(self._parts.pop("image"))[captioned].to(device)
         captions = Encoding.cat(self._parts.pop("caption"))
+        count, groups = len(owners), first_occurrences(self._groups[place] or int(place) for place in captioned)
+        first_rows = first_occurrences(map(text_key, self._texts))
+        relation = Relation((count, len(captioned)), np.arange(count), owners, np.ones(count), first_rows, groups)
 
         def rsum(own: Scorer) -> float:
-            return mean_metrics(rank_folds(_Scores(own, captions, images), owners, {}))["rsum"]
+            return mean_metrics(rank_folds(_Scores(own, captions, images), relation))["rsum"]
 
         single = rsum(Cosine())
         return len(captioned), single, single if scorer is None else rsum(scorer)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,18 +22,22 @@ from tern.runtime.progress import progress
 class Source:
     name: str  # as a message calls it
     model: DualEncoder
-    identity: dict[str, str]  # the model's path and hash
+    identity: dict[str, Any]  # the model's path and hash
     images: Iterator[Entries]
     captions: Iterator[Entries]
     path: Callable[[Item], Path | None]  # of an item's photo
     count: int  # of all its images, exported or not
     why_left_out: str = ""
     has_fields: bool = False
+    group_field: str | None = None
 
 
-def from_store(folder: Path, split: str, run: Path, device: torch.device, trust_code: bool) -> Source:
+def from_store(
+    folder: Path, split: str, run: Path, device: torch.device, trust_code: bool, dimensions: int | None
+) -> Source:
     store = Store(folder)
-    collection, model = store.collection.split(split), load_model(run, device, trust_code=trust_code)
+    collection = store.collection.split(split)
+    model = load_model(run, device, trust_code=trust_code, dimensions=dimensions)
     rows, is_whole = StoreSource(store, collection, model), split == "all" or not store.collection.has_splits
     return Source(
         name=f"all of {folder}" if is_whole else f"the {split} split of {folder}",
@@ -43,11 +48,14 @@ def from_store(folder: Path, split: str, run: Path, device: torch.device, trust_
         path=_path_in(collection),
         count=len(store.collection),
         why_left_out="they are in other splits, which --split all includes",
+        has_fields=any(image.fields for image in collection.images),
+        group_field=collection.group_field,
     )
 
 
-def from_photos(folder: Path, run: Path, device: torch.device, trust_code: bool) -> Source:
-    photos, model = survey_photos(folder).after_warnings(), load_model(run, device, trust_code=trust_code)
+def from_photos(folder: Path, run: Path, device: torch.device, trust_code: bool, dimensions: int | None) -> Source:
+    photos = survey_photos(folder).after_warnings()
+    model = load_model(run, device, trust_code=trust_code, dimensions=dimensions)
     model.check_reads_photos()
     return Source(
         name=f"all of {folder}",
@@ -83,6 +91,7 @@ def from_index(folder: Path, trust_code: bool) -> Source:
         path=searcher.path,
         count=len(searcher),
         has_fields=bool(searcher.fields()),
+        group_field=searcher.manifest["group_field"],
     )
 
 

@@ -49,6 +49,7 @@ class Index:
         recall: float | None = None,
         graphs: bool = False,
         precision: str | None = None,
+        dimensions: int | None = None,
         replace: bool = False,
         trust_code: bool = False,
     ) -> "Index":
@@ -64,6 +65,7 @@ class Index:
             recall: the share of the exact shortlist that an approximate one is tuned to find. By default 0.95.
             graphs: also keep each photo's Attribute-Graph.
             precision: for encoding photos: auto (bf16 on a GPU, else fp32), fp32, bf16, fp16 or int8.
+            dimensions: keep only the first so many of each vector.
             replace: drop all that the index holds, as is needed to give it another source.
             trust_code: let a run that names classes outside tern import them.
         """
@@ -75,6 +77,7 @@ class Index:
             images=photos,
             graphs=graphs,
             precision=precision,
+            dimensions=dimensions,
             replace=replace,
             trust_code=trust_code,
             **reading,

@@ -42,10 +42,13 @@ def build_index(listing: Listing, out: Path, run: Path | None, device: torch.dev
         from_leader(lambda: _claim(out, stack))
         if run is None and INDEX.holds(out):
             model, identity = load_own_model(out, device, options.trust_code), read_manifest(out)["model"]
+            model.cut_to(options.dimensions)
         elif run is None and listing.kind == "embeddings" and not open_embeddings(path).setting("model_sha256"):
             raise TernError(f"{path} does not say which model made its vectors. Give that model with --model.")
         else:
-            model = load_model(run := run or Path(DEFAULT_MODEL), device, trust_code=options.trust_code)
+            run, held = run or Path(DEFAULT_MODEL), read_manifest(out)["model"] if INDEX.holds(out) else {}
+            dimensions = held.get("dimensions") if options.dimensions is None else options.dimensions
+            model = load_model(run, device, trust_code=options.trust_code, dimensions=dimensions)
             identity = model_identity(run, model)
         brings_graphs = listing.kind == "store" and Store(path).graphs is not None
         graphs = options.graphs or options.boxes is not None or brings_graphs or had_graphs(INDEX, out)
@@ -142,6 +145,7 @@ class _Update:
         manifest = self.manifest | structure | {"graphs": source.graph_origin, "precision": source.precision}
         manifest["photo_folder"] = record_path(source.collection.photo_folder, self.out)
         manifest["fields"] = (self.manifest["fields"] if self.added else {}) | dict(source.kinds)
+        manifest["group_field"] = source.collection.group_field
         manifest["source"] = self.listing.record(self.out, unread)
         if gone := len(self.mirrors["images"].held.keys() - self.mirrors["images"].staying - {*self._offered_ids()}):
             log.info("Removed %d images that the source no longer has.", gone)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ class Condition(NamedTuple):
     name: str
     ranges: tuple[tuple[Key, Key], ...]  # each from its first key up to, but without, its second
     is_negated: bool = False
+    ids: frozenset[str] | None = None  # in place of a field: the rows with these ids meet it
 
 
 def conditions(where: Where, kinds: Mapping[str, str]) -> list[Condition]:
@@ -43,6 +44,10 @@ def check_field(name: object, kinds: Mapping[str, str]) -> None:
 def equal_to(name: str, values: Sequence[Any], *, is_negated: bool = False) -> Condition:
     """For values that come from the index itself."""
     return Condition(name, tuple(_just(key_of(value)) for value in values), is_negated)
+
+
+def among(ids: Iterable[str]) -> Condition:
+    return Condition("", (), ids=frozenset(ids))
 
 
 def _parts(given: object) -> tuple[Any, str, list[Any]]:

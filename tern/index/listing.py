@@ -39,6 +39,7 @@ class IndexOptions:
     graphs: bool = False
     boxes: Path | None = None  # true boxes for the graphs
     precision: str | None = None
+    dimensions: int | None = None
     replace: bool = False
     trust_code: bool = False
 
@@ -128,6 +129,8 @@ def unchanged_manifest(listing: Listing, out: Path, run: Path | None) -> dict[st
     if not manifest["source"] or manifest["source"]["digest"] != listing.digest:
         return None
     if options.precision not in (None, manifest["precision"]):
+        return None
+    if options.dimensions not in (None, manifest["model"].get("dimensions")):
         return None
     lacks_graphs = options.graphs and not manifest["graphs"]
     if lacks_graphs or not options.structure(manifest).items() <= manifest.items():

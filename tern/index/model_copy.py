@@ -10,8 +10,8 @@ from tern.errors import TernError
 from tern.index.format import INDEX, MODEL, blank_manifest, file_sizes, has_whole_model, read_manifest, write_manifest
 from tern.io.files import replacing_folder
 from tern.models.dual_encoder import DualEncoder
-from tern.models.run import SavedRun
-from tern.models.saving import describe_model, load_model, save_weights
+from tern.models.run import DIGESTS, SavedRun
+from tern.models.saving import describe_model, is_stopped, load_model, save_weights, step_of
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +31,16 @@ def load_own_model(index: Path, device: torch.device, trust_code: bool) -> DualE
 
 
 def adopt_model(
-    index: Path, model: DualEncoder, identity: dict[str, str], precision: str | None, trust_code: bool
+    index: Path, model: DualEncoder, identity: dict[str, Any], precision: str | None, trust_code: bool
 ) -> dict[str, Any]:
     """Begin the index in `precision`, or check that it has this model and mend its copy. Returns its manifest."""
     manifest = read_manifest(index) if INDEX.holds(index) else None
     if manifest and (identity["sha256"] == manifest["model"]["sha256"] or _is_the_copy(index, identity)):
+        if (held := manifest["model"].get("dimensions")) != model.dimensions:
+            raise TernError(
+                f"{index} holds vectors of {held or 'all'} dimensions, not {model.width}. "
+                "Leave out --dimensions, or choose a new folder."
+            )
         if not _is_whole(index, manifest, trust_code):
             log.warning("The copy of the model in %s is damaged, so it is written again.", index)
             with replacing_folder(index / MODEL) as folder:
@@ -56,7 +61,7 @@ def adopt_model(
     return read_manifest(index)
 
 
-def _is_the_copy(index: Path, identity: dict[str, str]) -> bool:
+def _is_the_copy(index: Path, identity: dict[str, Any]) -> bool:
     return identity["sha256"] == SavedRun.open(index / MODEL).weights_hash()
 
 
@@ -70,6 +75,10 @@ def _is_whole(index: Path, manifest: dict[str, Any], trust_code: bool) -> bool:
     return True
 
 
-def _write_copy(folder: Path, model: DualEncoder, identity: dict[str, str]) -> None:
-    describe_model(folder, model, {"copied_from": identity})
-    save_weights(folder, model)
+def _write_copy(folder: Path, model: DualEncoder, identity: dict[str, Any]) -> None:
+    """With what the run says of its training, so that an evaluation of the index can say so too."""
+    run = model.run
+    describe_model(folder, model, {"copied_from": identity, "finished": not (run and is_stopped(run))})
+    save_weights(folder, model, step_of(run) if run else None)
+    if run and (seen := run.seen_photos()):
+        seen.write(folder / DIGESTS)

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from tern.errors import TernError, check_at_least, check_choice
-from tern.index.filters import Where
+from tern.index.filters import Condition, Where
 from tern.models.alignment import WordMatch
 from tern.rerank.settings import GraphSettings
 
@@ -56,6 +56,7 @@ class Request:
     offset: int = 0
     min_score: float | None = None
     where: Where = ()
+    among: Condition | None = None  # a further condition, which need not be on a field
     group_by: str | None = None
     captions: bool = False
     words: bool = False

@@ -132,6 +132,7 @@ class Searcher:
         # As many on every page, so that pages follow on from each other.
         reranked = 0 if not request.rerank else max(request.k, CANDIDATES) if parts else end
         wanted, left_out = conditions(request.where, self.manifest["fields"]), None if request.captions else own_row
+        wanted += [request.among] if request.among else []
         rows, scores = best_of_each_group(best, side, request.group_by, max(end, reranked), wanted, left_out)
         why: dict[int, Callable[[], dict[str, Any]]] = {}
         if graph is not None and len(rows):
@@ -168,6 +169,11 @@ class Searcher:
         """All images or all captions."""
         for entries in self.sides[side].entries(self.sides[side].live_rows):
             yield replace(entries, items=list(map(self._linked, entries.items))) if side == "captions" else entries
+
+    def items(self, side: str, rows: np.ndarray) -> list[Item]:
+        """Some images or captions, without their vectors."""
+        items = self.sides[side].items(rows)
+        return list(map(self._linked, items)) if side == "captions" else items
 
     @cached_property
     def graph_builder(self) -> GraphBuilder:

@@ -30,14 +30,14 @@ class Segment:
             raise ValueError("its files disagree on how many rows there are")
         if POSTINGS in record["sizes"] and not (folder / POSTINGS).exists():
             raise FileNotFoundError(folder / POSTINGS)
-        self.matching = lru_cache(_REMEMBERED_CONDITIONS)(_matcher(self.postings, len(self.gallery)))
+        self.matching = lru_cache(_REMEMBERED_CONDITIONS)(_matcher(self.postings, self.gallery.hashes))
 
 
-def _matcher(postings: Postings, rows: int) -> Callable[[Condition], np.ndarray]:
+def _matcher(postings: Postings, hashes: np.ndarray) -> Callable[[Condition], np.ndarray]:
     """Not a method: its cache would keep the segment, and so a removed generation's disk space, alive."""
 
     def matching(condition: Condition) -> np.ndarray:
-        mask = np.zeros(rows, bool)
+        mask = np.isin(hashes, id_hashes(list(condition.ids))) if condition.ids else np.zeros(len(hashes), bool)
         for low, high in condition.ranges:
             mask[postings.between(condition.name, low, high)] = True
         return ~mask if condition.is_negated else mask

@@ -129,6 +129,15 @@ def _to_record(feed: PhotoFeed, asked: str | None, recorded: str | None) -> str:
     return recorded if recorded and not asked else feed.precision
 
 
+def _fields_in_store(image: CaptionedImage, collection: Collection) -> dict[str, Any]:
+    """With its split, and with its group even where only some of its rows name that."""
+    fields = dict(image.fields)
+    if image.group and collection.group_field and collection.group_field not in fields:
+        name = collection.group_field
+        fields[name] = next(row[name] for row in image.caption_fields if name in row)
+    return fields | {"split": image.split} if image.split else fields
+
+
 class StoreSource(Source):
     def __init__(
         self,
@@ -142,8 +151,9 @@ class StoreSource(Source):
         model.check_accepts(store.spec, store.folder)
         self.store, self.collection, self.model, self.graph_source = store, collection, model, graphs
         self.graph_origin = graphs.origin if graphs else store.graph_origin
-        self.fields = {image.id: {"split": image.split} for image in collection.images if image.split}
-        self.kinds = {"split": "text"} if self.fields else {}
+        self.fields = {image.id: _fields_in_store(image, collection) for image in collection.images}
+        names = {name for fields in self.fields.values() for name in fields}
+        self.kinds = {name: kind for name, kind in {**collection.kinds, "split": "text"}.items() if name in names}
         others = graphs.backbones if graphs else []
         if model.reads_stored_regions:  # so only their graphs may need the photos
             self.feed, self.precision = PhotoFeed(others, model.device), recorded_precision(STORE, store.folder)
@@ -180,7 +190,8 @@ class StoreSource(Source):
         elif store.graphs:
             graph = b"".join(own.tobytes() for own in store.graphs[rows].files().values())
             parts.append(f"{hashlib.sha256(graph).hexdigest():.16}")
-        return Item(image.id, image.file, " ".join(parts), fields=self.fields.get(image.id, {}))
+        sha256 = None if store.digests is None else f"{store.digests[rows[0]]:016x}"
+        return Item(image.id, image.file, " ".join(parts), fields=self.fields.get(image.id, {}), sha256=sha256)
 
     @torch.no_grad()
     def _encode(self, batch: Fed[CaptionedImage]) -> Entries:

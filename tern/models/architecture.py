@@ -48,6 +48,9 @@ class Architecture(Part):
     def calibrate(self, model: DualEncoder, store: Store, training: Collection) -> None:
         """Update whatever follows from the weights and the training data. Called before each validation."""
 
+    def order_dimensions(self, model: DualEncoder, store: Store, training: Collection) -> None:
+        """Put the most useful dimensions first. Called before the first step of a run that trains prefixes."""
+
     def pretrained_weights(self, model: DualEncoder) -> dict[str, Tensor]:
         """Those of the model's weights that can be interpolated, as they were before any training."""
         return {}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from tern.backbones.pretrained import pinned_name
 from tern.data.batches import ImageBatch, PixelBatch
 from tern.data.ragged import Ragged
 from tern.data.store import FeatureSpec
-from tern.errors import TernError
+from tern.errors import TernError, check_at_least
 from tern.models.encoding import Encoding
 from tern.models.scorer import Scorer
 from tern.models.towers import ImageTower, TextTower
@@ -23,6 +23,7 @@ from tern.runtime.devices import device_of
 
 if TYPE_CHECKING:
     from tern.models.architecture import Architecture
+    from tern.models.run import SavedRun
 
 
 class DualEncoder(nn.Module):
@@ -41,6 +42,20 @@ class DualEncoder(nn.Module):
         self.architecture, self.features = architecture, architecture.features
         self.description = description  # the settings from which `build_model` makes it again
         self.pretrained = self.features.pretrained  # each model that it came from, by name
+        self.run: SavedRun | None = None  # that it was loaded from
+        self.dimensions: int | None = None  # see `cut_to`
+        # Whether a store's regions stand in for the output of its backbone. Otherwise it reads the store's photos.
+        self.reads_stored_regions = isinstance(image.backbone, StoredBackbone)
+
+    def cut_to(self, dimensions: int | None) -> Self:
+        """From now on, give only the first `dimensions` of each vector and token. None keeps them all."""
+        if dimensions is not None:
+            check_at_least("dimensions", dimensions, 1)
+            if dimensions > self.width:
+                raise TernError(f"dimensions is {dimensions}, but the model's vectors have only {self.width}.")
+            if dimensions < self.width:
+                self.dimensions = self.width = dimensions
+        return self
 
     def photo_feed(
         self, precision: str | None, recorded: str | None = None, others: Sequence[ImageBackbone] = ()
@@ -89,11 +104,6 @@ class DualEncoder(nn.Module):
     def reads_photos(self) -> bool:
         return not isinstance(self.image.backbone, StoredBackbone) or self.image.backbone.reads_photos
 
-    @property
-    def reads_stored_regions(self) -> bool:
-        """Whether a store's regions are the output of its backbone. Otherwise it reads the store's photos."""
-        return isinstance(self.image.backbone, StoredBackbone)
-
     def check_reads_photos(self) -> None:
         if not self.reads_photos:
             raise TernError(
@@ -119,4 +129,4 @@ class DualEncoder(nn.Module):
         if not isinstance(encoding, Encoding) or (self.scorer.uses_tokens and encoding.tokens is None):
             wanted = f"an Encoding{' with tokens, which the scorer uses' * self.scorer.uses_tokens}"
             raise TernError(f"{type(tower).__name__}.forward must return {wanted}.")
-        return encoding if self.scorer.uses_tokens else Encoding(encoding.vectors)
+        return (encoding if self.scorer.uses_tokens else Encoding(encoding.vectors)).prefix(self.dimensions)

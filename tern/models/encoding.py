@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tern.data.ragged import Ragged, on_device
@@ -43,6 +44,16 @@ class Encoding:
     def map(self, change: Callable[[Tensor], Tensor]) -> "Encoding":
         tokens, boxes = (part and part.map(change) for part in (self.tokens, self.boxes))
         return Encoding(change(self.vectors), tokens, boxes)
+
+    def prefix(self, dimensions: int | None) -> "Encoding":
+        """The first `dimensions` of each vector and token, scaled to the length that it had. None keeps them all."""
+        if dimensions is None:
+            return self
+
+        def cut(rows: Tensor) -> Tensor:
+            return F.normalize(rows[:, :dimensions], dim=1) * torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+
+        return Encoding(cut(self.vectors), None if self.tokens is None else self.tokens.map(cut), self.boxes)
 
     def to(self, device: torch.device) -> "Encoding":
         return self.map(lambda tensor: tensor.to(device))

@@ -31,15 +31,18 @@ from tern.models.encoding import Encoding
 from tern.models.hubness import SCALE, FoldedHubness, Hubness, PenalisedCosine
 from tern.models.inference import encode_captions, encode_store
 from tern.models.maxsim import MaxSim
+from tern.models.rotation import Rotation, ordered_basis
 from tern.models.scorer import Scorer
 from tern.models.settings import HeadSettings
 from tern.models.towers import ImageTower, TextTower
+from tern.runtime.distributed import from_leader
 
 T = TypeVar("T")
 
 # Words and regions were not pretrained to match, so their heads have further to go than those of the single vectors.
 _TOKEN_LR_MULTIPLIER, _WORD_WEIGHT_LR_MULTIPLIER = 10.0, 300.0
 _WORD_WEIGHTS_IN_TRAINING = SCALE / 2  # their sum: half the vectors' scale, which doubles their margin
+_PAIRS_FOR_A_ROTATION = 8192
 
 
 class Heads(Architecture):
@@ -98,6 +101,28 @@ class Heads(Architecture):
         for side in sides:
             side.remember(*((texts, images) if side.of_images else (images, texts)))
 
+    @torch.no_grad()
+    def order_dimensions(self, model: DualEncoder, store: Store, training: Collection) -> None:
+        """A run that this one starts from may have done it already, and its prefixes are trained in that order."""
+        image, text = model.image, model.text
+        if not (isinstance(image, ImageHeads) and isinstance(text, TextHeads) and isinstance(image.rotation, Rotation)):
+            return
+        if not image.rotation.is_identity:
+            return
+        was_calibrated = bool(image.hubness.queries.any())
+        image.hubness.forget()
+        text.hubness.forget()
+        described = [item for item in training.images if item.captions]
+        some = replace(training, images=tuple(_evenly_spaced(described, _PAIRS_FOR_A_ROTATION)))
+        width = image.backbone.width
+        images = torch.cat([part.vectors[:, :width] for part in encode_store(model, store, some)])
+        texts = torch.cat([part.vectors[:, :width] for part in encode_captions(model, some.first_captions(1).captions)])
+        basis = from_leader(partial(ordered_basis, texts, images))
+        for tower in (image, text):
+            tower.get_buffer("rotation.basis").copy_(basis)
+        if was_calibrated:
+            self.calibrate(model, store, training)
+
     def pretrained_weights(self, model: DualEncoder) -> dict[str, Tensor]:
         """Of all that makes the single vectors. An adapter's product is interpolated by its second factor alone."""
         weights: dict[str, Tensor] = {}
@@ -133,11 +158,12 @@ class ImageHeads(ImageTower):
         super().__init__(backbone)
         self.head, self.hubness = Residual(backbone.width), _hubness(settings, backbone.width, of_images=True)
         _ask_for_parts(backbone, scorer)
+        self.rotation = Rotation(backbone.width) if settings.rotate else nn.Identity()
         self.region_head = Residual(backbone.width, _TOKEN_LR_MULTIPLIER) if scorer.uses_tokens else None
 
     def forward(self, regions: ImageBatch) -> Encoding:
         vectors, tokens = self.head(regions.whole), regions.features.map(self.region_head) if self.region_head else None
-        return Encoding(self.hubness(vectors), tokens)
+        return Encoding(self.hubness(self.rotation(vectors)), tokens and tokens.map(self.rotation))
 
 
 class TextHeads(TextTower):
@@ -150,6 +176,7 @@ class TextHeads(TextTower):
         super().__init__(backbone)
         self.head, self.hubness = Residual(backbone.width), _hubness(settings, backbone.width, of_images=False)
         _ask_for_parts(backbone, scorer)
+        self.rotation = Rotation(backbone.width) if settings.rotate else nn.Identity()
         self.word_head = Residual(backbone.width, _TOKEN_LR_MULTIPLIER) if scorer.uses_tokens else None
         self.importance = None
         if isinstance(scorer, Fused):
@@ -157,7 +184,8 @@ class TextHeads(TextTower):
             self.register_buffer("strength", torch.zeros(()))
 
     def forward(self, states: Ragged) -> Encoding:
-        return Encoding(self.hubness(self.head(states.last())), self._tokens(self.words(states)))
+        vectors, tokens = self.head(states.last()), self._tokens(self.words(states))
+        return Encoding(self.hubness(self.rotation(vectors)), tokens and tokens.map(self.rotation))
 
     def _tokens(self, words: Ragged) -> Ragged | None:
         if self.word_head is None or self.importance is None:

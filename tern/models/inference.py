@@ -11,7 +11,8 @@ from tern.backbones.feed import Fed
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.photos import photo_path
 from tern.data.ragged import Ragged
-from tern.data.scores import ROWS_AT_ONCE, Scores, first_occurrences
+from tern.data.relation import first_occurrences
+from tern.data.scores import ROWS_AT_ONCE, Scores
 from tern.data.store import Store
 from tern.io.arrays import release_heap
 from tern.models.dual_encoder import DualEncoder
@@ -75,13 +76,16 @@ def encode_captions(model: DualEncoder, captions: Sequence[str]) -> Iterator[Enc
 
 
 class CaptionScores(Scores):
-    """A model's scores for a collection. Captions are scored as they are encoded, so only the images are held."""
+    """A model's scores for a collection. Captions are scored as they are encoded, so only the images are held.
+
+    `texts` take the place of the collection's captions.
+    """
 
     is_costly = True
 
-    def __init__(self, model: DualEncoder, collection: Collection) -> None:
-        self.model, self.collection, self.texts = model, collection, TextInputs(model, collection.captions)
-        self.shape, self.originals = (len(collection.captions), len(collection)), _originals(self.texts.ids)
+    def __init__(self, model: DualEncoder, collection: Collection, texts: list[str] | None = None) -> None:
+        self.model, self.collection, self.texts = model, collection, TextInputs(model, texts or collection.captions)
+        self.shape, self.originals = (len(self.texts.ids), len(collection)), _originals(self.texts.ids)
 
     def start(self, store: Store) -> Self:
         """Encode the images with the model as it is now."""

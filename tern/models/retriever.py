@@ -25,6 +25,7 @@ def load(
     device: str | torch.device | None = None,
     *,
     precision: str = "auto",
+    dimensions: int | None = None,
     trust_code: bool = False,
 ) -> "Retriever":
     """Open a run, `siglip2`, or any CLIP, SigLIP or open_clip model; on a GPU if there is one.
@@ -32,11 +33,12 @@ def load(
     Each is a folder, or on the Hugging Face hub: `user/name`, or `user/name@commit`.
 
     Photos are encoded in `precision`: `auto` (bf16 on a GPU, else fp32), `fp32`, `bf16`, `fp16` or `int8`.
+    `dimensions` keeps only the first so many of each vector.
     A run that names classes outside tern needs `trust_code`, since opening it imports them.
     """
     device = default_device() if device is None else torch.device(device)
     choose_precision(precision, device)  # a wrong one should not cost the loading
-    return Retriever(load_model(Path(run), device, trust_code=trust_code), precision)
+    return Retriever(load_model(Path(run), device, trust_code=trust_code, dimensions=dimensions), precision)
 
 
 class Retriever:

@@ -1,26 +1,31 @@
 """The run: a folder with all that a trained model needs on another machine. See docs/formats.md."""
 
 import hashlib
+import zipfile
 from collections import abc
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
 from tern.backbones.model_files import holds_model, other_commit
 from tern.backbones.pretrained import ALIASES, canonical_name
-from tern.data.collection import Collection
 from tern.data.provenance import Weights, recorded_weights
-from tern.data.store import FeatureSpec
+from tern.data.seen_photos import SeenPhotos
+from tern.data.store import FeatureSpec, Store
 from tern.errors import TernError
 from tern.io.manifest import FolderFormat
+from tern.models import version_2
 from tern.runtime.hub import is_hub_name
 
 WEIGHTS = "model.safetensors"
 LAST_CHECKPOINT = "last.ckpt"
 CONFIG = "config.yaml"
+DIGESTS = "digests.npz"
 TEXT_FILES = "text"
 NOT_SAVED_YET = ".not-saved-yet"  # tells a run that died young from one whose checkpoint was tidied away
-_CONTENTS = (WEIGHTS, LAST_CHECKPOINT, CONFIG, NOT_SAVED_YET, TEXT_FILES, "logs", "wandb", "checkpoints")
-RUN = FolderFormat(kind="run", version=2, made_by="`tern train` or `tern import`", contents=_CONTENTS)
+_CONTENTS = (WEIGHTS, LAST_CHECKPOINT, CONFIG, DIGESTS, NOT_SAVED_YET, TEXT_FILES, "logs", "wandb", "checkpoints")
+RUN = FolderFormat(kind="run", version=3, made_by="`tern train` or `tern import`", contents=_CONTENTS)
 
 
 class SavedRun(NamedTuple):
@@ -33,6 +38,7 @@ class SavedRun(NamedTuple):
     origin: dict[str, Any]
     pretrained: dict[str, Weights]  # each model that it came from, by name
     hub_name: str | None = None  # `user/name@commit`, if the folder is a copy in the hub's cache
+    dimensions: int | None = None  # to which an index's copy cuts its vectors
 
     @staticmethod
     def open(path: Path) -> "SavedRun":
@@ -50,14 +56,28 @@ class SavedRun(NamedTuple):
         with RUN.opening(folder) as manifest:
             model = model_of_version_1(manifest) if manifest["version"] == 1 else dict(manifest["model"])
             features, pretrained = FeatureSpec.of(manifest, folder), recorded_weights(manifest, folder)
-            return SavedRun(folder, weights, model, features, dict(manifest["origin"]), pretrained)
+            origin = dict(manifest["origin"])
+            if manifest["version"] < 3:
+                origin["fixed_settings"] = version_2.FIXED_SETTINGS
+            return SavedRun(folder, weights, model, features, origin, pretrained, None, manifest.get("dimensions"))
 
     def check_has_weights(self) -> None:
         if not self.weights.is_file():
             raise TernError(f"{self.folder} has no {self.weights.name} yet. Train it to the end of an epoch.")
 
-    def was_trained_on(self, collection: Collection) -> bool:
-        return collection.digest in str(self.origin.get("data")).split()
+    def config(self) -> dict[str, Any]:
+        """The settings of its training. Empty for one that was imported, copied or downloaded."""
+        if not (self.folder / CONFIG).exists():
+            return {}
+        with RUN.opening(self.folder, yaml.YAMLError):
+            return dict(yaml.safe_load((self.folder / CONFIG).read_bytes()))
+
+    def seen_photos(self, store: Store | None = None) -> SeenPhotos | None:
+        """None if it does not say. An older run's can be found again in the `store` that it was trained on."""
+        if (self.folder / DIGESTS).exists():
+            with RUN.opening(self.folder, zipfile.BadZipFile):
+                return SeenPhotos.read(self.folder / DIGESTS)
+        return version_2.seen_photos_in(store, self.origin, self.config()) if store else None
 
     def weights_hash(self) -> str:
         with self.weights.open("rb") as stream:
@@ -80,10 +100,18 @@ def find_model(path: Path) -> SavedRun | str:
     return run
 
 
+def stop_notice(name: str, step: int | None) -> str:
+    """What every output says of a run that has not finished."""
+    weights = {None: "", 0: ": these are its untrained weights, from step 0"}.get(
+        step, f": these weights are from step {step}"
+    )
+    return f"{name} was stopped before its end{weights}."
+
+
 def is_run_repository(files: abc.Collection[str]) -> bool:
     return "run.json" in files and "config.json" not in files
 
 
 def is_needed_to_load(file: str) -> bool:
     """`file` is a path within a run."""
-    return file in ("run.json", WEIGHTS) or file.startswith(f"{TEXT_FILES}/")
+    return file in ("run.json", WEIGHTS, DIGESTS) or file.startswith(f"{TEXT_FILES}/")

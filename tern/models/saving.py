@@ -1,6 +1,7 @@
 """Writes a model into a run, and loads one from a run or by a pretrained model's name."""
 
 import hashlib
+import logging
 import pickle
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,13 @@ from tern.errors import TernError
 from tern.io.files import replacing_file
 from tern.models.architecture import build_model
 from tern.models.dual_encoder import DualEncoder
-from tern.models.run import LAST_CHECKPOINT, RUN, TEXT_FILES, WEIGHTS, SavedRun, find_model
+from tern.models.run import LAST_CHECKPOINT, NOT_SAVED_YET, RUN, TEXT_FILES, WEIGHTS, SavedRun, find_model, stop_notice
 from tern.models.settings import ZERO_SHOT
 from tern.models.version_1 import renamed
+from tern.models.version_2 import had_finished
 from tern.runtime.targets import check_trusted
+
+log = logging.getLogger(__name__)
 
 
 def describe_model(folder: Path, model: DualEncoder, origin: dict[str, Any]) -> None:
@@ -31,7 +35,7 @@ def describe_model(folder: Path, model: DualEncoder, origin: dict[str, Any]) -> 
 
 def write_manifest(folder: Path, model: DualEncoder, origin: dict[str, Any]) -> None:
     fields = {"model": model.description, "features": model.features.record, "origin": origin}
-    RUN.write(folder, fields | {"pretrained": record_weights(model.pretrained, folder)})
+    RUN.write(folder, fields | {"dimensions": model.dimensions, "pretrained": record_weights(model.pretrained, folder)})
 
 
 def save_weights(folder: Path, model: DualEncoder, step: int | None = None) -> None:
@@ -42,14 +46,19 @@ def save_weights(folder: Path, model: DualEncoder, step: int | None = None) -> N
         file.write_bytes(content)  # not by safetensors itself, so a full disk is an OSError
 
 
-def load_model(path: Path, device: torch.device, *, trust_code: bool = False) -> DualEncoder:
-    """Ready to encode: a run's best weights, those in one of its checkpoints, or a CLIP or SigLIP model by name."""
+def load_model(
+    path: Path, device: torch.device, *, trust_code: bool = False, dimensions: int | None = None
+) -> DualEncoder:
+    """Ready to encode: a run's best weights, those in one of its checkpoints, or a CLIP or SigLIP model by name.
+
+    With `dimensions`, it gives only the first so many of each vector.
+    """
     if isinstance(run := find_model(path), str):
         from tern.backbones.dual import vector_width  # slow to import
 
         width = vector_width(run)
         features = FeatureSpec(extractor=run, width=width, has_boxes=True, has_whole=True, weights=identify(run))
-        return build_model({"_target_": ZERO_SHOT}, features).to(device).eval()
+        return build_model({"_target_": ZERO_SHOT}, features).to(device).eval().cut_to(dimensions)
     if not trust_code:
         check_trusted(run.model, Path(run.hub_name or run.folder))
     weights = read_weights(run)
@@ -60,7 +69,10 @@ def load_model(path: Path, device: torch.device, *, trust_code: bool = False) ->
     except RuntimeError as error:
         cause = str(error).splitlines()[-1].strip()
         raise TernError(f"{run.weights} does not fit the model that its run.json and code make: {cause}") from error
-    return model.to(device).eval()
+    model.run = run
+    if is_stopped(run):
+        log.warning("%s", stop_notice(str(run.hub_name or run.folder), step_of(run)))
+    return model.to(device).eval().cut_to(run.dimensions if dimensions is None else dimensions)
 
 
 def read_weights(run: SavedRun) -> dict[str, Tensor]:
@@ -87,9 +99,22 @@ def step_of(run: SavedRun) -> int | None:
     return read_checkpoint(run.folder, last)["callbacks"]["Validation"]["best_step"] if last.exists() else None
 
 
-def model_identity(path: Path, model: DualEncoder) -> dict[str, str]:
+def is_stopped(run: SavedRun) -> bool:
+    """Whether its training has not reached its end."""
+    if "finished" in run.origin:
+        return not run.origin["finished"]
+    if not (last := run.folder / LAST_CHECKPOINT).exists():
+        return (run.folder / NOT_SAVED_YET).exists()
+    try:
+        return not had_finished(read_checkpoint(run.folder, last), run.config())
+    except (TernError, KeyError):  # the best weights are still of use, where these files are damaged or gone
+        return False
+
+
+def model_identity(path: Path, model: DualEncoder) -> dict[str, Any]:
     """What results, exports and indexes record of the `model` that was loaded from `path`."""
+    cut = {"dimensions": model.dimensions} if model.dimensions else {}
     if isinstance(run := find_model(path), SavedRun):
-        return {"path": run.hub_name or str(path), "sha256": run.weights_hash()}
+        return {"path": run.hub_name or str(path), "sha256": run.weights_hash()} | cut
     fingerprint = safetensors.torch.save({"fingerprint": model.get_buffer("text.backbone.fingerprint").cpu()})
-    return {"path": run, "sha256": hashlib.sha256(fingerprint).hexdigest()}
+    return {"path": run, "sha256": hashlib.sha256(fingerprint).hexdigest()} | cut

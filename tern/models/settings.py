@@ -53,6 +53,7 @@ class HeadSettings(Settings):
     remembered: Count
     unfrozen_layers: Whole | Literal["all"]
     lora_rank: Count | None = None
+    rotate: Flag = False  # set by loss.dimensions; see models/rotation.py
     cosine_scale: Flag = False  # runs from before this setting keep their scores
 
     @model_validator(mode="after")

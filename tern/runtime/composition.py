@@ -22,7 +22,8 @@ _PATH_KEYS = {
     "hydra.sweep.dir",
 }
 _PATH_KEYS |= {"init_from", "rouge_l_file", "spice_file", "spacy_model", "judgements", "ratings"}
-_PATH_KEYS |= {"data.image_field", "data.caption_field", "data.split_field"}
+_PATH_KEYS |= {"data.image_field", "data.caption_field", "data.split_field", "data.id_field"}
+_PATH_KEYS |= {"index", "queries", "by", "data.catalogue", "data.group_field", "data.weight_field"}
 _LIST_KEYS = {"data.path", "checkpoint", "embeddings", "scores"}
 _HINGE_KEYS = {"loss.margin", "loss.warmup_epochs"}  # released commands give them with any loss
 
@@ -38,7 +39,9 @@ OmegaConf.register_new_resolver("if_teran", _if_teran, replace=True)
 def hydra_override(argument: str, is_sweep: bool = False) -> str:
     """Quote a path, since spaces, commas, brackets, `=` and accents mean something else in Hydra's grammar."""
     key, _, value = argument.partition("=")
-    if key in _HINGE_KEYS or key.startswith("+optim."):  # whether these exist depends on the recipe
+    if (
+        key in _HINGE_KEYS or key.lstrip("+") == "loss.dimensions" or key.startswith("+optim.")
+    ):  # whether these exist depends on the recipe
         return f"++{argument.lstrip('+')}"
     is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
     if key.lstrip("+") not in _PATH_KEYS or is_quoted or value == "null":

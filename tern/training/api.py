@@ -13,12 +13,12 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, open_dict
 
 from tern.errors import TernError, check_choice
-from tern.models.settings import PARTS, architecture_settings
+from tern.models.settings import HEADS, PARTS, architecture_settings
 from tern.runtime.composition import hydra_override, resolved
 from tern.runtime.settings import conf_folder
 from tern.runtime.targets import TARGET
-from tern.training.settings import TrainSettings
-from tern.training.starting_run import inherited_model, predates, starting_run
+from tern.training.settings import MatryoshkaSettings, TrainSettings
+from tern.training.starting_run import fixed_settings, inherited_model, predates, starting_run
 
 PathLike = str | os.PathLike[str]
 
@@ -81,6 +81,8 @@ def training_settings(config: DictConfig, overrides: Sequence[str], given: Mappi
             config.model.kind = start.model["kind"]  # so that `if_teran` goes by the run
     values = resolved(config)
     values.pop("loss_defaults", None)
+    dimensions = values["loss"].pop("dimensions", None) if values.get("loss") else None
+    values["matryoshka"] = MatryoshkaSettings.of({} if dimensions is None else {"dimensions": dimensions}, "loss")
     for group in ("loss", "optim"):
         # Hydra removes the group's file, but leaves what the recipe sets in it.
         if [f"~{group}"] in keys and [group] not in keys:
@@ -92,10 +94,15 @@ def training_settings(config: DictConfig, overrides: Sequence[str], given: Mappi
     for name, value in getattr(given.get(_KEYS["optim"]), "keywords", {}).items():
         if name in values["optim"].keys() - overridden("optim"):
             values["optim"][name] = value
+    for key, value in fixed_settings(values["out"]).items():
+        if key not in overridden("data"):
+            values["data"][key] = value
     if start:
         values["model"] = inherited_model(start, values["model"], overridden("model"), values["trust_code"] is True)
     if "cosine_scale" not in overridden("model") and predates(values["out"], "cosine_scale"):
         values["model"].pop("cosine_scale", None)
+    if dimensions and values["model"].get(TARGET) == HEADS:
+        values["model"].setdefault("rotate", True)
     if values["model"].get("scorer") and "pooling" in overridden("model"):
         raise TernError("model.pooling has no effect beside an own scorer. Leave it out, or give +model.scorer=null.")
     return TrainSettings.of(values)

@@ -14,17 +14,19 @@ from tern.backbones.text_cache import HalfReadTexts
 from tern.data.batches import ImageBatch, PixelBatch, kept_regions
 from tern.data.collection import Collection
 from tern.data.ragged import Ragged
+from tern.data.relation import Relation, text_key
 from tern.data.store import Store
 from tern.errors import TernError
 from tern.io.arrays import spans
 from tern.models.dual_encoder import DualEncoder
 from tern.models.inputs import ImageInputs, TextInputs
 from tern.runtime.distributed import rank, world_size
+from tern.training.hard_negatives import HardNegatives
 from tern.training.losses.contract import Pairs
 from tern.training.neighbours import beside_neighbours
 from tern.training.settings import DataSettings
 
-_ORDER, _AUGMENTATION, _CROPS = 0, 1, 2  # keep the random streams apart
+_ORDER, _AUGMENTATION, _CROPS, _NEGATIVES = 0, 1, 2, 3  # keep the random streams apart
 
 
 @dataclass(frozen=True)
@@ -41,19 +43,31 @@ class Batch:
 
 
 class TrainingBatches:
-    """An epoch shows each caption once, in groups of up to `captions_per_image` that share their image's encoding."""
+    """An epoch shows each caption once, in groups of up to `captions_per_image` that share their image's encoding.
+
+    Texts are numbered as the rows of the relation: the captions, and then the hard negatives.
+    """
 
     def __init__(
         self, model: DualEncoder, store: Store, collection: Collection, settings: DataSettings, seed: int
     ) -> None:
+        is_paired = settings.positives == "paired"
+        collection = collection if is_paired else _with_captions_of_groups(collection)
+        self.relation = Relation.of(collection, paired=is_paired)
+        self.negatives = (
+            HardNegatives(self.relation, Relation.of(collection).first_rows) if collection.negatives else None
+        )
         self.model, self.store, self.collection, self.settings, self.seed = model, store, collection, settings, seed
         self.images = ImageInputs(model, store, augmented=bool(settings.crop))
-        self.texts = TextInputs(model, collection.captions, augmented=bool(settings.word_masking))
+        self.texts = TextInputs(
+            model, collection.captions + collection.negatives, augmented=bool(settings.word_masking)
+        )
         self.tokenizer, self.rank, self.ranks = model.text.backbone.tokenizer, rank(), world_size()
         self.caption_images = collection.caption_images
-        self.caption_rows = store.rows(collection.images)[self.caption_images]
+        self.image_rows = store.rows(collection.images)
         captions = len(self.caption_images)
-        place_in_image = np.arange(captions) - np.searchsorted(self.caption_images, self.caption_images)
+        self.first_captions = np.searchsorted(self.caption_images, np.arange(len(collection)))
+        place_in_image = np.arange(captions) - self.first_captions[self.caption_images]
         self.group_starts = np.flatnonzero(place_in_image % settings.captions_per_image == 0)
         self.group_sizes = np.diff(self.group_starts, append=captions)
         self.groups_a_step = min(settings.batch_size // settings.captions_per_image, len(self.group_starts))
@@ -75,7 +89,8 @@ class TrainingBatches:
         self._shuffled = lru_cache(maxsize=2)(self._shuffle)
 
     def __getitem__(self, step: int) -> Batch:
-        rows, sizes, captions = self._members(step)
+        members, sizes, captions = self._members(step)
+        rows = self.image_rows[members]
         random = np.random.default_rng([self.seed, _AUGMENTATION, step])
         counts, lengths = self.store.counts[rows], self.texts.ids.lengths[captions]
         dropout = self.settings.region_dropout
@@ -84,7 +99,7 @@ class TrainingBatches:
 
         is_known = self.images.are_stored and self.model.image.keeps_regions
         kept_counts = np.add.reduceat(kept, np.cumsum(counts) - counts) if is_known else None
-        pairs = Pairs(image_ids=rows, caption_counts=sizes, region_counts=kept_counts, rank=self.rank, ranks=self.ranks)
+        pairs = self._pairs(members, sizes, captions, kept_counts)
         crops = self._crops(step, len(rows))[pairs.own_images] if self.settings.crop else None
         images = self.images.read(rows[pairs.own_images], kept[_tokens_of(pairs.own_images, counts)], crops)
         if isinstance(images, PixelBatch):  # its regions do not exist yet
@@ -98,19 +113,46 @@ class TrainingBatches:
     def fill_caches(self) -> None:
         """Before the batches are read, which may be in processes that cannot run the model."""
         self.texts.fill_cache()
-        self.images.fill_cache(np.unique(self.caption_rows))
+        self.images.fill_cache(np.unique(self.image_rows[self.relation.pair_images]))
 
     def store_rows(self, step: int) -> np.ndarray:
         """The images of a step, on all ranks."""
-        return self._members(step)[0]
+        return self.image_rows[self._members(step)[0]]
+
+    def _pairs(
+        self, images: np.ndarray, sizes: np.ndarray, captions: np.ndarray, region_counts: np.ndarray | None
+    ) -> Pairs:
+        collection, relation = self.collection, self.relation
+        caption_ids, fields = list[str | None](), []
+        for row in captions.tolist():
+            place = int(relation.pair_images[row])
+            image, is_negative = collection.images[place], row >= len(self.caption_images)
+            caption_ids.append(None if is_negative else collection.caption_ids[row])
+            fields.append(image.fields if is_negative else image.fields_of(row - self.first_captions[place]))
+        return Pairs(
+            caption_counts=sizes,
+            weights=relation.weights(captions, images).astype(np.float32),
+            pair_weights=relation.pair_weights[captions],
+            image_ids=[collection.image_ids[image] for image in images],
+            caption_ids=caption_ids,
+            fields=fields,
+            region_counts=region_counts,
+            rank=self.rank,
+            ranks=self.ranks,
+        )
 
     def _members(self, step: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The step's store rows, [images], their numbers of captions, [images], and those captions, [captions]."""
+        """The step's images, [images], their numbers of texts, [images], and those texts, [captions]."""
         epoch, place = divmod(step, self.steps_an_epoch)
         caption_order, group_order = self._shuffled(epoch)
         groups = group_order[place * self.groups_a_step : (place + 1) * self.groups_a_step]
         starts, sizes = self.group_starts[groups], self.group_sizes[groups]
-        return self.caption_rows[starts], sizes, caption_order[spans(starts, sizes)]
+        captions = caption_order[spans(starts, sizes)]
+        if self.negatives:
+            random = np.random.default_rng([self.seed, _NEGATIVES, step])
+            by_image = self.negatives.added_to(np.split(captions, np.cumsum(sizes)[:-1]), random)
+            sizes, captions = np.array(list(map(len, by_image))), np.concatenate(by_image)
+        return self.relation.pair_images[captions[np.cumsum(sizes) - sizes]], sizes, captions
 
     def _shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The captions shuffled within each image, and the groups shuffled."""
@@ -118,7 +160,13 @@ class TrainingBatches:
         within_images = np.lexsort((random.random(len(self.caption_images)), self.caption_images))
         groups = random.permutation(len(self.group_starts))
         if size := self.settings.similar_images:
-            groups = groups[beside_neighbours(self.store, self.caption_rows[self.group_starts[groups]], size, random)]
+            captions = within_images[self.group_starts[groups]]
+            images = self.caption_images[captions]
+
+            def are_right(some: np.ndarray) -> np.ndarray:
+                return self.relation.weights(captions[some], images[some]) > 0
+
+            groups = groups[beside_neighbours(self.store, self.image_rows[images], are_right, size, random)]
         return within_images, groups
 
     def _crops(self, step: int, images: int) -> np.ndarray:
@@ -137,6 +185,19 @@ class TrainingBatches:
         if self.texts.states:
             return texts.select(~hidden)
         return texts.with_values(texts.values.masked_fill(torch.from_numpy(hidden), self.tokenizer.mask_id or 0))
+
+
+def _with_captions_of_groups(collection: Collection) -> Collection:
+    """An image without captions trains with those of its group's first image that has some."""
+    lenders = {image.group: image for image in reversed(collection.images) if image.group and image.captions}
+    images = []
+    for image in collection.images:
+        if not image.captions and image.group in lenders:
+            lender, wrong = lenders[image.group], set(map(text_key, image.negatives))
+            lent = lender.with_captions(n for n, text in enumerate(lender.captions) if text_key(text) not in wrong)
+            image = replace(image, captions=lent.captions, caption_ids=lent.caption_ids, weights=lent.weights)
+        images.append(image)
+    return replace(collection, images=tuple(images))
 
 
 def _tokens_of(sequences: slice, lengths: np.ndarray) -> slice:

@@ -2,17 +2,15 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import pytorch_lightning as pl
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from tern.data.collection import Collection
-from tern.data.joined import JoinedStores
-from tern.data.store import Store
+from tern.data.relation import Relation
 from tern.errors import TernError
-from tern.evaluation.metrics import RECALL_DEPTHS
+from tern.evaluation.outcomes import RECALL_DEPTHS
 from tern.models.dual_encoder import DualEncoder
 from tern.models.inference import CaptionScores
 from tern.runtime.batching import batches_of
@@ -20,6 +18,7 @@ from tern.runtime.distributed import world_size
 from tern.training.batches import Batch, TrainingBatches
 from tern.training.settings import TrainSettings
 from tern.training.signals import obey_only_the_parent
+from tern.training.splits import Splits
 
 log = logging.getLogger(__name__)
 
@@ -28,15 +27,11 @@ _FEW_PAIRS_FOR_A_GPU = 8
 
 
 class RetrievalData(pl.LightningDataModule):
-    def __init__(self, stores: Sequence[Store], model: DualEncoder, settings: TrainSettings) -> None:
+    def __init__(self, splits: Splits, model: DualEncoder, settings: TrainSettings) -> None:
         super().__init__()
-        self.settings, self.on_gpu, most = settings, model.device.type == "cuda", settings.validation.images
-        trains, vals = zip(*(training_splits(store, settings.data.val_share) for store in stores), strict=True)
-        vals = tuple(val.head(most and -(-most // len(stores))) for val in vals)
-        self.store, self.train, self.val = stores[0], trains[0], vals[0]
-        if len(stores) > 1:
-            joined = JoinedStores(stores)
-            self.store, self.train, self.val = joined, joined.join(trains), joined.join(vals)
+        self.settings, self.on_gpu = settings, model.device.type == "cuda"
+        self.store, self.train, self.val = splits.store, splits.train, splits.val
+        self.val_relation = Relation.of(self.val)
         self.batches = TrainingBatches(model, self.store, self.train, settings.data, settings.seed)
         self.val_scores = CaptionScores(model, self.val)
         self.next_step = 0  # an epoch's loader starts here, which after a resume is in the middle of that epoch
@@ -111,22 +106,3 @@ class _RestOfEpoch(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         first = self.data.next_step
         return iter(range(first, (first // len(self) + 1) * len(self)))
-
-
-def training_splits(store: Store, val_share: float) -> tuple[Collection, Collection]:
-    """The train and val splits. Where the data lacks them, images are held out, the same ones for every `seed`."""
-    collection = store.collection
-    if not collection.captions:
-        raise TernError(f"Training needs captions, and {store.folder} has none. Prepare it from a caption file.")
-    train = collection.split("train") if collection.has_splits else collection
-    has_val = any(image.split == "val" for image in collection.images)
-    if len(train) < (2 if has_val else 3):
-        raise TernError(
-            "Training needs at least three images: two, so that a caption has a wrong one to be told from, and one to "
-            f"validate on. {store.folder} has {len(train)} for training{'' if has_val else ' and validation together'}."
-        )
-    if has_val:
-        return train, collection.split("val")
-    train, val = train.hold_out(val_share, seed=0)
-    log.info("%s has no val split, so %d images are held out by a seeded hash of their ids.", store.folder, len(val))
-    return train, val

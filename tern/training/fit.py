@@ -2,8 +2,10 @@
 
 import inspect
 import logging
+from collections.abc import Collection
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,12 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from tern.backbones.tuning import Tuned
+from tern.data.seen_photos import SeenPhotos
 from tern.data.store import Store
 from tern.errors import TernError
 from tern.io.files import sole_writer
 from tern.models.dual_encoder import DualEncoder
-from tern.models.run import LAST_CHECKPOINT
+from tern.models.run import LAST_CHECKPOINT, RUN, SavedRun
 from tern.runtime.devices import resolve_precision
 from tern.runtime.distributed import from_leader, is_leader, world_size
 from tern.runtime.launch import process_group
@@ -32,12 +35,14 @@ from tern.training.cluster import Joined, hardware_arguments, quieten_lightning
 from tern.training.data import RetrievalData
 from tern.training.interpolation import Interpolation
 from tern.training.loggers import make_logger
-from tern.training.losses.contract import Loss, WholeMatrixLoss
+from tern.training.losses.contract import Loss
+from tern.training.losses.custom import WholeMatrixLoss
 from tern.training.module import RetrievalModule
 from tern.training.monitor import Monitor
 from tern.training.optimizers import make_optimizer
-from tern.training.resume import Progress, open_run, read_progress, recorded
+from tern.training.resume import Progress, mark_finished, open_run, read_progress, recorded
 from tern.training.settings import TrainSettings
+from tern.training.splits import divide
 from tern.training.starting_run import own_model, started_model, starting_run, take_weights
 
 log = logging.getLogger(__name__)
@@ -45,7 +50,8 @@ log = logging.getLogger(__name__)
 
 def fit(settings: TrainSettings) -> Run:
     """Train into `settings.out`, continuing the run there if there is one."""
-    stores, out = [Store(Path(path)) for path in settings.data.path], Path(settings.out)
+    stores = [Store(Path(path), settings.data.group_field, settings.data.weight_field) for path in settings.data.path]
+    out = Path(settings.out)
     quieten_lightning()
     group = process_group(settings.trainer, settings.trainer.precision, partial(_for_less_memory, settings))
     with group as device, ExitStack() as stack:
@@ -56,19 +62,27 @@ def fit(settings: TrainSettings) -> Run:
         _start_tuning(model, settings, device)
         if start:
             take_weights(model, start)
-        data = RetrievalData(stores, model.to(device), settings)
-        module = RetrievalModule(data, _make_loss(settings.loss).to(device))
+        _check_dimensions(model.to(device), settings)
+        earlier = from_leader(lambda: _seen_earlier(start, out, stores))
+        splits = divide(stores, settings.data, settings.validation.images, earlier, model.reads_stored_regions)
+        data = RetrievalData(splits, model, settings)
+        module = RetrievalModule(data, _make_loss(settings.loss, splits.train.kinds).to(device))
         make_optimizer(model, module.loss, settings.optim)  # so that a mistake is refused before anything is written
         progress = from_leader(lambda: read_progress(settings, model, stores))
         if advice := _why_finished(progress, data):
             log.info("%s has already taken its %d steps. %s to go on.", out, progress.steps, advice)
+            if progress.origin.get("finished") is False and _has_ended(progress.next_step, progress.steps, data):
+                from_leader(lambda: mark_finished(settings, model, progress))  # it was killed at the very end
             return Run(out, progress.best, progress.start)
 
         logger, best = make_logger(settings.logger, out, progress.origin["id"]), BestWeights(module)
         validates_start = not progress.steps and (model.architecture.is_pretrained or start is not None)
         trainer = _make_trainer(module, device, logger, best, validates_start)
         from_leader(module.load_relevances)
-        from_leader(lambda: open_run(settings, model, progress))
+        from_leader(lambda: open_run(settings, model, progress, splits.seen))
+        if settings.matryoshka.dimensions and not progress.steps:
+            model.architecture.order_dimensions(model.eval(), data.store, data.train)
+            model.train()
         if not isinstance(logger, CSVLogger):  # the run's config.yaml lies beside those files
             logger.log_hyperparams(recorded(settings))
         if isinstance(logger, WandbLogger) and is_leader():
@@ -78,6 +92,8 @@ def fit(settings: TrainSettings) -> Run:
             trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
         except MisconfigurationException as error:
             raise TernError(f"Lightning refuses these settings: {error}") from error
+        if _has_ended(data.next_step, trainer.global_step, data):
+            from_leader(lambda: mark_finished(settings, model, progress))
         if best.best_step == 0:
             before = settings.init_from or "the pretrained model"
             log.warning("No epoch beat %s on validation, so the run keeps the weights that it started with.", before)
@@ -106,11 +122,31 @@ def _for_less_memory(settings: TrainSettings, ranks: int) -> str:
     )
 
 
-def _make_loss(setting: Any) -> Loss:
+def _check_dimensions(model: DualEncoder, settings: TrainSettings) -> None:
+    largest = max(settings.matryoshka.dimensions, default=0)
+    if largest and largest > model.eval().width:
+        raise TernError(f"loss.dimensions has {largest}, but the model's vectors have only {model.width}.")
+
+
+def _seen_earlier(start: SavedRun | None, out: Path, stores: list[Store]) -> SeenPhotos | None:
+    """The photos of the run that this one continues or starts from, where they are known."""
+    run = SavedRun.open(out) if (out / LAST_CHECKPOINT).exists() and RUN.holds(out) else start
+    known = [seen for store in stores if run and (seen := run.seen_photos(store))]
+    return reduce(or_, known) if known else None
+
+
+def _has_ended(next_step: int, steps: int, data: RetrievalData) -> bool:
+    """For a run that takes no more steps: False if `trainer.max_steps` cut its schedule short."""
+    limits = data.settings.trainer
+    is_cut_short = limits.max_steps is not None and steps >= limits.max_steps
+    return not is_cut_short or next_step >= limits.max_epochs * data.batches.steps_an_epoch
+
+
+def _make_loss(setting: Any, field_names: Collection[str]) -> Loss:
     loss = instantiate(setting, "loss")
     if not inspect.isfunction(getattr(loss, "func", loss)):  # a function, or a partial of one, is the loss itself
         loss = make(nn.Module, loss, "loss")
-    return loss if isinstance(loss, Loss) else WholeMatrixLoss(loss)
+    return loss if isinstance(loss, Loss) else WholeMatrixLoss(loss, field_names)
 
 
 def _why_finished(progress: Progress, data: RetrievalData) -> str | None:

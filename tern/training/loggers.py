@@ -11,8 +11,9 @@ import numpy as np
 from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
 
 from tern.data.collection import Collection
+from tern.data.relation import Relation
 from tern.errors import TernError
-from tern.evaluation.ranking import first_right_ranks, top_items
+from tern.evaluation.ranking import FirstHits, top_items
 from tern.runtime.targets import make
 from tern.training.settings import LoggerSettings
 
@@ -42,18 +43,19 @@ def make_logger(config: Any, run: Path, run_id: str) -> Logger:
     )
 
 
-def log_retrievals(logger: object, scores: np.ndarray, collection: Collection, step: int) -> None:
+def log_retrievals(logger: object, scores: np.ndarray, collection: Collection, relation: Relation, step: int) -> None:
     """Give W&B a table of what the same few validation captions find. `scores` is [captions, images]."""
     if not isinstance(logger, WandbLogger):
         return
     queries = np.unique(np.linspace(0, len(scores) - 1, _SAMPLE_QUERIES).astype(int))
     owners = collection.caption_images[queries]
-    right = owners[:, None] == np.arange(len(collection))
-    ranks = first_right_ranks(scores[queries], right)
+    right = relation.weights(queries) > 0
+    hits = FirstHits(scores[queries].max(axis=1, where=right, initial=-np.inf))
+    hits.add(scores[queries], right)
     best = [collection.images[column] for column in top_items(scores[queries], right, 1)[:, 0]]
     rows = [
-        [collection.captions[query], collection.image_ids[owner], int(rank) + 1, found.id, found.captions[0]]
-        for query, owner, rank, found in zip(queries, owners, ranks, best, strict=True)
+        [collection.captions[query], collection.image_ids[owner], int(rank) + 1, found.id, "".join(found.captions[:1])]
+        for query, owner, rank, found in zip(queries, owners, hits.ranks(), best, strict=True)
     ]
     logger.log_table("val/retrievals", ["query", "its image", "rank", "found", "a caption of that"], rows, step=step)
 

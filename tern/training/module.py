@@ -7,8 +7,10 @@ import pytorch_lightning as pl
 import torch
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from tern.evaluation.metrics import evaluate
-from tern.evaluation.relevance import relevance
+from tern.data.relation import Relation
+from tern.data.scores import Matrix
+from tern.evaluation.metrics import mean_metrics, rank_folds
+from tern.evaluation.relevance import Relevance, relevance
 from tern.models.layers import EncoderLayer
 from tern.runtime.devices import allow_tf32
 from tern.runtime.distributed import from_leader
@@ -52,7 +54,9 @@ class RetrievalModule(pl.LightningModule):
         seed = np.random.SeedSequence([self.settings.seed, self.global_rank, batch.step]).generate_state(1)
         generator = torch.cuda.default_generators[self.device.index] if self.on_gpu else torch.default_generator
         generator.manual_seed(int(seed[0]))
-        loss, figures = batch_loss(self.data.batches, batch, self.loss, self.settings.trainer.chunk_size)
+        loss, figures = batch_loss(
+            self.data.batches, batch, self.loss, self.settings.trainer.chunk_size, self.settings.matryoshka.dimensions
+        )
         is_last, steps = batch_idx + 1 == self.trainer.num_training_batches, self.data.batches.steps_an_epoch
         self.data.next_step = (self.current_epoch + 1) * steps if is_last else batch.step + 1
         return {"loss": loss * batch.pairs.ranks, "figures": figures}  # the ranks' shares add up, and DDP averages
@@ -120,12 +124,15 @@ class RetrievalModule(pl.LightningModule):
 
     def _measure(self, logs: bool) -> dict[str, float]:
         """The metrics of the captions that were scored: all, unless the trainer limits validation."""
-        val = self.data.val
-        images, columns = np.unique(val.caption_images[self.is_scored], return_inverse=True)
-        cells = ... if self.is_scored.all() else np.ix_(self.is_scored, images)
-        if logs and cells is ...:
+        relation, cells = self.data.val_relation, (slice(None), slice(None))
+        if not self.is_scored.all():
+            rows = np.flatnonzero(self.is_scored & relation.is_first[: len(self.is_scored)])
+            places, images = relation.right_pairs(rows)
+            gallery, columns = np.unique(images, return_inverse=True)
+            relation = Relation((len(rows), len(gallery)), places, columns, np.ones(len(places)))
+            cells = np.ix_(rows, gallery)  # type: ignore[assignment]
+        elif logs:
             for logger in self.loggers:
-                log_retrievals(logger, self.val_matrix, val, self.global_step)
-        return evaluate(
-            self.val_matrix[cells], columns, relevance={n: own[cells] for n, own in self.relevances.items()}
-        )
+                log_retrievals(logger, self.val_matrix, self.data.val, relation, self.global_step)
+        relevances = {name: Relevance.of(name, matrix[cells]) for name, matrix in self.relevances.items()}
+        return mean_metrics(rank_folds(Matrix(self.val_matrix[cells]), relation, relevances))

@@ -1,6 +1,8 @@
 """Orders images so that a batch holds some that are easily confused. In a small random batch, a pretrained model
 tells nearly all pairs apart already, and learns little from them."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from tern.data.store import Store
@@ -10,8 +12,17 @@ _POOL = 2048  # images among which neighbours are found; in a larger pool, more 
 _STEPS_A_UNIT = 1024  # rounded so, inner products are exact in fp32, and every machine finds the same neighbours
 
 
-def beside_neighbours(store: Store, rows: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
-    """[rows]: an order of the shuffled store `rows` in which they come as runs of `size` similar images."""
+def beside_neighbours(
+    store: Store,
+    rows: np.ndarray,
+    are_right: Callable[[np.ndarray], np.ndarray],
+    size: int,
+    random: np.random.Generator,
+) -> np.ndarray:
+    """[rows]: an order of the shuffled store `rows` in which they come as runs of `size` similar images.
+
+    `are_right` gives, for some places among `rows`, [places, places]: whose caption is right for whose image.
+    """
     assert store.whole is not None
     runs = []
     for pool in batches_of(np.arange(len(rows)), -(-_POOL // size) * size):
@@ -19,7 +30,8 @@ def beside_neighbours(store: Store, rows: np.ndarray, size: int, random: np.rand
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
         rounded = np.round(_STEPS_A_UNIT * vectors).astype(np.float32)
         similarities = rounded @ rounded.T
-        similarities[rows[pool, None] == rows[pool]] = -2 * _STEPS_A_UNIT**2  # an image is no negative for itself
+        is_right = are_right(pool)
+        similarities[is_right | is_right.T] = -2 * _STEPS_A_UNIT**2  # those would be no negatives
         runs += [pool[run] for run in _runs(similarities, size)]
     *whole, last = runs  # only the last can be short
     return np.concatenate([*(whole[place] for place in random.permutation(len(whole))), last])

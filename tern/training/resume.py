@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import yaml
 
+from tern.data.seen_photos import SeenPhotos
 from tern.data.store import Store
 from tern.errors import TernError
 from tern.evaluation.origin import flattened
 from tern.io.files import replacing_file, replacing_folder
 from tern.models.dual_encoder import DualEncoder
-from tern.models.run import CONFIG, LAST_CHECKPOINT, NOT_SAVED_YET, RUN, SavedRun
+from tern.models.run import CONFIG, DIGESTS, LAST_CHECKPOINT, NOT_SAVED_YET, RUN, SavedRun
 from tern.models.saving import describe_model, read_checkpoint, read_weights, write_manifest
 from tern.runtime.targets import TARGET, describe
 from tern.training.settings import HINGE, INFONCE, TrainSettings
@@ -40,6 +41,8 @@ def recorded(settings: TrainSettings) -> dict[str, Any]:
     """The settings as `config.yaml` holds them."""
     plain, paths = describe(settings.model_dump(by_alias=True)), settings.data.path
     plain["data"]["path"] = paths if len(paths) > 1 else paths[0]
+    if dimensions := settings.matryoshka.dimensions:
+        plain["loss"]["dimensions"] = dimensions
     return dict(plain)
 
 
@@ -75,16 +78,22 @@ def read_progress(settings: TrainSettings, model: DualEncoder, stores: Sequence[
     return Progress(run.origin | digests, steps, checkpoint.get("next_step", steps), was_stopped, best, start)
 
 
-def open_run(settings: TrainSettings, model: DualEncoder, progress: Progress) -> None:
-    out = Path(settings.out)
+def open_run(settings: TrainSettings, model: DualEncoder, progress: Progress, seen: SeenPhotos) -> None:
+    out, origin = Path(settings.out), progress.origin | {"finished": False}
     if progress.steps:
-        write_manifest(out, model, progress.origin)
+        seen.write(out / DIGESTS)
+        write_manifest(out, model, origin)
     else:
         with replacing_folder(out) as folder:
-            describe_model(folder, model, progress.origin)
+            describe_model(folder, model, origin)
+            seen.write(folder / DIGESTS)
             (folder / NOT_SAVED_YET).touch()
     with replacing_file(out / CONFIG) as file:
         file.write_text(yaml.safe_dump(recorded(settings), sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+
+def mark_finished(settings: TrainSettings, model: DualEncoder, progress: Progress) -> None:
+    write_manifest(Path(settings.out), model, progress.origin | {"finished": True})
 
 
 def _check_best_weights(run: SavedRun) -> None:
@@ -101,6 +110,7 @@ def _check_best_weights(run: SavedRun) -> None:
 
 def _upgraded(saved: dict[str, Any], run: SavedRun) -> dict[str, Any]:
     """A `config.yaml` of version 1 names no classes, holds the settings of both losses, and lacks newer ones."""
+    saved["data"] = run.origin.get("fixed_settings", {}) | saved["data"]
     if "drop_last_word" in saved["model"]:
         saved["model"].setdefault("floor_regions", False)
     if TARGET in saved["model"]:

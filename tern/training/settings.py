@@ -18,6 +18,7 @@ from tern.runtime.targets import TARGET, check_findable, targets_in
 log = logging.getLogger(__name__)
 
 HINGE, INFONCE = "tern.training.losses.hinge.HingeLoss", "tern.training.losses.infonce.InfoNCE"
+SIGMOID = "tern.training.losses.sigmoid.SigmoidLoss"
 
 
 class DataSettings(Settings):
@@ -28,7 +29,12 @@ class DataSettings(Settings):
     word_masking: Share = 0.0
     crop: Annotated[Amount, Field(gt=0, le=1)] | None = None
     similar_images: Annotated[Count, Field(ge=2)] | None = None
+    group_field: str | None = None
+    weight_field: str | None = None
+    positives: Literal["all", "paired"] = "all"
     val_share: Share = 0.1
+    test_share: Share = 0.1
+    keep_together: Flag = True
     workers: Whole | None = None
 
     @model_validator(mode="after")
@@ -47,6 +53,16 @@ class HingeSettings(Settings):
 
 class InfoNCESettings(Settings):
     temperature: Annotated[Amount, Field(ge=1e-4)] | None = None
+
+
+class SigmoidSettings(InfoNCESettings):
+    bias: Annotated[float, Field(strict=True, allow_inf_nan=False)] | None = None
+
+
+class MatryoshkaSettings(Settings):
+    """The one key under `loss` that is not the loss's own."""
+
+    dimensions: list[Count] = Field(default_factory=list)
 
 
 class OptimSettings(Settings, extra="allow"):
@@ -117,6 +133,7 @@ class TrainSettings(Settings):
     data: DataSettings
     model: dict[str, Any]
     loss: Any
+    matryoshka: MatryoshkaSettings = Field(MatryoshkaSettings(), exclude=True)
     optim: OptimSettings
     validation: ValidationSettings
     trainer: TrainerSettings
@@ -132,15 +149,18 @@ class TrainSettings(Settings):
     @classmethod
     def _check_loss(cls, loss: Any) -> Any:
         if not loss and isinstance(loss, dict | None):
-            raise TernError("Give loss=hinge, loss=infonce or +loss._target_=CLASS.")
+            raise TernError("Give loss=hinge, loss=infonce, loss=sigmoid or +loss._target_=CLASS.")
+        if isinstance(loss, dict) and loss.get(TARGET) == SIGMOID:
+            given = {key: value for key, value in loss.items() if key != TARGET}
+            return {TARGET: SIGMOID} | SigmoidSettings.of(
+                _without_hinge_keys(given, "the sigmoid loss"), "loss"
+            ).model_dump()
         if not isinstance(loss, dict) or loss.get(TARGET, HINGE) not in (HINGE, INFONCE):
             return loss
         own = {key: value for key, value in loss.items() if key != TARGET and value is not None}
         if loss.get(TARGET) != INFONCE and "temperature" not in own:  # in tern 0.1, a temperature alone chose InfoNCE
             return {TARGET: HINGE} | HingeSettings.of(own, "loss").model_dump()
-        for key in sorted(own.keys() & HingeSettings.model_fields):
-            log.warning("loss.%s=%s has no effect on InfoNCE.", key, own.pop(key))
-        return {TARGET: INFONCE} | InfoNCESettings.of(own, "loss").model_dump()
+        return {TARGET: INFONCE} | InfoNCESettings.of(_without_hinge_keys(own, "InfoNCE"), "loss").model_dump()
 
     @field_validator("logger")
     @classmethod
@@ -159,6 +179,12 @@ class TrainSettings(Settings):
         if "text_model" in self.model and not (self.init_from or self.model.get("text_backbone")):
             canonical_name(str(self.model["text_model"]))
         return self
+
+
+def _without_hinge_keys(given: dict[str, Any], loss: str) -> dict[str, Any]:
+    for key in sorted(given.keys() & HingeSettings.model_fields):
+        log.warning("loss.%s=%s has no effect on %s.", key, given[key], loss)
+    return {key: value for key, value in given.items() if key not in HingeSettings.model_fields}
 
 
 def _trainer_arguments() -> set[str]:

@@ -35,6 +35,12 @@ def predates(out: object, key: str) -> bool:
     return (own := Path(str(out), LAST_CHECKPOINT)).exists() and key not in SavedRun.open(own).model
 
 
+def fixed_settings(out: object) -> dict[str, Any]:
+    """The `data` settings that the run in `out` continues with, whatever the recipe says by now."""
+    last = Path(str(out), LAST_CHECKPOINT)
+    return dict(SavedRun.open(last).origin.get("fixed_settings", {})) if last.exists() else {}
+
+
 def inherited_model(start: SavedRun, recipe: dict[str, Any], overridden: set[str], trust_code: bool) -> dict[str, Any]:
     """The `model` settings of `start`, with those of `recipe` that the user has `overridden` or that name a part."""
     if recipe.get(TARGET) != start.model[TARGET] or recipe.get("kind") != start.model.get("kind"):

@@ -50,7 +50,7 @@ def test_the_authors_figures_from_a_matrix_either_way_round(name, folds, turn, s
     golden = shared / "golden" / "evaluation"
     vectors, expected = np.load(golden / "embeddings.npz"), json.loads((golden / "expected.json").read_text())[name]
     file = saved(tmp_path / "sims.npy", turn(vectors["captions"] @ vectors["images"].T))
-    metrics = evaluate(f"scores={file}", f"folds={folds}", data=golden / "captions.json")["metrics"]
+    metrics = evaluate(f"scores={file}", "protocol=paired", f"folds={folds}", data=golden / "captions.json")["metrics"]
     assert {key: metrics[key] for key in expected} == pytest.approx(expected, abs=1e-6)
 
 

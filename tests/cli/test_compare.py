@@ -31,7 +31,7 @@ def evaluated(tern, tmp_path):
 
 def test_a_sweep_is_evaluated_and_becomes_a_row_for_each_model(tern, text_model, store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    sweep = ["model=tern,teran", "seed=0,1", "trainer.max_steps=2"]
+    sweep = ["model=tern,teran", "seed=0,1", "trainer.max_epochs=1"]
     tern("train", "--multirun", *tiny_overrides(text_model, store.folder, "runs", *sweep))
     common = ["evaluate", "--multirun", f"data.path={store.folder}", "relevance=[]"]
     tern(*common, "checkpoint=runs/*", "out=results")

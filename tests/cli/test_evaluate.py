@@ -35,7 +35,7 @@ PERFECT = {"images": np.eye(2), "captions": np.eye(2)}
 def test_the_authors_figures(name, folds, shared, tern, tmp_path):
     golden = shared / "golden" / "evaluation"
     paths = [f"embeddings={golden / 'embeddings.npz'}", f"data.path={golden / 'captions.json'}", f"out={tmp_path}"]
-    printed = tern("evaluate", *paths, f"folds={folds}", "relevance=[rouge_l]").out
+    printed = tern("evaluate", *paths, "protocol=paired", f"folds={folds}", "relevance=[rouge_l]").out
     expected, summary = (
         json.loads((golden / "expected.json").read_text())[name],
         json.loads((tmp_path / "metrics.json").read_text()),

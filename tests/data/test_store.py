@@ -145,14 +145,6 @@ def test_a_damaged_store_is_refused(name, store, tmp_path):
 
 def test_a_newer_store_is_refused(store, tmp_path):
     file = shutil.copytree(store.folder, tmp_path / "store") / "store.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 2}))
-    with pytest.raises(TernError, match=r"version 2.*Upgrade"):
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 3}))
+    with pytest.raises(TernError, match=r"version 3.*Upgrade"):
         Store(file.parent)
-
-
-def test_held_out_images_do_not_depend_on_the_others():
-    collection = collection_of([["a"]] * 1000)
-    held = collection.hold_out(0.1, seed=0)[1].image_ids
-    assert 70 < len(held) < 130
-    assert collection.head(500).hold_out(0.1, seed=0)[1].image_ids == [key for key in held if int(key) < 500]
-    assert collection.hold_out(0.1, seed=1)[1].image_ids != held

@@ -9,7 +9,9 @@ from tern.data.collection import CaptionedImage, Collection
 from tern.data.scores import Matrix
 from tern.evaluation import coco
 from tern.evaluation.protocols import Evaluation, Protocol, Setup
+from tern.evaluation.queries import Queries
 from tern.evaluation.results import write_results
+from tern.evaluation.selection import Selection
 
 pytestmark = pytest.mark.filterwarnings("ignore:failed to import")
 
@@ -44,7 +46,7 @@ def scores(oracle, split):
 @pytest.fixture(scope="module")
 def evaluation(split, scores):
     origin = {"models": [{"path": "x", "sha256": "0"}], "data": {"captions": "0"}, "versions": {}}
-    setup = Setup(Protocol(name="1k"), split, {}, origin)
+    setup = Setup(Protocol(name="1k"), Selection(split, "test", {}), Queries.of(split, paired=True), {}, origin)
     return Evaluation(setup, setup.rank(Matrix(scores)))
 
 
@@ -81,7 +83,7 @@ def test_1k_reports_each_fold_beside_the_papers(evaluation, scores, tern, tmp_pa
 
 
 def test_folds_in_another_order_are_not_the_papers(evaluation, split):
-    backwards = replace(evaluation.setup, collection=Collection(images=split.images[::-1]))
+    backwards = replace(evaluation.setup, selection=Selection(Collection(images=split.images[::-1]), "test", {}))
     assert backwards.published_protocol is None
     assert replace(backwards, protocol=Protocol(name="5k")).published_protocol == "5k"
 
@@ -97,5 +99,9 @@ def test_captions_are_found_by_id_or_else_by_order(split, shared):
 def test_coco_protocols_take_the_first_five_captions(split):
     first = split.images[0]
     longer = replace(first, captions=(*first.captions, "sixth"), caption_ids=(*first.caption_ids, "1"))
-    raw = Collection(images=(longer, *split.images[1:]))
-    assert [len(Protocol(name=name).select(raw).captions) for name in ("1k", "5k", "full")] == [25000, 25000, 25001]
+    raw = Selection(Collection(images=(longer, *split.images[1:])), "test", {})
+    assert [len(Protocol(name=name).select(raw).collection.captions) for name in ("1k", "5k", "full")] == [
+        25000,
+        25000,
+        25001,
+    ]

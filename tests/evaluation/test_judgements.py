@@ -49,7 +49,7 @@ def test_pairs_of_other_images_are_counted_and_skipped(tmp_path, caplog):
         ("query,image\n007,7", "line 2: expected"),
         ("query,image,score\n007,,1", "line 2: expected"),
         ("query,image,score\n007,7,2,5", "line 2: expected"),
-        ("query,image,score,grade\n007,7,1,2", "line 2: .*name the columns query, image and score"),
+        ("query,image,score,grade\n007,7,1,2", "line 2: .*name the columns query, image and grade"),
         ("007,7,4", "line 1: the grade 4 is not between 0 and 3"),
         ("007,7,1\n007,7,2", "line 2 grades 007 and 7 a second time"),
         ("a,b,1", "no pair of evaluated images. It names a"),

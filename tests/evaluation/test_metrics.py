@@ -1,14 +1,18 @@
+import itertools
 import json
 import math
 
+import ir_measures
 import numpy as np
 import pytest
 import torch
 from sklearn.metrics import ndcg_score
 
 import tern
+from tern.data.relation import Relation
 from tern.data.scores import Matrix, Scores
 from tern.evaluation.metrics import _weighted_median, bootstrap, intervals, paired_intervals, rank_folds
+from tern.evaluation.outcomes import Rules
 
 
 @pytest.mark.parametrize(("name", "folds"), [("full", 1), ("five_folds", 5)])
@@ -16,7 +20,9 @@ def test_the_authors_figures_from_their_relevances(name, folds, shared):
     golden = shared / "golden" / "evaluation"
     vectors, relevance = np.load(golden / "embeddings.npz"), np.load(golden / "rouge-l.npz")["relevance"]
     scores = vectors["captions"] @ vectors["images"].T
-    metrics = tern.evaluate(scores, np.arange(1250) // 5, relevance={"rouge_l": relevance}, folds=folds)
+    metrics = tern.evaluate(
+        scores, np.arange(1250) // 5, relevance={"rouge_l": relevance}, folds=folds, protocol="paired"
+    )
     del metrics["rsum"]
     assert metrics == pytest.approx(json.loads((golden / "expected.json").read_text())[name], abs=1e-6)
 
@@ -105,8 +111,52 @@ def test_scores_that_round_otherwise_each_time_still_tie_for_equal_captions(monk
 
     monkeypatch.setattr("tern.data.scores.ROWS_AT_ONCE", 1)
     for _ in range(10):
-        (fold,) = rank_folds(Unsteady(), np.array([0, 0, 1, 1]), {})
+        (fold,) = rank_folds(Unsteady(), Relation.of_owners(np.array([0, 0, 1, 1])))
         assert fold["i2t"].ranks.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("block", [1, 7, 256])
+@pytest.mark.parametrize("seed", range(3))
+def test_several_right_answers_score_as_in_trec_eval(seed, block, monkeypatch):
+    monkeypatch.setattr("tern.data.scores.ROWS_AT_ONCE", block)
+    random = np.random.default_rng(seed)
+    scores, right = random.normal(size=(40, 30)), random.random((40, 30)) < 0.1
+    right[np.arange(40), random.integers(25, size=40)] = True
+    metrics = tern.evaluate(scores, right)
+    measures = {"map": ir_measures.AP, "mrr": ir_measures.RR, "r5": ir_measures.Success @ 5}
+    for way, turn in (("t2i", np.asarray), ("i2t", np.transpose)):
+        qrels = [ir_measures.Qrel(str(query), str(item), 1) for query, item in np.argwhere(turn(right))]
+        run = [ir_measures.ScoredDoc(str(q), str(item), score) for (q, item), score in np.ndenumerate(turn(scores))]
+        expected = ir_measures.calc_aggregate(measures.values(), qrels, run)
+        for name, measure in measures.items():
+            assert metrics[f"{way}/{name}"] / (100 if name == "r5" else 1) == pytest.approx(expected[measure], abs=1e-9)
+
+
+def test_average_precision_puts_tied_wrong_answers_first():
+    metrics = tern.evaluate([[3, 2, 2, 1, -np.inf]], [[1, 1, 0, 0, 1]])
+    assert metrics["t2i/map"] == pytest.approx((1 + 2 / 3 + 3 / 5) / 3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_paired_gives_the_mean_over_all_ways_to_break_the_ties(seed):
+    random = np.random.default_rng(seed)
+    scores, owners = random.integers(0, 2, (7, 3)).astype(float), np.array([0, 0, 0, 1, 1, 2, 2])
+    orders = np.array(list(itertools.permutations(range(7))))
+    ranks = [
+        (owners[np.argsort(orders / 10 - scores[:, image], axis=1)] == image).argmax(axis=1) + 1 for image in range(3)
+    ]
+    metrics = tern.evaluate(scores, owners, protocol="paired")
+    expected = [100 * np.mean(np.array(ranks) <= 1), 100 * np.mean(np.array(ranks) <= 5), np.mean(ranks)]
+    assert [metrics[f"i2t/{name}"] for name in ("r1", "r5", "meanr")] == pytest.approx(expected)
+
+
+def test_intervals_count_products_and_not_their_photos():
+    """Each of 400 titles has three photos, which are all found or all missed."""
+    right = np.arange(400)[:, None] == np.arange(1200) // 3
+    scores = right * np.where(np.arange(400) % 2, 1.0, -1.0)[:, None]
+    relation = Relation(right.shape, *np.nonzero(right), np.ones(1200))
+    bounds = intervals(bootstrap(rank_folds(Matrix(scores), relation)))
+    assert bounds["i2t/r1"] == pytest.approx((50 - 1.96 * 2.5, 50 + 1.96 * 2.5), abs=0.6)
 
 
 def test_masked_pairs_rank_last():
@@ -125,7 +175,9 @@ def test_a_paired_interval_leaves_out_what_two_models_share():
     """Each finds every second image, and the one finds 20 more: the gain varies as 20 of 400 do."""
     owners = np.arange(400)
     found = [owners % 2 == 1, (owners % 2 == 1) | (owners < 40)]
-    each = [bootstrap(rank_folds(Matrix(np.diag(np.where(own, 1.0, -1.0))), owners, {})) for own in found]
+    each = [
+        bootstrap(rank_folds(Matrix(np.diag(np.where(own, 1.0, -1.0))), Relation.of_owners(owners))) for own in found
+    ]
     spread = 100 * 1.96 * math.sqrt(0.05 * 0.95 / 400)
     assert paired_intervals(each[1], each[0])["t2i/r1"] == pytest.approx((5 - spread, 5 + spread), abs=0.4)
 
@@ -141,7 +193,7 @@ def test_intervals_count_images_and_not_captions(folds):
     """All five captions of half the images are found, so R@1 varies as 400 coin tosses do, not as 2,000."""
     owners = np.arange(2000) // 5
     scores = (owners[:, None] == np.arange(400)) * np.where(owners % 2, 1.0, -1.0)[:, None]
-    bounds = intervals(bootstrap(rank_folds(Matrix(scores), owners, {}, folds)))
+    bounds = intervals(bootstrap(rank_folds(Matrix(scores), Relation.of_owners(owners), {}, Rules(folds=folds))))
     assert bounds["t2i/r1"] == pytest.approx((50 - 1.96 * 2.5, 50 + 1.96 * 2.5), abs=0.6)
 
 
@@ -155,6 +207,7 @@ def test_intervals_count_images_and_not_captions(folds):
         ({"caption_images": [0, 1, 1]}, r"\(2, 2\) and \(3,\)"),
         ({"relevance": {"x": np.ones((2, 3))}}, r"\(2, 3\).*\(2, 2\)"),
         ({"relevance": {"x": [[1, -1], [0, 1]]}}, "caption 0 and image 1 is -1"),
+        ({"caption_images": [[1, -1], [0, 1]]}, "weights of 0 or more"),
         ({"folds": 3}, "2 images do not make 3"),
         ({"gain": "cubic"}, "exponential, linear"),
     ],

@@ -82,9 +82,11 @@ def test_terans_single_vectors_are_its_mean_words_and_are_compared_on_the_first_
     means = np.stack([own.mean(0) / own.mean(0).norm() for own in words])
     np.testing.assert_allclose(file["captions"], means, atol=1e-5)
 
-    owners = split.head(58).caption_images
-    cosines = file["captions"][: len(owners)].astype(float) @ file["images"][:58].T
-    assert said_rsums(err)[0] == pytest.approx(library.evaluate(cosines.astype("f4"), owners)["rsum"], abs=0.051)
+    first = split.head(58)
+    rows = [first.captions.index(text) for text in dict.fromkeys(first.captions)]
+    right = [[first.captions[row] in image.captions for image in first.images] for row in rows]
+    cosines = file["captions"][rows].astype(float) @ file["images"][:58].T
+    assert said_rsums(err)[0] == pytest.approx(library.evaluate(cosines.astype("f4"), right)["rsum"], abs=0.051)
     for said in ("the test split of", "Left out 3 images", "On the first 58 images", "which --tokens adds"):
         assert said in err
     assert "Left out" not in tern("export", toy.folder, "--model", runs["cls"], "--out", "v.npz", "--split", "all").err

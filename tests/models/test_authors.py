@@ -8,9 +8,9 @@ import torch
 
 from tern.data.store import Store
 from tern.models.saving import load_model
-from tern.training.losses.contract import Pairs, Step
+from tern.training.losses.contract import Step
 from tern.training.losses.hinge import HingeLoss
-from tests.support import all_images
+from tests.support import all_images, pairs_of
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def test_imported_models_give_the_authors_outputs(name, golden, tern, tmp_path):
     model, store = load_model(run, torch.device("cpu")).requires_grad_(False), Store(store)
     images = model.encode_regions(all_images(store))
     captions = model.encode_tokens(model.text.backbone.tokenizer(store.collection.first_captions(1).captions))
-    pairs = Pairs(image_ids=np.arange(10), caption_counts=np.ones(10, int), region_counts=store.counts)
+    pairs = pairs_of(range(10), region_counts=store.counts)
     found["loss"] = HingeLoss(0.2)(Step(captions, images, pairs, model.scorer))[0]
     if name == "teran":  # whose own single vectors were never trained, and are not exported
         found["images"] = images.vectors

@@ -19,6 +19,7 @@ from tern.data.store_writer import write_store
 from tern.models.architecture import build_model
 from tern.models.hubness import FoldedHubness
 from tern.models.inference import CaptionScores, score_collection, score_images
+from tern.models.rotation import ordered_basis
 from tern.models.saving import load_model
 from tern.models.settings import HEADS, HeadSettings
 from tern.preparation import PhotoSource
@@ -213,3 +214,29 @@ def test_an_evaluation_shows_the_model_as_it_came(protocol, tune, tern, siglip, 
         trained["pretrained"]["gains"][key], abs=1e-6
     )
     assert ("Where each word matched" in (tmp_path / "trained/report.html").read_text()) == (protocol == "full")
+
+
+@pytest.mark.parametrize("model", ["tern", "teran"])
+def test_training_prefixes_rotates_the_vectors_and_keeps_every_whole_score(model, tune, scenes, tmp_path):
+    still = [f"model={model}", "optim.lr=0", "trainer.max_epochs=1"]
+    tune(*still, out="plain")
+    tune(*still, "loss.dimensions=[4]", out="nested")
+    tune(*still, "loss.dimensions=[4]", f"init_from={tmp_path / 'plain/last.ckpt'}", out="later")
+    train = scenes.collection.split("train").first_captions(1)
+
+    def scores(run, dimensions=None):
+        return score_collection(load_model(tmp_path / run / "last.ckpt", CPU, dimensions=dimensions), scenes, train)
+
+    for run in ("nested", "later"):
+        np.testing.assert_allclose(scores(run), scores("plain"), atol=1e-4)
+        assert np.abs(scores(run, 4) - scores("plain", 4)).max() > 0.01
+
+
+def test_the_rotation_puts_first_what_texts_and_images_have_in_common():
+    generator = torch.Generator().manual_seed(0)
+    meaning = torch.linalg.qr(torch.randn(16, 2, generator=generator)).Q
+    shared = torch.randn(2000, 2, generator=generator) @ meaning.T
+    texts, images = (shared + torch.randn(2000, 16, generator=generator) for _ in range(2))
+    basis = ordered_basis(texts, images)
+    torch.testing.assert_close(basis.T @ basis, torch.eye(16), atol=1e-5, rtol=0)
+    assert (meaning.T @ basis[:, :2]).det().abs() > 0.95

@@ -11,6 +11,7 @@ from tests.support import (
     free_port,
     logged,
     save_tokenizer,
+    shop_store,
     start,
     tiny_overrides,
     toy_store,
@@ -34,6 +35,14 @@ STEPS = {
         "+model.image_tower._target_=tests.own_parts.FirstTwo",
     ],
     "frozen": ["model=teran", "loss.warmup_epochs=0", "model.freeze_text=true"],
+}
+# On a click log, with shared texts, weights and hard negatives.
+CLICKS = {
+    "clicks-hardest": ["loss.warmup_epochs=0", "data.group_field=sku"],
+    "clicks-summed": ["loss.warmup_epochs=1", "data.captions_per_image=2"],
+    "clicks-infonce": ["loss=infonce", "loss.dimensions=[8,4]"],
+    "clicks-sigmoid": ["model=tern", "loss=sigmoid"],
+    "clicks-own-loss": ["model=tern", "~loss", "+loss._target_=tests.own_parts.Weighted"],
 }
 UNUSED_WEIGHTS = ["model.text_layers=null", "trainer.max_steps=2"]  # DDP would complain at the second step
 IN_TURN = """
@@ -78,6 +87,7 @@ def using_commands(runs, data, out):
 def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("odd")
     toy_store(folder / "store", ["test"] * 131 + ["val"] * 7 + ["train"])
+    shop_store(folder / "shop")
     (folder / "source").mkdir()
     (folder / "source" / "test_caps.txt").write_text("".join(f"caption {n}\n" for n in range(21 * 5)))
     np.save(folder / "source" / "test_ims.npy", np.random.default_rng(0).normal(size=(21, 3, 4)).astype(np.float32))
@@ -92,6 +102,10 @@ def two_nodes(text_model, siglip, store, data, tmp_path_factory):
         ["train", *tiny_overrides(text_model, store.folder, out / "runs" / name, *EXACT, *own, "trainer.max_steps=1")]
         for name, own in STEPS.items()
     ]
+    for name, own in CLICKS.items():
+        commands += [
+            ["train", *tiny_overrides(text_model, data / "shop", out / name, *EXACT, *own, "trainer.max_steps=1")]
+        ]
     commands += [["train", *tiny_overrides(text_model, store.folder, out / "whole", *EXACT)]]
     for name, folder in {"siglip": siglip, "xlnet": save_xlnet(out / "xlnet-model")}.items():
         commands += [["train", *tiny_overrides(folder, store.folder, out / name, *UNUSED_WEIGHTS)]]
@@ -112,6 +126,13 @@ def test_two_ranks_give_the_loss_and_gradients_of_one(name, two_nodes, train, tm
     assert_same_first_step(two_nodes / "runs" / name, tmp_path / "run")
 
 
+@pytest.mark.parametrize("name", CLICKS)
+def test_two_ranks_equal_one_with_shared_texts_and_weights(name, two_nodes, data, train, tmp_path):
+    train(*EXACT, *CLICKS[name], "trainer.max_steps=1", data=data / "shop")
+    assert_same_first_step(two_nodes / name, tmp_path / "run")
+    assert logged(two_nodes / name, "val/t2i/map") == pytest.approx(logged(tmp_path / "run", "val/t2i/map"), abs=0.02)
+
+
 def test_two_nodes_train_as_one_process_does(two_nodes, train, tmp_path):
     train(*EXACT)
     for column in ("train/loss", "train/active_hinges", "val/rsum", "val/i2t/meanr"):
@@ -127,6 +148,7 @@ def test_the_other_commands_write_the_same_on_two_ranks(two_nodes, data, tern, t
     for command in using_commands(two_nodes / "runs", data, tmp_path):
         tern(*command)
     files = [path.relative_to(tmp_path) for path in tmp_path.rglob("*") if path.suffix in (".npy", ".npz")]
+    files = [file for file in files if file.name != "digests.npz"]
     assert len(files) == 27
     for file in files:
         alone, shared = (np.load(folder / file) for folder in (tmp_path, two_nodes))

@@ -190,10 +190,12 @@ def test_similar_images_come_in_runs(scenes):
 
     random = np.random.default_rng(0)
     rows = random.permutation(15)
-    runs = rows[beside_neighbours(Clusters, rows, 3, random)].reshape(5, 3)
+    runs = rows[beside_neighbours(Clusters, rows, lambda some: np.eye(len(some), dtype=bool), 3, random)].reshape(5, 3)
     assert sorted(map(sorted, runs.tolist())) == np.arange(15).reshape(5, 3).tolist()
     twice = np.array([0, 0, 1, 1])
-    assert sorted(twice[beside_neighbours(Clusters, twice, 2, random)][:2]) == [0, 1]
+    assert sorted(
+        twice[beside_neighbours(Clusters, twice, lambda some: twice[some, None] == twice[some], 2, random)][:2]
+    ) == [0, 1]
 
     batches = batches_for(plain_model(scenes), scenes, batch_size=20, captions_per_image=5, similar_images=2)
     epoch = np.concatenate([batches.store_rows(step) for step in range(3)])

@@ -103,17 +103,20 @@ def test_data_without_splits_is_split_and_says_so(train, tern, tmp_path):
     data = toy_store(tmp_path / "store", [None] * 30).folder
     assert "held out by a seeded hash" in train("trainer.max_steps=1", data=data).err
     result = tern("evaluate", f"checkpoint={tmp_path / 'run'}", f"data.path={data}", f"out={tmp_path}", "relevance=[]")
-    assert "30 images" in result.out
-    assert "was trained on it" in result.err
+    assert "4 images" in result.out
+    assert "The data has no splits. Left out" in result.out
 
 
 def test_collapse_is_warned_of_once(train, tmp_path):
-    _, regions = toy_data([None])
+    _, regions = toy_data([None] * 2)
     alike = collection_of([["red dog"]] * 20, ["train"] * 19 + ["val"])
-    write_store(alike, ArraySource(dict.fromkeys(alike.image_ids, regions["0"])), tmp_path / "store")
+    write_store(
+        alike, ArraySource(dict.fromkeys(alike.image_ids, regions["0"]) | {"19": regions["1"]}), tmp_path / "store"
+    )
     still = [
         *UNPERTURBED,
         "data.batch_size=2",
+        "data.positives=paired",
         "trainer.max_epochs=8",
     ]
     err = train(*still, data=tmp_path / "store").err

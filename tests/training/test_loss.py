@@ -3,11 +3,11 @@ import pytest
 import torch
 
 from tern.models.encoding import Encoding
-from tern.training.losses.contract import Pairs, Step
+from tern.training.losses.contract import Step
 from tern.training.losses.distillation import distillation_loss
 from tern.training.losses.hinge import HingeLoss
 from tern.training.losses.infonce import InfoNCE
-from tests.support import POOLINGS, looped_scores, random_encoding, scorer_for
+from tests.support import POOLINGS, looped_scores, pairs_of, random_encoding, scorer_for
 
 
 def hinge(captions, images, pairs, pooling, hardest):
@@ -18,14 +18,9 @@ def infonce(captions, images, pairs, pooling, temperature):
     return InfoNCE(temperature)(Step(captions, images, pairs, scorer_for(pooling)))[0]
 
 
-def pairs_of(image_ids, caption_counts=None):
-    ones = np.ones(len(image_ids), int)
-    return Pairs(image_ids=np.array(image_ids), caption_counts=np.array(caption_counts or ones), region_counts=ones)
-
-
 def looped_loss(scores, pairs, margin, hardest):
     """The definition, with a dense backward pass."""
-    ids, loss = pairs.image_ids, 0
+    ids, loss = np.array(pairs.image_ids), 0
     for caption, image in enumerate(pairs.caption_images):
         other_images = scores[caption, ids != ids[image]]
         other_captions = scores[ids[pairs.caption_images] != ids[image], image]

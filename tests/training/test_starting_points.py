@@ -65,7 +65,15 @@ def test_an_imported_run_can_be_trained_on(shared, tern, tmp_path):
     manifest = store / "images.jsonl"
     manifest.write_text(manifest.read_text().replace('"split": "test"', '"split": null'))
     run = library.train(store, tmp_path / "next", f"init_from={tmp_path / 'run'}", "optim.lr=0", *QUICK)
-    tern("evaluate", f"checkpoint={run}", f"data.path={store}", f"out={tmp_path}", "save_scores=true", "relevance=[]")
+    tern(
+        "evaluate",
+        f"checkpoint={run}",
+        f"data.path={store}",
+        f"out={tmp_path}",
+        "save_scores=true",
+        "relevance=[]",
+        "split=all",
+    )
     np.testing.assert_allclose(
         np.load(tmp_path / "scores.npy"), np.load(golden / "teran-expected.npz")["scores"], atol=1e-4
     )

@@ -19,7 +19,7 @@ def test_an_epoch_pairs_each_caption_once_with_its_own_image(captions_per_image,
     batches = batches_for(model, store, batch_size=2 * captions_per_image, captions_per_image=captions_per_image)
     seen = []
     for batch in map(batches.__getitem__, range(batches.steps_an_epoch)):
-        rows = batch.pairs.image_ids
+        rows = batches.store_rows(batch.step)
         assert batch.pairs.caption_counts.max() <= captions_per_image
         assert np.array_equal(batch.images.features.values, store.features[store.region_rows(rows)])
         seen += zip(
@@ -42,7 +42,9 @@ def test_the_order_changes_with_epoch_and_seed_alone(text_model, store):
 def test_region_dropout_keeps_features_with_their_boxes(text_model, store):
     batch = batches_for(tiny_model(text_model), store, region_dropout=0.4)[0]
     left = {3: 2, 4: 2, 5: 3}
-    assert batch.images.features.lengths.tolist() == [left[count] for count in store.counts[batch.pairs.image_ids]]
+    assert batch.images.features.lengths.tolist() == [
+        left[count] for count in store.counts[list(map(int, batch.pairs.image_ids))]
+    ]
     stored = np.hstack([store.features, store.boxes]).tolist()
     assert all(
         row in stored for row in torch.hstack([batch.images.features.values, batch.images.boxes.values]).tolist()

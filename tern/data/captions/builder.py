@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tern.data.captions.fields import FieldNames
+from tern.data.captions.other_fields import ImageRows, with_other_fields
 from tern.data.captions.photo_search import PhotoSearch
 from tern.data.captions.splits import parse_split, split_by_folders, split_in_name
 from tern.data.collection import CaptionedImage, Collection
@@ -25,6 +26,8 @@ class _Entry:
     size: tuple[int, int] | None
     captions: list[str] = field(default_factory=list)
     caption_ids: list[str] = field(default_factory=list)
+    negatives: list[str] = field(default_factory=list)
+    rows: ImageRows = field(default_factory=ImageRows)
 
 
 class CollectionBuilder:
@@ -32,8 +35,8 @@ class CollectionBuilder:
 
     def __init__(self, source: Path, chosen: FieldNames, photos: PhotoSearch) -> None:
         self._source, self.chosen, self.photos = source, chosen, photos
+        self.image_field: str | None = None  # the field that names the images, once a reader has found it
         self._entries: dict[str, _Entry] = {}
-        self._rows: defaultdict[str, list[Row]] = defaultdict(list)
         self._caption_ids: set[str] = set()
         self._facts: defaultdict[str, dict[str, None]] = defaultdict(dict)
         self._skipped: defaultdict[str, list[str]] = defaultdict(list)
@@ -64,7 +67,7 @@ class CollectionBuilder:
     ) -> str:
         """Add an image, or fill in the split, file or size of one that was added before. Returns its id.
 
-        A catalogue also keeps the `row` that names it.
+        `row` holds the other fields of the record that names it.
         """
         name = _text(where, "image id", image_id)
         if not name:
@@ -86,13 +89,15 @@ class CollectionBuilder:
             raise TernError(
                 f"{where}: image {name} is both {entry.file} and {new.file}. Give each photo its own id{hint}."
             )
-        if row and self.chosen.catalogue:
-            self._rows[name].append(row)
+        if row:
+            entry.rows.of_image.append(row)
         entry.split = entry.split or new.split
         entry.file, entry.size = entry.file or new.file, entry.size or new.size
         return name
 
-    def add_caption(self, where: str, image_id: object, caption: object, caption_id: object = None) -> None:
+    def add_caption(
+        self, where: str, image_id: object, caption: object, caption_id: object = None, row: Row | None = None
+    ) -> None:
         """Add a caption to an image that is already listed."""
         name = _text(where, "image id", image_id)
         text = _text(where, "caption", caption, MAX_CAPTION_CHARACTERS)
@@ -109,30 +114,48 @@ class CollectionBuilder:
             self._caption_ids.add(own_id)
             entry.captions.append(text)
             entry.caption_ids.append(own_id)
+            entry.rows.of_captions.append(row)
+
+    def add_negative(self, where: str, image_id: object, caption: object) -> None:
+        """Add a wrong caption to an image that is already listed. An empty one is none."""
+        entry = self._entries.get(_text(where, "image id", image_id))
+        text = _text(where, "negative", caption, MAX_CAPTION_CHARACTERS)
+        if entry and text and text not in entry.negatives:
+            entry.negatives.append(text)
 
     def build(self) -> Reading:
         """The usable images, in the order they were first listed, with their photos."""
         has_splits = any(entry.split for entry in self._entries.values())
         images, keeps_all = [], self.chosen.catalogue
         for name, entry in self._entries.items():
-            if not (entry.captions or keeps_all):
+            # With groups, an image's captions may be those of another.
+            if not (entry.captions or entry.negatives or self.chosen.group or keeps_all):
                 self._skipped["images without captions"].append(name)
             elif has_splits and not (entry.split or keeps_all):
                 self._skipped["images that are in no split"].append(name)
             else:
                 captions, ids = tuple(entry.captions), tuple(entry.caption_ids)
                 known: dict[str, Any] = {"split": entry.split, "file": entry.file, "size": entry.size}
+                known["negatives"] = tuple(entry.negatives)
                 images.append(CaptionedImage(id=name, captions=captions, caption_ids=ids, **known))
-        if not images:
+        if not any(image.captions or keeps_all for image in images):
             causes = "".join(f" Skipped {reason}: {abridge(names, 3)}." for reason, names in self._skipped.items())
             wanted = "image" if keeps_all else "image with a caption"
             raise TernError(f"{self._source} holds no {wanted}.{causes} Check that it is the right file.")
-        collection = self._attach_shared(images) if keeps_all else self.photos.attach(tuple(images))
-        # A file that is named for one split may well take photos from the folders of others, as COCO's restval does.
-        if not any(split_in_name(Path(own).name) for own in self._facts["source"] if Path(own).is_file()):
-            collection = split_by_folders(collection)
+        rows = [self._entries[image.id].rows for image in images]
         facts = {heading: list(own) for heading, own in self._facts.items()}
-        return Reading(collection, facts, self._skipped, self._rows)
+        collection = Collection(images=tuple(images)) if self.chosen.by_id else self._with_photos(images)
+        if keeps_all:  # whose reader types the fields, since it may know their kinds already
+            by_id = {image.id: image_rows.of_image for image, image_rows in zip(images, rows, strict=True)}
+            return Reading(collection, facts, self._skipped, by_id)
+        return Reading(with_other_fields(collection, rows, self.chosen.group), facts, self._skipped)
+
+    def _with_photos(self, images: list[CaptionedImage]) -> Collection:
+        collection = self._attach_shared(images) if self.chosen.catalogue else self.photos.attach(tuple(images))
+        # A file that is named for one split may well take photos from the folders of others, as COCO's restval does.
+        if any(split_in_name(Path(own).name) for own in self._facts["source"] if Path(own).is_file()):
+            return collection
+        return split_by_folders(collection)
 
     def _attach_shared(self, images: list[CaptionedImage]) -> Collection:
         """Several products may show one photo, which is looked for once: a name that is wanted twice finds nothing."""

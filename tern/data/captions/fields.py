@@ -3,13 +3,13 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jmespath
 from jmespath.exceptions import JMESPathError
 
 from tern.data.captions.splits import is_split
+from tern.data.columns import plain_name
 from tern.errors import TernError, abridge
 from tern.io.photo_files import is_photo_name
 
@@ -23,7 +23,8 @@ _FILE = (
 _IMAGE_ID = ("imageid", "cocoid", "imgid", "photoid")
 _CAPTION = ("caption", "text", "sentence", "comment", "description", "raw")
 _SURELY_CAPTION = ("caption", "sentence")  # to a shop, the other names are plain fields
-_OF_LAST_RESORT = ("title", "txt", "alttext")
+_OF_LAST_RESORT = ("title", "txt", "alttext", "query", "searchterm", "searchquery")
+_PRODUCT_ID = ("sku", "productid", "itemid", "product", "item")
 _NOT_THE_PHOTO = re.compile(r"thumb|mask|preview|icon|avatar|logo", re.IGNORECASE)
 _SAMPLE = 50
 
@@ -36,10 +37,15 @@ class FieldNames:
     caption: str | None = None
     split: str | None = None
     id: str | None = None
-    catalogue: bool = False  # images need no captions, and the other fields are kept
+    catalogue: bool = False  # it is read for its images, which need no captions
+    negative: str | None = None
+    group: str | None = None  # this and the weight are among the other fields, and so take no JMESPath
+    weight: str | None = None
+    by_id: bool = False  # the images are named by the ids of a catalogue
 
     def __bool__(self) -> bool:
-        return any((self.image, self.caption, self.split))
+        """Whether it changes how records are read."""
+        return any((self.image, self.caption, self.split, self.negative))
 
 
 BY_NAME = FieldNames()  # nothing is chosen
@@ -63,18 +69,24 @@ class Fields:
     image_id: Field | None
     file: Field | None
     captions: list[Field]
+    negatives: list[Field]
     caption_id: Field | None
     split: Field | None
     unused_split: str | None  # a field that looks like one
     size: tuple[Field | None, Field | None]
-    used: frozenset[str]  # the names that a catalogue does not keep as fields
+    used: frozenset[str]  # the names that have a role, and so are not kept as fields
 
     def __str__(self) -> str:
-        roles: list[list[Any]] = [[self.image_id], [self.file], self.captions, [self.split]]
-        named = zip(("id", "photo", "caption", "split"), roles, strict=True)
+        roles: list[list[Any]] = [[self.image_id], [self.file], self.captions, self.negatives, [self.split]]
+        named = zip(("id", "photo", "caption", "negatives", "split"), roles, strict=True)
         labels = {role: [field.label for field in fields if field] for role, fields in named}
         hint = f"; --split-field {self.unused_split!r} would give splits" if self.unused_split else ""
         return "; ".join(f"{role} from {abridge(own)}" for role, own in labels.items() if own) + hint
+
+
+def id_names(names: Sequence[str]) -> list[str]:
+    """Those of a catalogue's fields that are named like an id."""
+    return [name for name in names if plain_name(name) in (*_PRODUCT_ID, *_IMAGE_ID, "id")]
 
 
 def is_url(value: object) -> bool:
@@ -94,8 +106,10 @@ def has_caption(names: Sequence[str], chosen: FieldNames, *, or_title: bool = Tr
 
 
 def has_image(names: Sequence[str], chosen: FieldNames) -> bool:
-    wanted = [_plain(chosen.image)] if chosen.image else (*_FILE, *_IMAGE_ID, "id")
-    return any(_plain(name) in wanted for name in names)
+    wanted = [plain_name(chosen.image)] if chosen.image else [*_FILE, *_IMAGE_ID, "id"]
+    if chosen.by_id and not chosen.image:
+        wanted += _PRODUCT_ID
+    return any(plain_name(name) in wanted for name in names)
 
 
 def text_inside(caption: Values) -> Any:
@@ -108,11 +122,15 @@ def choose_fields(
 ) -> Fields:
     """The fields that matter in the `records` of one source. `are_on_disk` says whether names lead to photos."""
     table = _Table(origin, records, chosen.catalogue)
+    negatives = table.given("negative", chosen.negative)
     captions = table.given("caption", chosen.caption) or table.captions()
+    captions = [field for field in captions if field.label not in (negative.label for negative in negatives)]
     several = table.numbered_photos() if chosen.catalogue and not chosen.image and len(captions) < 2 else None
     file: Field | None
     if chosen.image:
         image_id, file = None, table.given("image", chosen.image)[0]
+    elif chosen.by_id:
+        image_id, file = None, table.catalogue_id()
     else:
         image_id, file = (table.named(*_IMAGE_ID), several) if several else table.image(captions, are_on_disk)
     if chosen.id:
@@ -127,13 +145,15 @@ def choose_fields(
         split = None
     caption_id = table.named("captionid", "sentid")
     # A column that only leads to the photos, as a product's number may, is still worth keeping.
-    is_photo = file and (has_image([file.label], BY_NAME) or table.mostly(file, names_a_photo))
-    roles = [file if is_photo else None, image_id, split, *captions, caption_id if captions else None]
+    is_photo = file and (has_image([file.label], BY_NAME) or table.mostly(file, names_a_photo) or chosen.by_id)
+    roles = [file if is_photo else None, image_id, split, *captions, *negatives, caption_id if captions else None]
     used = {name.replace("[]", "") for own in roles if own for name in (own.label, *own.others)}
+    used -= {name for name in used if chosen.group and plain_name(name) == plain_name(chosen.group)}
     return Fields(
         image_id=image_id,
         file=file,
         captions=captions,
+        negatives=negatives,
         caption_id=caption_id,
         split=split,
         unused_split=None if split else table.holding_splits(),
@@ -151,7 +171,7 @@ class _Table:
         self.names = list(dict.fromkeys(name for shape in self.shapes for name in shape))
 
     def named(self, *wanted: str) -> Field | None:
-        return self._first_of([name for plain in wanted for name in self.names if _plain(name) == plain])
+        return self._first_of([name for plain in wanted for name in self.names if plain_name(name) == plain])
 
     def given(self, role: str, path: str | None) -> list[Field]:
         """The field with this name, else those numbered after it, else what it finds as a JMESPath."""
@@ -159,9 +179,11 @@ class _Table:
             return []
         if path in self.names:
             return [self._field(path)]
-        if role == "caption" and (numbered := [name for name in self.names if _kind(name) == _plain(path)]):
+        if role in ("caption", "negative") and (
+            numbered := [name for name in self.names if _kind(name) == plain_name(path)]
+        ):
             return list(map(self._field, numbered))
-        if alike := self.named(_plain(path)):
+        if alike := self.named(plain_name(path)):
             return [alike]
         try:
             field = Field(path, jmespath.compile(path).search)
@@ -190,8 +212,8 @@ class _Table:
         photos = [self._field(name) for name in others if not _NOT_THE_PHOTO.search(name)]
         photos = [field for field in photos if self.mostly(field, names_a_photo)]
         if packed := [field for field in photos if self.mostly(field, lambda value: isinstance(value, PackedPhoto))]:
-            usual = [field for field in packed if _plain(field.label) in _FILE]
-            named_file = self._first_of([f.label for f in photos if f not in packed and _plain(f.label) in _FILE])
+            usual = [field for field in packed if plain_name(field.label) in _FILE]
+            named_file = self._first_of([f.label for f in photos if f not in packed and plain_name(f.label) in _FILE])
             return image_id or named_file, self._only(usual or packed)
         if file and self.mostly(file, lambda value: is_photo_name(value) and not is_url(value)):
             return image_id, file
@@ -204,9 +226,16 @@ class _Table:
         local = [field for field in photos if not self.mostly(field, is_url)]
         return (image_id, self._only(local)) if local else (image_id or plain_id, photos[0])
 
+    def catalogue_id(self) -> Field | None:
+        """A plain `id` often counts rows, so it is taken only if nothing else is named like a product or a photo."""
+        names = [name for name in self.names if plain_name(name) in (*_PRODUCT_ID, *_IMAGE_ID, *_FILE)]
+        if len(names) > 1:
+            raise self.refusal(f"any of {abridge(names)} could be the catalogue's id", "image")
+        return self._field(names[0]) if names else self.named("id")
+
     def numbered_photos(self) -> Field | None:
         """`image`, `image_2` and so on as one list, unless another field is named like the photo."""
-        names = [name for name in self.names if _kind(name) in _FILE or _plain(name) in _FILE]
+        names = [name for name in self.names if _kind(name) in _FILE or plain_name(name) in _FILE]
         names = [name for name in names if any(is_photo_name(record.get(name)) for record in self.records)]
         if len(names) < 2 or len({*map(_kind, names)}) > 1 or not any(name[-1].isdecimal() for name in names):
             return None
@@ -240,7 +269,7 @@ class _Table:
         if not names:
             return None
         beside = {name for shape in self.shapes if names[0] in shape for name in shape}
-        if any(_plain(name) == _plain(names[0]) for name in beside - {names[0]}):
+        if any(plain_name(name) == plain_name(names[0]) for name in beside - {names[0]}):
             raise TernError(f"{self.origin}: two fields are named {names[0]!r}. Rename or remove one.")
         spellings = [names[0], *(name for name in names if name not in beside)]
         return Field(names[0], lambda own: next((own[name] for name in spellings if name in own), None), (*spellings,))
@@ -267,10 +296,5 @@ def _paths(value: Any, path: str = "", depth: int = 4) -> Iterator[str]:
         yield path
 
 
-@lru_cache(maxsize=1024)
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.lower())
-
-
 def _kind(name: str) -> str:
-    return re.sub(r"s?\d*$", "", _plain(name)[:40]) or _plain(name)
+    return re.sub(r"s?\d*$", "", plain_name(name)[:40]) or plain_name(name)

@@ -22,7 +22,7 @@ def read_id_arrays(folder: Path, builder: CollectionBuilder) -> None:
 def _read_listed(file: Path, arrays: dict[str, Path], builder: CollectionBuilder) -> None:
     if not file.exists():
         raise TernError(f"{file} is missing, but the id arrays refer to it. Copy it from COCO's annotations.")
-    document = read_json_object(file, catalogue=builder.chosen.catalogue)
+    document = read_json_object(file)
     images, annotations = (
         {str(item.get("id")): item for _, item in objects_under(str(file), document, key)}
         for key in ("images", "annotations")

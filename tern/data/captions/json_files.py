@@ -17,7 +17,7 @@ from tern.io.photo_files import is_photo_name
 
 def read_json(file: Path, part: Part, builder: CollectionBuilder) -> None:
     records, chosen = list[Record](), builder.chosen
-    values = list(json_values(file, catalogue=chosen.catalogue))
+    values = list(json_values(file))
     # `data[].image` and `data[].text` are read record by record. As two lists, they would slip at a gap.
     under = re.match(r"(\w+)\[\*?\]\.", chosen.image or "") if len(values) == 1 else None
     if under and isinstance(values[0][1], dict) and holds_objects(inner := values[0][1].get(under[1])):
@@ -76,6 +76,8 @@ def _read_coco(file: Path, document: dict[str, Any], split: str | None, builder:
             )
         builder.skip("annotations that are not captions", *(where for where, _ in annotations))
         annotations = []
+    if builder.chosen.negative and not any(builder.chosen.negative in item for _, item in annotations):
+        raise TernError(f"{file}: no annotation has {builder.chosen.negative!r}. Choose with --negative-field.")
     ids = {}
     for where, image in objects_under(str(file), document, "images"):
         ids[str(image.get("id"))] = add_coco_image(
@@ -84,6 +86,10 @@ def _read_coco(file: Path, document: dict[str, Any], split: str | None, builder:
     for where, annotation in annotations:
         renamed = {"image_id": ids.get(str(annotation.get("image_id")))} if builder.chosen.id else {}
         add_coco_caption(where, annotation | {"caption": annotation.get(caption)} | renamed, builder)
+        if builder.chosen.negative:
+            wrong = annotation.get(builder.chosen.negative)
+            for negative in wrong if isinstance(wrong, list) else [wrong]:
+                builder.add_negative(where, annotation.get("image_id"), negative)
 
 
 def add_coco_image(file: Path, where: str, image: dict[str, Any], split: str | None, builder: CollectionBuilder) -> str:
@@ -98,7 +104,9 @@ def add_coco_image(file: Path, where: str, image: dict[str, Any], split: str | N
 
 
 def add_coco_caption(where: str, annotation: dict[str, Any], builder: CollectionBuilder) -> None:
-    builder.add_caption(where, annotation.get("image_id"), annotation.get("caption"), annotation.get("id"))
+    used = {"image_id", "caption", "id", builder.chosen.caption or "", builder.chosen.negative or ""}
+    row = None if annotation.keys() <= used else Row(where, annotation, Notation.JSON, used)
+    builder.add_caption(where, annotation.get("image_id"), annotation.get("caption"), annotation.get("id"), row)
 
 
 def _id_of(where: str, image: dict[str, Any], usual: str, builder: CollectionBuilder) -> Any:

@@ -11,51 +11,38 @@ from tern.errors import TernError
 from tern.io.text import read_text
 
 _NOT_SPACE = re.compile(r"\S")
-_UNUSED_KEYS = ("tokens", "sentids", "segmentation", "date_captured")
+_UNUSED_KEYS = ("tokens", "segmentation")
 
 
 def _without_bulk(fields: dict[str, Any]) -> dict[str, Any]:
-    """Drop a JSON object's unused keys: Karpathy's word lists alone would take more memory than all the rest."""
-    for key in _UNUSED_KEYS:
-        fields.pop(key, None)
+    """Drop the bulk of Karpathy's sentences and COCO's annotations, which would take more memory than all the rest."""
+    if "sentid" in fields or {"image_id", "bbox"} <= fields.keys():
+        for key in _UNUSED_KEYS:
+            fields.pop(key, None)
     return fields
 
 
 _DECODER = json.JSONDecoder(
     object_hook=_without_bulk,
-    parse_int=str,
-    parse_float=lambda number: number.removesuffix(".0"),  # pandas turns a column of ids into 12.0
-    parse_constant=lambda _: None,  # pandas writes NaN for an empty cell
-    strict=False,
-)
-
-
-def _without_words(fields: dict[str, Any]) -> dict[str, Any]:
-    """Of a catalogue, only Karpathy's sentences and COCO's annotations lose keys."""
-    return _without_bulk(fields) if "sentid" in fields or {"image_id", "bbox"} <= fields.keys() else fields
-
-
-_CATALOGUE_DECODER = json.JSONDecoder(
-    object_hook=_without_words,
     parse_int=Spelt,
-    parse_float=lambda number: Spelt(number.removesuffix(".0").replace("E", "e")),
-    parse_constant=lambda _: None,
+    parse_float=lambda number: Spelt(number.removesuffix(".0").replace("E", "e")),  # pandas writes an id as 12.0
+    parse_constant=lambda _: None,  # and NaN for an empty cell
     strict=False,
 )
 
 
-def json_values(file: Path, *, catalogue: bool = False) -> Iterator[tuple[int, Any]]:
-    return parse_json(read_text(file), str(file), catalogue=catalogue)
+def json_values(file: Path) -> Iterator[tuple[int, Any]]:
+    return parse_json(read_text(file), str(file))
 
 
-def parse_json(text: str, file: str, *, catalogue: bool = False) -> Iterator[tuple[int, Any]]:
+def parse_json(text: str, file: str) -> Iterator[tuple[int, Any]]:
     """Each top-level value with its line: one in JSON, many in JSON Lines. Numbers come as text."""
     line, start, end = 1, 0, 0
     while opening := _NOT_SPACE.search(text, end):
         line += text.count("\n", start, opening.start())
         start = opening.start()
         try:
-            value, end = (_CATALOGUE_DECODER if catalogue else _DECODER).raw_decode(text, start)
+            value, end = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise TernError(
                 f"{file}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
@@ -66,8 +53,8 @@ def parse_json(text: str, file: str, *, catalogue: bool = False) -> Iterator[tup
         yield line, value
 
 
-def read_json_object(file: Path, *, catalogue: bool = False) -> dict[str, Any]:
-    values = [value for _, value in json_values(file, catalogue=catalogue)]
+def read_json_object(file: Path) -> dict[str, Any]:
+    values = [value for _, value in json_values(file)]
     if len(values) != 1 or not isinstance(values[0], dict):
         raise TernError(f"{file} should hold one JSON object. Fetch it again.")
     return values[0]

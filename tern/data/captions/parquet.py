@@ -13,7 +13,7 @@ from tern.data.captions.records import Part, Record
 from tern.data.columns import Notation, Spelt
 from tern.io.packed import bytes_in, cell_path, open_parquet, reading_container
 
-_LONGEST_LIST = 32  # of a catalogue's numbers; a longer one is a vector
+_LONGEST_LIST = 32  # of a field's numbers; a longer one is a vector
 
 
 def parquet_records(home: Path, shard: str, part: Part, builder: CollectionBuilder) -> Iterator[Record]:
@@ -24,9 +24,7 @@ def parquet_records(home: Path, shard: str, part: Part, builder: CollectionBuild
         for column in table.schema_arrow:
             kind = str(column.type)
             if not re.search(r"(^|: )(large_)?binary", kind):
-                if not re.search(r"list<\w+: (float|double|halffloat)>", kind) or (
-                    is_catalogue and _is_short(table, column.name)
-                ):
+                if not re.search(r"list<\w+: (float|double|halffloat)>", kind) or _is_short(table, column.name):
                     columns.append(column.name)
                 elif is_catalogue:
                     builder.skip("columns of vectors or bytes", f"{column.name} ({shard})")
@@ -37,12 +35,12 @@ def parquet_records(home: Path, shard: str, part: Part, builder: CollectionBuild
             elif is_catalogue:
                 builder.skip("columns of vectors or bytes", f"{column.name} ({shard})")
         # As a double, a float's 19.99 would be 19.989999771118164.
-        floats = {column.name for column in table.schema_arrow if is_catalogue and str(column.type) == "float"}
+        floats = {column.name for column in table.schema_arrow if str(column.type) == "float"}
         rows = (row for batch in table.iter_batches(1024, columns=columns) for row in batch.to_pylist())
         for number in range(table.metadata.num_rows):
             row: dict[str, Any] = next(rows, {})
             row |= {name: float(str(np.float32(row[name]))) for name in floats if row[name] is not None}
-            values = {name: _as_text(value, Spelt if is_catalogue else str) for name, value in row.items()}
+            values = {name: _as_text(value) for name, value in row.items()}
             values |= {name: _packed(cell_path(shard, name, number), values.get(name)) for name in packed}
             yield Record(f"{file}, row {number + 1}", values, part)
 
@@ -71,14 +69,14 @@ def _is_short(table: Any, column: str) -> bool:
     )
 
 
-def _as_text(value: Any, spell: type[str]) -> Any:
+def _as_text(value: Any) -> Any:
     """As in the other containers, numbers are text, and NaN is an empty cell. Of a photo, its path is left."""
     if isinstance(value, dict) and value.keys() - {"bytes"} == {"path"}:
         return value["path"]
     if isinstance(value, dict):
-        return {name: _as_text(inner, spell) for name, inner in value.items()}
+        return {name: _as_text(inner) for name, inner in value.items()}
     if isinstance(value, list):
-        return [_as_text(inner, spell) for inner in value]
+        return [_as_text(inner) for inner in value]
     if isinstance(value, float):
-        return None if value != value else spell(str(value).removesuffix(".0"))
-    return value if value is None or isinstance(value, str) else spell(value)
+        return None if value != value else Spelt(str(value).removesuffix(".0"))
+    return value if value is None or isinstance(value, str) else Spelt(value)

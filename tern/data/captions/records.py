@@ -27,7 +27,7 @@ class Record(NamedTuple):
     where: str  # its file and line, for messages
     values: Values
     part: Part = Part()
-    extra: Values | None = None  # more for a catalogue to keep, in which no role is looked for
+    extra: Values | None = None  # more fields to keep, in which no role is looked for
     by_column: bool = False  # it is a whole file, whose lists all run parallel
 
 
@@ -36,6 +36,7 @@ class _Pair(NamedTuple):
     image_id: Any
     file: Any
     captions: Any
+    negatives: Any
     split: Any
     place: int = 0  # among the record's images
     among: int = 1
@@ -51,9 +52,12 @@ def add_records(
     chosen = chosen or builder.chosen
     fields = choose_fields(origin, rows, chosen, builder.photos.are_on_disk)
     builder.note("fields", str(fields))
+    builder.image_field = fields.file.label if fields.file else None
     pairs = [pair for record in records for pair in _pairs(record, fields, chosen.catalogue)]
     for pair in _with_packed_photos_named(pairs, builder.photos.home, keep_ids=bool(chosen.id)):
-        (where, values, part, *_), image_id, file, found, split, *_ = pair
+        (where, values, part, extra, _), image_id, file, found, wrong, split, *_ = pair
+        has_other_fields = chosen.catalogue or extra or not values.keys() <= fields.used
+        row = _row(pair, fields) if has_other_fields else None
         if file is None and is_photo_name(image_id):
             file = image_id
         image_id = file if fields.image_id is None and image_id is None else image_id
@@ -62,7 +66,6 @@ def add_records(
             image_id, file = placed if image_id == file else image_id, placed
         if image_id:
             width, height = (_get(side, values) for side in fields.size)
-            row = _row(pair, fields) if chosen.catalogue else None
             image_id = builder.add_image(
                 where, image_id, split=split or part.split, file=file, size=(width, height), row=row
             )
@@ -74,7 +77,9 @@ def add_records(
             captions = [caption for caption in captions if caption]
         caption_id = _get(fields.caption_id, values) if len(captions) == 1 else None
         for caption in captions:
-            builder.add_caption(where, image_id, caption, None if isinstance(caption_id, list) else caption_id)
+            builder.add_caption(where, image_id, caption, None if isinstance(caption_id, list) else caption_id, row)
+        for negative in _texts(where, wrong):
+            builder.add_negative(where, image_id, negative)
 
 
 def _get(field: Field | None, values: Values) -> Any:
@@ -107,10 +112,11 @@ def _pairs(record: Record, fields: Fields, is_catalogue: bool) -> Iterator[_Pair
     """One for each image. Where a record lists several, its other lists run parallel, and single values are shared."""
     image_id, file, split = (_get(field, record.values) for field in (fields.image_id, fields.file, fields.split))
     captions = [field.get(record.values) for field in fields.captions]
+    negatives = [field.get(record.values) for field in fields.negatives]
     file = _photos_in(file) if is_catalogue else file
     listed = next((own for own in (file, image_id) if isinstance(own, list)), None)
     if listed is None:
-        yield _Pair(record, image_id, file, captions, split)
+        yield _Pair(record, image_id, file, captions, negatives, split)
         return
 
     def at(place: int, value: Any) -> Any:
@@ -123,7 +129,8 @@ def _pairs(record: Record, fields: Fields, is_catalogue: bool) -> Iterator[_Pair
 
     for place in range(len(listed)):
         own = captions if len(listed) == 1 else [at(place, value) for value in captions]
-        yield _Pair(record, at(place, image_id), at(place, file), own, at(place, split), place, len(listed))
+        wrong = negatives if len(listed) == 1 else [at(place, value) for value in negatives]
+        yield _Pair(record, at(place, image_id), at(place, file), own, wrong, at(place, split), place, len(listed))
 
 
 def _texts(where: str, value: Any, depth: int = 4) -> Iterator[Any]:

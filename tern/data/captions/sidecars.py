@@ -84,13 +84,11 @@ def _values(
 ) -> tuple[Values, Values]:
     """A photo's record, without the photo: the fields of its JSON, in which a text file's lines replace the caption.
 
-    Then all of those fields, for a catalogue to keep.
+    Then all of those fields, to be kept.
     """
     chosen, fields = builder.chosen, Values()
     if described := next((files[ending] for ending in _OBJECTS if ending in files), None):
-        fields = next(
-            (value for _, value in parse_json(read(described), place + described, catalogue=chosen.catalogue)), {}
-        )
+        fields = next((value for _, value in parse_json(read(described), place + described)), {})
         fields = fields if isinstance(fields, dict) else {"caption": fields}
     texts = {ending: read(files[ending]) for ending in _TEXTS if ending in files}
     # A downloader's .txt is one caption, with whatever line breaks the web page had.
@@ -105,9 +103,9 @@ def _values(
     if chosen.caption:
         values |= captions
     elif captions:
-        split = {name: fields[name] for name in fields.keys() & {"split", chosen.split}}
-        values = split | {"caption": next(iter(captions.values()))}
-    return extra | values if chosen.id else values, extra if chosen.catalogue else {}
+        roles = {name: fields[name] for name in fields.keys() & {"split", chosen.split, chosen.negative}}
+        values = roles | {"caption": next(iter(captions.values()))}
+    return extra | values if chosen.id else values, extra
 
 
 def _about_the_caption(fields: Values) -> Values:

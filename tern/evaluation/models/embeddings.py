@@ -25,8 +25,8 @@ _POOLINGS = get_args(Pooling)
 class Embeddings(Model):
     """`split` is what the file was made for, of which a protocol may take fewer captions."""
 
-    def __init__(self, path: Path, split: Collection, pooling: str | None) -> None:
-        self.file, self.split = open_embeddings(path), split
+    def __init__(self, path: Path, split: Collection, pooling: str | None, dimensions: int | None = None) -> None:
+        self.file, self.split, self.dimensions = open_embeddings(path), split, dimensions
         has_tokens = self.file.holds_tokens("image")
         self.pooling = pooling or (self.file.setting("pooling") if has_tokens else "cls")
         if self.pooling is None and self.file.holds("image"):
@@ -36,7 +36,7 @@ class Embeddings(Model):
             said = f"is scored by {self.pooling}, which only its run can do" if self.pooling else "names no pooling"
             raise TernError(f"{path} {said}. Give pooling= one of {', '.join(_POOLINGS)}.")
         self.floors_regions = self.pooling != "cls" and bool(self.file.setting("floor_regions"))
-        self.origin = file_origin(path) | {"pooling": self.pooling}
+        self.origin = file_origin(path) | {"pooling": self.pooling} | ({"dimensions": dimensions} if dimensions else {})
 
     def text_scores(self, collection: Collection) -> Scores:
         if self.pooling == "cls":
@@ -65,7 +65,16 @@ class Embeddings(Model):
         for _, block in self.file.unit_blocks(kind, ids):
             own, start = places[start : start + len(block)], start + len(block)
             vectors[own[own >= 0]] = block[own >= 0]
-        return vectors
+        return self._prefix(vectors)
+
+    def _prefix(self, rows: np.ndarray) -> np.ndarray:
+        """[rows, width] -> [rows, dimensions], each as long as it was."""
+        if self.dimensions is None:
+            return rows
+        if self.dimensions > rows.shape[1]:
+            raise TernError(f"dimensions is {self.dimensions}, but {self.file.path} has only {rows.shape[1]}.")
+        before, after = (np.linalg.norm(part, axis=1, keepdims=True) for part in (rows, rows[:, : self.dimensions]))
+        return rows[:, : self.dimensions] * (before / after.clip(min=1e-12))
 
     def _side(self, kind: str, collection: Collection) -> "Side":
         from tern.evaluation.models.tokens import Side
@@ -85,7 +94,9 @@ class Embeddings(Model):
             if not is_weighted:  # one that has unit length keeps its last bits, and so the model's own ties
                 block /= np.where(np.abs(lengths - 1) < 1e-5, 1, lengths)
             start += len(block)
-        return Side(values, counts, rows, self._vectors(kind, collection) if self.pooling == "fused" else None)
+        return Side(
+            self._prefix(values), counts, rows, self._vectors(kind, collection) if self.pooling == "fused" else None
+        )
 
     def _rows(self, kind: str, count: int, collection: Collection) -> tuple[list[str], np.ndarray]:
         """The id of each of the file's `count` rows, and the collection's rows: by the file's ids, or else in order."""

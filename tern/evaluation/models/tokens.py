@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from tern.data.ragged import Ragged
-from tern.data.scores import Scores, first_occurrences
+from tern.data.relation import first_occurrences
+from tern.data.scores import Scores
 from tern.models.encoding import Encoding
 from tern.models.formulas import token_scorer
 from tern.models.inference import score_among

@@ -1,8 +1,8 @@
 """A relevance as evaluation reads it: a few rows at a time."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -21,10 +21,14 @@ class Relevance:
 
     @staticmethod
     def of(variant: str, matrix: np.ndarray) -> "Relevance":
-        def rows(wanted: np.ndarray) -> Iterator[np.ndarray]:
-            return (read_cells(matrix, part) for part in batches_of(wanted, ROWS_AT_ONCE))
+        return replace(Relevance.from_rows(variant, len(matrix), partial(read_cells, matrix)), whole=lambda: matrix)
 
-        return Relevance(variant, lambda: matrix, rows)
+    @staticmethod
+    def from_rows(variant: str, count: int, read: Callable[[np.ndarray], np.ndarray]) -> "Relevance":
+        """`read` gives any of the `count` rows, as [rows, images]."""
+        return Relevance(
+            variant, lambda: read(np.arange(count)), lambda rows: map(read, batches_of(rows, ROWS_AT_ONCE))
+        )
 
     @cached_property
     def matrix(self) -> np.ndarray:

@@ -1,48 +1,56 @@
-"""What training asks of a loss, and how it runs one that knows only `forward(scores, positives)`.
+"""What training asks of a loss.
 
 Only images travel between ranks. Each rank scores its own captions against all of them, which gives its rows of the
 step's [captions, images] matrix.
 """
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from tern.data.ragged import on_device
-from tern.errors import TernError
 from tern.models.encoding import Encoding
 from tern.models.scorer import Scorer
-from tern.training.losses.gather import gather, gather_encoding
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pairs:
     """Which captions go with which images in one step, on all ranks. Captions follow their images' order."""
 
-    image_ids: np.ndarray  # [images]; an image may come twice
-    caption_counts: np.ndarray  # [images]
+    caption_counts: np.ndarray  # [images]; an image may come twice
+    weights: np.ndarray  # [captions, images], from the relation: above 0 where the image is right for the caption
+    pair_weights: np.ndarray  # [captions]: of each with its own image; 0 for a hard negative
+    image_ids: Sequence[str] = ()
+    caption_ids: Sequence[str | None] = ()  # None for a hard negative
+    fields: Sequence[Mapping[str, Any]] = ()  # of each caption and its image
     region_counts: np.ndarray | None = None  # [images], where they are known before the images are encoded
     rank: int = 0
     ranks: int = 1
 
     def __len__(self) -> int:
-        return len(self.caption_images)
+        """The right pairs, each of which is a term of the loss."""
+        return int(np.count_nonzero(self.pair_weights))
 
     @cached_property
     def caption_images(self) -> np.ndarray:
         """[captions]: the column of each one's image."""
-        return np.repeat(np.arange(len(self.image_ids)), self.caption_counts)
+        return np.repeat(np.arange(len(self.caption_counts)), self.caption_counts)
 
     @cached_property
     def positives(self) -> np.ndarray:
-        """[captions, images]: True where the caption describes the image."""
-        return self.image_ids[self.caption_images, None] == self.image_ids
+        """[captions, images]: True where the image is right for the caption, and so no negative."""
+        return self.weights > 0
+
+    def importance(self, weights: np.ndarray) -> np.ndarray:
+        """What terms with these weights are multiplied by: log(1 + weight), over its mean for the right pairs.
+
+        The logarithm keeps a pair with thousands of clicks from drowning the others. The mean keeps the loss's scale.
+        """
+        return (np.log1p(weights) / (np.log1p(self.pair_weights).sum() / len(self))).astype(np.float32)
 
     @property
     def own_images(self) -> slice:
@@ -62,7 +70,7 @@ class Pairs:
 
     @property
     def _cuts(self) -> np.ndarray:
-        return np.arange(self.ranks + 1) * len(self.image_ids) // self.ranks
+        return np.arange(self.ranks + 1) * len(self.caption_counts) // self.ranks
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,11 @@ class Step:
         return on_device(self.pairs.positives[self.pairs.own_captions], self.images.vectors.device)
 
     @cached_property
+    def importance(self) -> Tensor:
+        """[all captions]: the factor of each pair's term."""
+        return on_device(self.pairs.importance(self.pairs.pair_weights), self.images.vectors.device)
+
+    @cached_property
     def columns(self) -> Tensor:
         """[all captions]: the column of each one's image."""
         return on_device(self.pairs.caption_images, self.images.vectors.device)
@@ -100,24 +113,3 @@ class Loss(nn.Module):
     def when_collapsed(self, epoch: float) -> float | None:
         """The logged loss if all pairs scored alike, where that is a known trap."""
         return None
-
-
-class WholeMatrixLoss(Loss):
-    """Runs a user's loss. Every rank gives it the whole batch, so it need not know of ranks."""
-
-    def __init__(self, own: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.own, self.name = own, getattr(own, "__name__", type(own).__name__)
-        self.asks_for = set(inspect.signature(getattr(own, "forward", own)).parameters)
-
-    def forward(self, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
-        pairs = step.pairs
-        scores = gather(step.scores(), pairs.captions_per_rank)
-        extras: dict[str, Any] = {"images": step.images, "epoch": step.epoch}
-        if "captions" in self.asks_for:
-            extras["captions"] = gather_encoding(step.captions, pairs.captions_per_rank)
-        extras = {name: extras[name] for name in self.asks_for & extras.keys()}
-        loss = self.own(scores, on_device(pairs.positives, scores.device), **extras)
-        if not isinstance(loss, Tensor) or loss.ndim or (torch.is_grad_enabled() and not loss.requires_grad):
-            raise TernError(f"The loss {self.name} must return one number, as a tensor that has gradients.")
-        return loss / pairs.ranks, {"loss": loss / pairs.ranks}

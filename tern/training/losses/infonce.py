@@ -12,7 +12,7 @@ _NEGLIGIBLE_LOGIT = -1e9  # a row of -inf would have a gradient of NaN
 
 
 class InfoNCE(Loss):
-    """The cross-entropy of each pair among the batch's other images, plus that among its other captions.
+    """The cross-entropy of each pair among the batch's wrong images, plus that among its wrong captions.
 
     Scores are divided by `temperature`. By default it is 0.05 for each cosine that a score adds up.
     """
@@ -28,5 +28,5 @@ class InfoNCE(Loss):
         negatives = logits.masked_fill(step.positives, _NEGLIGIBLE_LOGIT)
         other_captions = gather(negatives.logsumexp(0, keepdim=True), [1] * step.pairs.ranks).logsumexp(0)
         gaps = torch.cat([negatives.logsumexp(1) - positive, other_captions.index_select(0, columns) - positive])
-        loss = F.softplus(gaps).sum()
+        loss = (step.importance[step.pairs.own_captions].repeat(2) * F.softplus(gaps)).sum()
         return loss, {"loss": loss / len(step.pairs)}

@@ -52,7 +52,9 @@ def test_karpathy(lay_out):
     second = {"imgid": 0, "filename": "b.jpg", "split": "val", "sentences": [{"raw": "B", "sentid": 5}]}
     folder = lay_out({"dataset_coco.json": {"images": [first | {"sentences": sentences}, second]}})
     assert read_captions(folder).images == (
-        CaptionedImage(id="9", captions=("A  dog.",), caption_ids=("0",), split="train", file="val2014/9.jpg"),
+        CaptionedImage(
+            id="9", captions=("A  dog.",), caption_ids=("0",), split="train", file="val2014/9.jpg", fields={"imgid": 0}
+        ),
         CaptionedImage(id="0", captions=("B",), caption_ids=("5",), split="val", file="b.jpg"),
     )
 

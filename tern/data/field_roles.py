@@ -1,0 +1,97 @@
+"""Makes one of a collection's fields the images' groups, and another the captions' weights."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from tern.data.collection import CaptionedImage, Collection
+from tern.data.columns import plain_name
+from tern.errors import TernError, abridge
+
+
+def with_roles(collection: Collection, group_field: str | None, weight_field: str | None) -> Collection:
+    """A field that is None stays as the collection has it."""
+    if group_field:
+        collection = _grouped(collection, find_field(collection.kinds, group_field, "to group by"))
+    if weight_field:
+        collection = _weighted(collection, find_field(collection.kinds, weight_field, "to take weights from"))
+    return collection
+
+
+def find_field(names: Iterable[str], wanted: str, purpose: str) -> str:
+    """The name as the source spells it. Case, spaces and punctuation do not matter."""
+    names = list(names)
+    alike = [wanted] if wanted in names else [name for name in names if plain_name(name) == plain_name(wanted)]
+    if len(alike) == 1:
+        return alike[0]
+    if names:
+        raise TernError(f"There is no field {wanted!r} {purpose}. The data's other fields are {abridge(names, 40)}.")
+    raise TernError(
+        f"There is no field {wanted!r} {purpose}: the data has none but its images, captions and splits. "
+        "If it is a store whose source has more, prepare it again."
+    )
+
+
+def labels_of(value: Any) -> list[str]:
+    """A field's value as text: none where it is empty, and several for a list.
+
+    >>> labels_of(None), labels_of(7), labels_of(["a", True])
+    ([], ['7'], ['a', 'true'])
+    """
+    if value is None:
+        return []
+    values = value if isinstance(value, list) else [value]
+    return [str(item).lower() if isinstance(item, bool) else str(item) for item in values]
+
+
+def image_labels(image: CaptionedImage, name: str) -> list[str]:
+    """The distinct values that the image's rows have in this field."""
+    rows = (image.fields, *image.caption_fields)
+    return list(dict.fromkeys(label for row in rows for label in labels_of(row.get(name))))
+
+
+def _grouped(collection: Collection, name: str) -> Collection:
+    """An image without a value is in no group."""
+    images = []
+    for image in collection.images:
+        labels = image_labels(image, name)
+        if len(labels) > 1:
+            raise TernError(
+                f"Image {image.id} has several values of {name}: {abridge(labels)}. An image can be in one group "
+                "only, so correct its rows, or group by another field."
+            )
+        images.append(replace(image, group=labels[0] if labels else None))
+    return replace(collection, images=tuple(images), group_field=name)
+
+
+def _weighted(collection: Collection, name: str) -> Collection:
+    """Captions of weight 0 become their images' negatives."""
+    if collection.weight_field == name:
+        return collection
+    if collection.weight_field:
+        raise TernError(f"This store's weights are from {collection.weight_field}. For {name}, prepare it again.")
+    images = []
+    for image in collection.images:
+        weights = tuple(_weight(image, place, name) for place in range(len(image.captions)))
+        wrong = tuple(caption for caption, weight in zip(image.captions, weights, strict=True) if not weight)
+        weighted = replace(image, weights=weights, negatives=image.negatives + wrong)
+        images.append(weighted.with_captions(place for place, weight in enumerate(weights) if weight))
+    if not any(image.captions for image in images):
+        raise TernError(f"Every value of {name} is 0, so no image is right for any text. Choose another field.")
+    return replace(collection, images=tuple(images), weight_field=name)
+
+
+def _weight(image: CaptionedImage, place: int, name: str) -> float:
+    value = image.fields_of(place).get(name, "")
+    try:
+        weight = float(value)
+    except (TypeError, ValueError):
+        weight = math.nan
+    if not 0 <= weight < math.inf:
+        found = "empty" if value == "" else f"{value!r:.60}"
+        raise TernError(
+            f"The {name} of {image.captions[place]!r:.80} with image {image.id} is {found}. "
+            "Write a weight as a plain number: above 0 for a right pair, and 0 for a wrong one."
+        )
+    return weight

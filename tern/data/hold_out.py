@@ -1,0 +1,77 @@
+"""Gives data the val and test splits that it lacks, by a seeded hash."""
+
+import hashlib
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tern.data.collection import Collection
+from tern.data.relation import first_occurrences, text_key
+
+_SMALL_CLUSTER = 10  # so many images stay together however little data there is
+_FEWEST_CLUSTERS = 4  # two to train on, and one for each held-out split
+
+Links = list[tuple[int, Hashable]]  # an image's place, and a key that others may have too
+
+
+def hold_out(collection: Collection, val_share: float, test_share: float, clusters: np.ndarray) -> Collection:
+    """Move about these shares of the images to `val` and `test`, and the rest to `train`.
+
+    `clusters`, [images], gives the first of the images that must share each one's split. A cluster keeps its split
+    when others are added or removed, unless that would leave a split empty, or fewer than two clusters to train on.
+    An image without any text gets no split, and so is in both galleries.
+    """
+    images = collection.images
+    draws = np.array([_draw(f"0:{images[first].id}") for first in clusters])
+    splits = np.select([draws < val_share, draws < val_share + test_share], ["val", "test"], "train")
+    described = np.unique(clusters[[bool(image.captions) for image in images]])
+    order = described[np.argsort(draws[described])]
+    splits[np.isin(clusters, order[-2:])] = "train"
+    splits[clusters == order[0]] = "val"
+    if test_share and len(order) >= _FEWEST_CLUSTERS and "test" not in splits[described]:
+        last_val = np.flatnonzero(splits[order] == "val")[-1]
+        splits[clusters == order[min(last_val + 1, len(order) - 3)]] = "test"
+    groups = {image.group for image in images if image.captions and image.group}
+    has_text = [bool(image.captions or image.negatives or image.group in groups) for image in images]
+    each = zip(images, splits.tolist(), has_text, strict=True)
+    return replace(
+        collection, images=tuple(replace(image, split=split if text else None) for image, split, text in each)
+    )
+
+
+def find_clusters(collection: Collection, digests: np.ndarray, share: float) -> tuple[np.ndarray, int]:
+    """The clusters for `hold_out`: images that share a text, a group or their bytes, as given by `digests`.
+
+    One that outgrows the `share` of a held-out split falls apart into its groups, and such a group into its photos.
+    Also returns how many images lost their cluster in this way.
+    """
+    images = collection.images
+    copies: Links = [(place, digest) for place, digest in enumerate(digests.tolist()) if digest]
+    groups: Links = [(place, ("group", image.group)) for place, image in enumerate(images) if image.group]
+    texts: Links = [(place, text_key(text)) for place, image in enumerate(images) for text in image.captions]
+    has_captions = np.array([bool(image.captions) for image in images])
+    largest = max(share * has_captions.sum(), _SMALL_CLUSTER)
+    clusters = whole = _connected(len(images), [*copies, *groups, *texts])
+    for links in ([*copies, *groups], copies):
+        are_too_few = len(np.unique(clusters[has_captions])) < _FEWEST_CLUSTERS
+        is_too_large = np.bincount(clusters)[clusters] > largest
+        clusters = np.where(is_too_large | are_too_few, _connected(len(images), links), clusters)
+    return clusters, int(np.count_nonzero(np.bincount(clusters)[clusters] < np.bincount(whole)[whole]))
+
+
+def _connected(count: int, links: Sequence[tuple[int, Hashable]]) -> np.ndarray:
+    """[count]: the first image that each is linked to, by any chain of equal keys."""
+    from scipy.sparse import coo_array  # slow to import
+    from scipy.sparse.csgraph import connected_components
+
+    places = np.array([place for place, _ in links], np.int64)
+    firsts = places[first_occurrences(key for _, key in links)]
+    graph = coo_array((np.ones(len(places), bool), (places, firsts)), (count, count))
+    labels: Iterable[int] = connected_components(graph, directed=False)[1].tolist()
+    return first_occurrences(labels)
+
+
+def _draw(key: str) -> float:
+    """A number in [0, 1) that depends on `key` alone."""
+    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:6]) / 2**48

@@ -1,0 +1,38 @@
+"""The photos that a run has learnt from, by their digests, so that no evaluation takes them for unseen ones."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tern.data.digests import UNKNOWN
+from tern.io.files import replacing_file
+
+
+@dataclass(frozen=True)
+class SeenPhotos:
+    """Two sorted uint64 arrays. An image may have two digests in them: of its photo, and of its features."""
+
+    train: np.ndarray
+    val: np.ndarray  # which chose the best weights
+
+    @staticmethod
+    def of(train: np.ndarray, val: np.ndarray) -> "SeenPhotos":
+        return SeenPhotos(np.unique(train[train != UNKNOWN]), np.unique(val[val != UNKNOWN]))
+
+    @staticmethod
+    def read(file: Path) -> "SeenPhotos":
+        with np.load(file) as arrays:
+            return SeenPhotos(arrays["train"], arrays["val"])
+
+    def write(self, file: Path) -> None:
+        with replacing_file(file) as draft, draft.open("wb") as stream:
+            np.savez(stream, train=self.train, val=self.val)
+
+    def __or__(self, other: "SeenPhotos") -> "SeenPhotos":
+        return SeenPhotos(np.union1d(self.train, other.train), np.union1d(self.val, other.val))
+
+    def splits(self, digests: np.ndarray) -> np.ndarray:
+        """[images]: "train", "val" or "" for each row of `digests`, [images, any number]."""
+        in_train, in_val = (np.isin(digests, known).any(axis=1) for known in (self.train, self.val))
+        return np.select([in_train, in_val], ["train", "val"], "")

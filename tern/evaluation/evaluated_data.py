@@ -1,0 +1,74 @@
+"""Opens the data that `tern evaluate` is pointed at, and finds the model's own photos in it."""
+
+from functools import reduce
+from operator import or_
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tern.data.captions import CatalogueTable, FieldNames
+from tern.data.collection import Collection
+from tern.data.columns import plain_name
+from tern.data.field_roles import with_roles
+from tern.data.seen_photos import SeenPhotos
+from tern.data.sources import open_collection
+from tern.data.store import Store
+from tern.evaluation.selection import Selection, select_images
+from tern.evaluation.settings import EvaluateSettings
+from tern.models.run import SavedRun, find_model
+
+if TYPE_CHECKING:
+    from tern.evaluation.models.index import SearchedIndex
+
+
+class EvaluatedData:
+    """A store for runs; an index's own contents; or any captions, for a file of embeddings or scores."""
+
+    def __init__(self, settings: EvaluateSettings) -> None:
+        data = settings.data
+        self.path = Path(data.path or settings.index or "")
+        self.store: Store | None = None
+        self.index: SearchedIndex | None = None
+        self.seen_by: dict[Path, SeenPhotos | None] = {}  # of each run or index
+        if settings.index:
+            from tern.evaluation.models import index  # imports FAISS, which all else does without
+
+            self.index = index.SearchedIndex(settings.index, settings.depth, settings.trust_code)
+            self.whole = with_roles(self.index.collection(), data.group_field, None)
+            self.seen_by[settings.index] = self.index.seen
+            return
+        roles = {"group": data.group_field, "weight": data.weight_field}
+        chosen = FieldNames(data.image_field, data.caption_field, data.split_field, **roles)  # type: ignore[arg-type]
+        catalogue = CatalogueTable(data.catalogue, data.id_field) if data.catalogue else None
+        self.whole = open_collection(self.path, data.images, chosen, catalogue)
+        if settings.checkpoint:
+            self.store = Store(self.path)
+            runs = {path: run for path in settings.checkpoint if isinstance(run := find_model(path), SavedRun)}
+            self.seen_by = {path: run.seen_photos(self.store) for path, run in runs.items()}
+            for run in runs.values():
+                self.whole = _with_roles_of(run, self.whole, [role for role, name in roles.items() if name is None])
+
+    def select(self, split: str) -> Selection:
+        """An ensemble has seen what any of its members has."""
+        known = [seen for seen in self.seen_by.values() if seen]
+        return select_images(self.whole, split, reduce(or_, known) if known else None, self._digests)
+
+    def _digests(self, collection: Collection) -> np.ndarray:
+        if self.index:
+            return self.index.digests(collection)
+        assert self.store is not None
+        return self.store.all_digests(self.store.rows(collection.images), reads_photos=True)
+
+
+def _with_roles_of(run: SavedRun, collection: Collection, roles: list[str]) -> Collection:
+    """The run's own `group` and `weight` fields, where the data has them and has chosen no others."""
+    trained_with, present = run.config().get("data", {}), set(map(plain_name, collection.kinds))
+
+    def field_for(role: str, chosen: str | None) -> str | None:
+        name = trained_with.get(f"{role}_field")
+        return name if role in roles and name and not chosen and plain_name(name) in present else None
+
+    return with_roles(
+        collection, field_for("group", collection.group_field), field_for("weight", collection.weight_field)
+    )

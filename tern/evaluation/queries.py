@@ -1,0 +1,43 @@
+"""The texts that an evaluation asks, with what is right for them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tern.data.collection import Collection
+from tern.data.relation import Relation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Queries:
+    """Each list has an entry for each row of the score matrix. Of rows with the same text, only the first is asked."""
+
+    texts: list[str]
+    ids: list[str]
+    relation: Relation
+    fields: Sequence[Mapping[str, Any]] = ()  # where the rows are not the collection's captions
+    counts: dict[str, int] = field(default_factory=dict)  # for metrics.json
+
+    @staticmethod
+    def of(collection: Collection, *, paired: bool) -> "Queries":
+        """The collection's captions. With `paired`, each is right for its own image alone."""
+        relation, rows = Relation.of(collection), len(collection.captions)
+        counts = {"texts": int(relation.is_first[:rows].sum()), "shared_captions": int(relation.is_shared[:rows].sum())}
+        return Queries(
+            texts=collection.captions,
+            ids=collection.caption_ids,
+            relation=Relation.of(collection, paired=True) if paired else relation,
+            counts=counts,
+        )
+
+    @property
+    def are_judged(self) -> bool:
+        return "judged_queries" in self.counts
+
+    def right_images(self, row: int) -> list[int]:
+        """Those with the highest weight first."""
+        weights = self.relation.weights(np.array([row]))[0]
+        images = np.flatnonzero(weights)
+        return list(images[np.argsort(-weights[images], kind="stable")].tolist())
