@@ -17,10 +17,11 @@ class Distil(nn.Module):
 
     def forward(self, scores: Tensor, positives: Tensor, image_ids: list[str], caption_ids: list[str]) -> Tensor:
         """Each caption should rank the batch's images as the teacher does."""
-        captions = torch.stack([self.captions[name] for name in caption_ids])
+        rows = [row for row, name in enumerate(caption_ids) if name]  # a hard negative has no id
+        captions = torch.stack([self.captions[caption_ids[row]] for row in rows])
         images = torch.stack([self.images[name] for name in image_ids])
         target = (captions @ images.T / self.temperature).softmax(1).to(scores.device)
-        return F.kl_div((scores / self.temperature).log_softmax(1), target, reduction="batchmean")
+        return F.kl_div((scores[rows] / self.temperature).log_softmax(1), target, reduction="batchmean")
 
 
 if __name__ == "__main__":

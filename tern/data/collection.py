@@ -59,6 +59,7 @@ class Collection:
     kinds: Mapping[str, str] = field(default_factory=dict)  # of its fields: text, number, date or boolean
     group_field: str | None = None  # the field that gave the images' groups
     weight_field: str | None = None  # and the captions' weights
+    id_field: str | None = None  # the field with a catalogue's ids, where an id may have several images
 
     def __len__(self) -> int:
         return len(self.images)

@@ -1,7 +1,7 @@
 """Makes one of a collection's fields the images' groups, and another the captions' weights."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,17 @@ def with_roles(collection: Collection, group_field: str | None, weight_field: st
     if weight_field:
         collection = _weighted(collection, find_field(collection.kinds, weight_field, "to take weights from"))
     return collection
+
+
+def with_default_roles(collection: Collection, defaults: Mapping[str, str | None]) -> Collection:
+    """`with_roles` by a run's `group_field` and `weight_field`, where the data has them and has chosen no others."""
+    present = set(map(plain_name, collection.kinds))
+
+    def field_for(role: str) -> str | None:
+        name = defaults.get(role)
+        return name if name and plain_name(name) in present and not getattr(collection, role) else None
+
+    return with_roles(collection, field_for("group_field"), field_for("weight_field"))
 
 
 def find_field(names: Iterable[str], wanted: str, purpose: str) -> str:
@@ -61,7 +72,10 @@ def _grouped(collection: Collection, name: str) -> Collection:
                 f"Image {image.id} has several values of {name}: {abridge(labels)}. An image can be in one group "
                 "only, so correct its rows, or group by another field."
             )
-        images.append(replace(image, group=labels[0] if labels else None))
+        # The value becomes the image's own, also where only some of its rows have it.
+        values = [row[name] for row in (image.fields, *image.caption_fields) if name in row]
+        fields = {**image.fields, name: values[0]} if values else image.fields
+        images.append(replace(image, group=labels[0] if labels else None, fields=fields))
     return replace(collection, images=tuple(images), group_field=name)
 
 

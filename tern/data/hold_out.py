@@ -27,11 +27,13 @@ def hold_out(collection: Collection, val_share: float, test_share: float, cluste
     splits = np.select([draws < val_share, draws < val_share + test_share], ["val", "test"], "train")
     described = np.unique(clusters[[bool(image.captions) for image in images]])
     order = described[np.argsort(draws[described])]
+    # With little data, a split may have drawn nothing. The lowest draw is always val, and the two highest are train.
     splits[np.isin(clusters, order[-2:])] = "train"
     splits[clusters == order[0]] = "val"
     if test_share and len(order) >= _FEWEST_CLUSTERS and "test" not in splits[described]:
-        last_val = np.flatnonzero(splits[order] == "val")[-1]
-        splits[clusters == order[min(last_val + 1, len(order) - 3)]] = "test"
+        spare = order[1:-2]
+        in_train = spare[splits[spare] == "train"]
+        splits[clusters == (in_train[0] if len(in_train) else spare[-1])] = "test"
     groups = {image.group for image in images if image.captions and image.group}
     has_text = [bool(image.captions or image.negatives or image.group in groups) for image in images]
     each = zip(images, splits.tolist(), has_text, strict=True)

@@ -1,6 +1,7 @@
 """What tern understood of a source, for the user to check before hours of work depend on it."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from tern.errors import abridge, counted
 log = logging.getLogger(__name__)
 
 _SAMPLES = 3
+_WEIGHT = re.compile("click|grade|relevance", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,11 @@ class Reading:
             yield "groups", f"{len(groups):,}, by {collection.group_field}"
         if weights := [weight for image in collection.images for weight in image.weights]:
             yield "weights", f"{min(weights):g} to {max(weights):g}, from {collection.weight_field}"
+        elif likely := [name for name, kind in collection.kinds.items() if kind == "number" and _WEIGHT.search(name)]:
+            yield (
+                "weights",
+                f"none, so every row is a right pair; --weight-field {likely[0]!r} would take its 0 for wrong",
+            )
         if collection.negatives:
             yield "wrong", f"{counted(len(collection.negatives), 'pair')} of a text and an image, as hard negatives"
         if collection.kinds:

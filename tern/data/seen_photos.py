@@ -15,6 +15,7 @@ class SeenPhotos:
 
     train: np.ndarray
     val: np.ndarray  # which chose the best weights
+    is_complete: bool = True  # False if it started from a run whose photos are not known
 
     @staticmethod
     def of(train: np.ndarray, val: np.ndarray) -> "SeenPhotos":
@@ -23,14 +24,19 @@ class SeenPhotos:
     @staticmethod
     def read(file: Path) -> "SeenPhotos":
         with np.load(file) as arrays:
-            return SeenPhotos(arrays["train"], arrays["val"])
+            return SeenPhotos(arrays["train"], arrays["val"], bool(arrays["is_complete"]))
+
+    @staticmethod
+    def unknown() -> "SeenPhotos":
+        return SeenPhotos(np.empty(0, np.uint64), np.empty(0, np.uint64), is_complete=False)
 
     def write(self, file: Path) -> None:
         with replacing_file(file) as draft, draft.open("wb") as stream:
-            np.savez(stream, train=self.train, val=self.val)
+            np.savez(stream, train=self.train, val=self.val, is_complete=self.is_complete)
 
     def __or__(self, other: "SeenPhotos") -> "SeenPhotos":
-        return SeenPhotos(np.union1d(self.train, other.train), np.union1d(self.val, other.val))
+        train, val = np.union1d(self.train, other.train), np.union1d(self.val, other.val)
+        return SeenPhotos(train, val, self.is_complete and other.is_complete)
 
     def splits(self, digests: np.ndarray) -> np.ndarray:
         """[images]: "train", "val" or "" for each row of `digests`, [images, any number]."""

@@ -25,7 +25,13 @@ from tern.runtime.batching import batches_of
 _CONTENTS = ("images.jsonl", "counts.npy", "features.npy", "boxes.npy", "whole.npy", "digests.npy", "graph_*.npy")
 STORE = FolderFormat(kind="store", version=2, made_by="`tern prepare`", contents=_CONTENTS)
 # What a manifest of version 1 lacks.
-_VERSION_1: dict[str, Any] = {"fields": {}, "group_field": None, "weight_field": None, "has_digests": False}
+_VERSION_1: dict[str, Any] = {
+    "fields": {},
+    "group_field": None,
+    "weight_field": None,
+    "id_field": None,
+    "has_digests": False,
+}
 _ALWAYS_WRITTEN = ("id", "captions", "caption_ids", "split", "file", "size")
 
 
@@ -82,6 +88,7 @@ class Store:
                 kinds=manifest["fields"],
                 group_field=manifest["group_field"],
                 weight_field=manifest["weight_field"],
+                id_field=manifest["id_field"],
             )
             self.counts = np.load(folder / "counts.npy")
             images, regions = manifest["images"], int(self.counts.sum())

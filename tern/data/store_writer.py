@@ -189,6 +189,7 @@ class _Draft:
         fields: dict[str, Any] = {"images": len(kept), "captions": captions, "photo_folder": photo_folder}
         fields |= {"precision": precision, "has_digests": "digests" in self.state.rows, "fields": collection.kinds}
         fields |= {"group_field": collection.group_field, "weight_field": collection.weight_field}
+        fields["id_field"] = collection.id_field
         fields["pretrained"] = record_weights(replace(spec, weights=weights).pretrained, self.folder)
         STORE.write(self.folder, {"features": spec.record, "graphs": graph_origin, **fields, "skipped": skipped})
         self.journal.unlink()

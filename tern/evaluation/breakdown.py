@@ -31,7 +31,7 @@ class Breakdown:
         of_texts: list[list[str]] = [[] for _ in queries.texts]
         for row, first in enumerate(queries.relation.first_rows[: len(of_texts)]):
             if name in judged:
-                of_texts[first] += labels_of(queries.fields[row].get(name) or None)
+                of_texts[first] += labels_of(queries.fields[row].get(name))
             elif queries.are_judged:
                 of_texts[first] += [label for image in queries.right_images(row) for label in of_images[image]]
             else:

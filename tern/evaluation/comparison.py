@@ -18,7 +18,7 @@ from tern.evaluation.metrics import paired_intervals
 from tern.evaluation.origin import flattened
 from tern.evaluation.query_table import read_samples
 from tern.evaluation.results import QUERIES, RESULTS
-from tern.evaluation.tables import PUBLISHED, PUBLISHED_KEYS, main_columns
+from tern.evaluation.tables import PUBLISHED, PUBLISHED_KEYS, directions, main_columns
 
 log = logging.getLogger(__name__)
 
@@ -63,15 +63,10 @@ class _Results:
             self.conditions = {
                 "protocol": "full as tern 0.2 scored it" if is_old_full else summary["protocol"],
                 "kind of queries": "judged" if "judged_queries" in counts else "the data's own",
-                "directions": " and ".join(sorted({key[:3] for key in self.metrics if "/" in key})),
                 "number of folds": counts["folds"],
                 "data": f"{sizes} of the {summary['split']} split",
                 "captions, their order or their groups (SHA-256)": f"{data['captions']:.12}",
-                **{
-                    f"{name} (SHA-256)": f"{data[name]:.12}"
-                    for name in ("judgements", "queries", "ratings")
-                    if name in data
-                },
+                **{f"{name} (SHA-256)": f"{data[name]:.12}" for name in ("judgements", "ratings") if name in data},
                 **({f"nDCG {name}": own for name, own in summary["ndcg"].items()} if self._has_ndcg() else {}),
                 **{f"{name} relevance": variant for name, variant in summary["relevance"].items()},
             }
@@ -122,6 +117,8 @@ def compare(
         means = {key: float(np.mean(own)) for key, own in values.items()}
         deviations = {key: float(np.std(own, ddof=1)) for key, own in values.items() if len(group) > 1}
         samples = {key: np.mean([own.samples[key] for own in group], 0) for key in means if key in group[0].samples}
+        if directions(group[0].summary) != directions(evaluations[0].summary):
+            samples = {}  # an index's captions are drawn one by one, and a run's with their images
         differences = {key: means[key] - first_means[key] for key in means if key in first_means}
         rows.append(
             Row(

@@ -9,8 +9,7 @@ import numpy as np
 
 from tern.data.captions import CatalogueTable, FieldNames
 from tern.data.collection import Collection
-from tern.data.columns import plain_name
-from tern.data.field_roles import with_roles
+from tern.data.field_roles import with_default_roles, with_roles
 from tern.data.seen_photos import SeenPhotos
 from tern.data.sources import open_collection
 from tern.data.store import Store
@@ -38,8 +37,9 @@ class EvaluatedData:
             self.whole = with_roles(self.index.collection(), data.group_field, None)
             self.seen_by[settings.index] = self.index.seen
             return
-        roles = {"group": data.group_field, "weight": data.weight_field}
-        chosen = FieldNames(data.image_field, data.caption_field, data.split_field, **roles)  # type: ignore[arg-type]
+        chosen = FieldNames(
+            data.image_field, data.caption_field, data.split_field, group=data.group_field, weight=data.weight_field
+        )
         catalogue = CatalogueTable(data.catalogue, data.id_field) if data.catalogue else None
         self.whole = open_collection(self.path, data.images, chosen, catalogue)
         if settings.checkpoint:
@@ -47,28 +47,16 @@ class EvaluatedData:
             runs = {path: run for path in settings.checkpoint if isinstance(run := find_model(path), SavedRun)}
             self.seen_by = {path: run.seen_photos(self.store) for path, run in runs.items()}
             for run in runs.values():
-                self.whole = _with_roles_of(run, self.whole, [role for role, name in roles.items() if name is None])
+                not_given = {role: name for role, name in run.roles.items() if getattr(data, role) is None}
+                self.whole = with_default_roles(self.whole, not_given)
 
-    def select(self, split: str) -> Selection:
-        """An ensemble has seen what any of its members has."""
+    def select(self, split: str, *, is_fixed: bool = False) -> Selection:
+        """See `select_images`. An ensemble has seen what any of its members has."""
         known = [seen for seen in self.seen_by.values() if seen]
-        return select_images(self.whole, split, reduce(or_, known) if known else None, self._digests)
+        return select_images(self.whole, split, reduce(or_, known) if known else None, self._digests, is_fixed=is_fixed)
 
     def _digests(self, collection: Collection) -> np.ndarray:
         if self.index:
             return self.index.digests(collection)
         assert self.store is not None
         return self.store.all_digests(self.store.rows(collection.images), reads_photos=True)
-
-
-def _with_roles_of(run: SavedRun, collection: Collection, roles: list[str]) -> Collection:
-    """The run's own `group` and `weight` fields, where the data has them and has chosen no others."""
-    trained_with, present = run.config().get("data", {}), set(map(plain_name, collection.kinds))
-
-    def field_for(role: str, chosen: str | None) -> str | None:
-        name = trained_with.get(f"{role}_field")
-        return name if role in roles and name and not chosen and plain_name(name) in present else None
-
-    return with_roles(
-        collection, field_for("group", collection.group_field), field_for("weight", collection.weight_field)
-    )

@@ -23,14 +23,15 @@ def _about_models(summary: dict[str, Any]) -> Iterator[str]:
         if model.get("stopped"):
             yield stop_notice(model["path"], model["step"])
         if model.get("dimensions"):
-            yield f"{model['path']} is cut to its first {counted(model['dimensions'], 'dimension')}."
+            baseline = " The model as it came keeps all of its own." if "pretrained" in summary else ""
+            yield f"{model['path']} is cut to its first {counted(model['dimensions'], 'dimension')}.{baseline}"
         if model.get("results"):
             yield f"The index gave {model['results']:,} results a query. A right image beyond them counts as not found."
 
 
 def _about_training(summary: dict[str, Any]) -> Iterator[str]:
     if any(model.get("knows_photos") is False for model in summary["origin"]["models"]):
-        yield "The run does not record its training photos, so any that are among these flatter it."
+        yield "The run does not record all its training photos, so any that are among these flatter it."
     if scored := summary["counts"].get("training_photos_scored"):
         yield f"The run trained on {scored:,} of these photos, so the figures flatter it."
 

@@ -76,7 +76,9 @@ class _Job:
         )
         check_results_folder(settings.out, settings.scores)
         self.data = EvaluatedData(settings)
-        self.selection = self.protocol.select(self.data.select(settings.split))
+        self.selection = self.protocol.select(
+            self.data.select(settings.split, is_fixed=settings.protocol in ("1k", "5k"))
+        )
         self.collection = collection = self.selection.collection
         self.judgements = (
             read_pairs(settings.judgements, collection, _GRADES) if settings.judgements and by_images else None
@@ -91,11 +93,11 @@ class _Job:
     def load(self, stack: ExitStack) -> bool:
         """Open the models and relevances, and join the other ranks. False on a rank that has nothing to do."""
         settings, relevances = self.settings, dict[str, Relevance]()
-        listed = {"judgements": settings.judgements, "queries": settings.queries, "ratings": settings.ratings}
+        listed = {"judgements": settings.judgements, "ratings": settings.ratings}
         data = {"path": str(settings.data.path or settings.index), "captions": self.collection.captions_digest}
         data |= {name: file_origin(file)["sha256"] for name, file in listed.items() if file}
-        if self.queries.are_judged:  # whose figures depend on the gallery, but not on its captions or its order
-            data["captions"] = hashlib.sha256(json.dumps(sorted(self.collection.image_ids)).encode()).hexdigest()
+        if self.queries.are_judged:
+            data |= _judged_digests(self.queries, self.collection)
         self.models: list[Model]
         if store := self.data.store:
             # Imported here, so that files are evaluated without loading torch.
@@ -109,7 +111,9 @@ class _Job:
                 model = load_model(path, device, trust_code=settings.trust_code, dimensions=settings.dimensions)
                 self.models.append(Run(path, model, store))
                 if model.run:
-                    self.models[-1].origin["knows_photos"] = self.data.seen_by[path] is not None
+                    self.models[-1].origin["knows_photos"] = bool(
+                        (seen := self.data.seen_by[path]) and seen.is_complete
+                    )
             self.is_leader = is_leader()
             from_leader(lambda: relevances.update(self._relevances()))
             data["extractor"] = str(store.spec.extractor)
@@ -215,6 +219,15 @@ def _queries(settings: EvaluateSettings, collection: Collection) -> Queries:
             "or ratings=FILE."
         )
     return Queries.of(collection, paired=settings.protocol != "full")
+
+
+def _judged_digests(queries: Queries, collection: Collection) -> dict[str, str]:
+    """Of all that judged figures depend on: not the gallery's captions or order, nor the judgements' file format."""
+    relation, ids = queries.relation, collection.image_ids
+    pairs = zip(relation.pair_rows.tolist(), relation.pair_images, relation.pair_weights.tolist(), strict=True)
+    grades = sorted((row, ids[image], grade) for row, image, grade in pairs)
+    contents = {"captions": sorted(ids), "judgements": [queries.texts, grades]}
+    return {name: hashlib.sha256(json.dumps(content).encode()).hexdigest() for name, content in contents.items()}
 
 
 def _mean_of(members: list[Scores]) -> Scores:

@@ -68,7 +68,7 @@ class Protocol:
         if len(split) != _COCO_IMAGES:
             raise TernError(
                 f"protocol={self.name} needs {_COCO_IMAGES:,} images, but the {selection.split} split has "
-                f"{len(split):,}{cause}. Use protocol=paired, with folds=N for a mean over folds."
+                f"{len(split):,}. Use protocol=paired, with folds=N for a mean over folds."
             )
         return replace(selection, collection=split.first_captions(_COCO_CAPTIONS_EACH))
 

@@ -17,7 +17,8 @@ class Queries:
     texts: list[str]
     ids: list[str]
     relation: Relation
-    fields: Sequence[Mapping[str, Any]] = ()  # where the rows are not the collection's captions
+    are_judged: bool = False  # whether the rows are from judgements, and not the collection's captions
+    fields: Sequence[Mapping[str, Any]] = ()  # of judged queries
     counts: dict[str, int] = field(default_factory=dict)  # for metrics.json
 
     @staticmethod
@@ -31,10 +32,6 @@ class Queries:
             relation=Relation.of(collection, paired=True) if paired else relation,
             counts=counts,
         )
-
-    @property
-    def are_judged(self) -> bool:
-        return "judged_queries" in self.counts
 
     def right_images(self, row: int) -> list[int]:
         """Those with the highest weight first."""

@@ -52,7 +52,12 @@ class FirstHits:
 class AveragePrecision:
     """Each query's mean precision at the ranks of its right answers, from any number of blocks of its items.
 
-    `queries` and `scores`, [pairs], list the right answers of `count` queries.
+    `queries` and `scores`, [pairs], list the right answers of `count` queries. Below, they rank first and third.
+
+    >>> precision = AveragePrecision(np.array([0, 0]), np.array([0.9, 0.5]), count=1)
+    >>> precision.add(np.array([[0.9, 0.7, 0.5, 0.1]]), np.array([[True, False, True, False]]))
+    >>> precision.result().item() == (1 / 1 + 2 / 3) / 2
+    True
     """
 
     def __init__(self, queries: np.ndarray, scores: np.ndarray, count: int) -> None:
@@ -71,11 +76,10 @@ class AveragePrecision:
 
     def result(self, *, finds_masked: bool = True) -> np.ndarray:
         """[queries]; 0 for one without a right answer. Without `finds_masked`, one that scores -inf earns nothing."""
-        ends = np.searchsorted(
-            self.queries, self.queries, "right"
-        )  # of each query's answers, the best of which is last
-        from_here = np.append(self.just_above[::-1].cumsum()[::-1], 0)
-        right_so_far, wrong_so_far = ends - np.arange(len(ends)), from_here[:-1] - from_here[ends]
+        # A query's answers are in rising order, so what ranks at or above one lies between it and the query's end.
+        ends = np.searchsorted(self.queries, self.queries, "right")
+        wrong_before = np.append(0, self.just_above.cumsum())
+        right_so_far, wrong_so_far = ends - np.arange(len(ends)), wrong_before[ends] - wrong_before[:-1]
         precisions = right_so_far / (right_so_far + wrong_so_far)
         if not finds_masked:
             precisions[self.scores == -np.inf] = 0

@@ -31,19 +31,27 @@ ScoresByWeight = Callable[[float], np.ndarray]
 
 
 def rerank_all(
-    reranker: Reranker, queries: Sequence[GraphQuery], scores: np.ndarray, rows: np.ndarray, settings: GraphSettings
+    reranker: Reranker,
+    queries: Sequence[GraphQuery],
+    scores: np.ndarray,
+    rows: np.ndarray,
+    settings: GraphSettings,
+    asked: np.ndarray | None = None,
 ) -> ScoresByWeight:
     """Rerank each query's candidate `rows`, [queries, candidates]. Returns a function from the graph's weight to
-    the new `scores`, [queries, images]. Graphs only add to a score, so the candidates stay ahead of the rest."""
-    bonuses = np.empty(rows.shape)
-    with progress("Reranking", len(scores)) as advance:
-        for place, (query, own) in enumerate(zip(queries, rows, strict=True)):
-            bonuses[place] = reranker.rerank(query, own, scores[place, own], settings).bonuses
+    the new `scores`, [queries, images]. Graphs only add to a score, so the candidates stay ahead of the rest.
+
+    Where a query has several lists of candidates, `asked` gives the query of each of the `rows`.
+    """
+    bonuses, places = np.empty(rows.shape), np.arange(len(scores)) if asked is None else asked
+    with progress("Reranking", len(rows)) as advance:
+        for number, (place, candidates) in enumerate(zip(places.tolist(), rows, strict=True)):
+            bonuses[number] = reranker.rerank(queries[place], candidates, scores[place, candidates], settings).bonuses
             advance(1)
 
     def at(weight: float) -> np.ndarray:
         blended = scores.copy()
-        blended[np.arange(len(scores))[:, None], rows] += weight * bonuses
+        blended[places[:, None], rows] += weight * bonuses
         return blended
 
     return at
@@ -103,13 +111,14 @@ class GraphRankings:
         return {"graph": Ranking(graphs, own), "reranked": reranked}
 
     def rerank_texts(self, collection: Collection, scores: np.ndarray, folds: int = 1) -> ScoresByWeight:
-        """`scores` is [captions, images]. A caption's candidates come from its own fold."""
+        """`scores` is [captions, images]. A caption has candidates in each fold with an image that is right for it."""
         reranker, size = self.reranker(collection), len(collection) // folds
-        firsts = collection.caption_images // size * size
-        rows = np.stack(
-            [first + best_rows(own[first : first + size]) for own, first in zip(scores, firsts, strict=True)]
-        )
-        return rerank_all(reranker, reranker.parse(collection.captions, self.spacy_model), scores, rows, self.settings)
+        captions, images = Relation.of(collection).right_pairs(np.arange(len(scores)))
+        asked, starts = np.unique([captions, images // size * size], axis=1)
+        each = zip(asked, starts, strict=True)
+        rows = np.stack([start + best_rows(scores[caption, start : start + size]) for caption, start in each])
+        queries = reranker.parse(collection.captions, self.spacy_model)
+        return rerank_all(reranker, queries, scores, rows, self.settings, asked)
 
     def rerank_images(self, collection: Collection, scores: np.ndarray) -> ScoresByWeight:
         """`scores` is [images, images]. An image is its own first candidate, as it is in a search."""

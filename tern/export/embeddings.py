@@ -6,12 +6,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tern.errors import TernError, counted
 from tern.export.npz import NpzWriter
 from tern.export.parquet import ParquetWriter
 from tern.export.sample import Sample
 from tern.export.sources import Source
-from tern.index.gallery import Entries
+from tern.index.gallery import Entries, item_digests
 from tern.models.formulas import FORMULAS, floors_regions, pooling_of
 from tern.runtime.distributed import from_leader
 
@@ -81,6 +83,9 @@ class _Export:
             images, single, full = compared
             which = f"{'all' if images == self.counts['image'] else 'the first'} {counted(images, 'image')}"
             log.info("On %s, the single vectors score rsum %.1f, and the full model %.1f.", which, single, full)
+            seen = self.source.model.run and self.source.model.run.seen_photos()
+            if seen and (trained := np.sum(seen.splits(item_digests(self.sample.images)) == "train")):
+                log.warning("The run trained on %s of these photos, so the figures flatter it.", f"{trained:,}")
         elif self.pooling != "cls":
             log.info("There are no captions by which to compare the single vectors with the full model.")
         if self.pooling not in FORMULAS:

@@ -6,7 +6,7 @@ import torch
 from tern.data.relation import Relation, first_occurrences, text_key
 from tern.data.scores import Scores
 from tern.evaluation.metrics import mean_metrics, rank_folds
-from tern.index.gallery import Entries
+from tern.index.gallery import Entries, Item
 from tern.models.encoding import Encoding
 from tern.models.scorer import Cosine, Scorer
 
@@ -18,6 +18,7 @@ class Sample:
         self._group_field = group_field
         self._groups: list[str] = []  # of the images; empty for one that is in none
         self._texts: list[str] = []
+        self.images: list[Item] = []
         self._places: dict[str, int] = {}  # of the images, by id
         self._owners: list[int] = []  # of the captions
         self._parts: dict[str, list[Encoding]] = {"image": [], "caption": []}
@@ -28,6 +29,7 @@ class Sample:
         if kind == "image":
             rows = list(range(min(len(items), MOST_IMAGES - len(places))))
             places |= {items[row].id: len(places) + row for row in rows}
+            self.images += [items[row] for row in rows]
             self._groups += [str(items[row].fields.get(self._group_field or "", "")) for row in rows]
         else:
             owners = {row: places[item.image] for row, item in enumerate(items) if item.image in places}

@@ -145,7 +145,7 @@ class _Update:
         manifest = self.manifest | structure | {"graphs": source.graph_origin, "precision": source.precision}
         manifest["photo_folder"] = record_path(source.collection.photo_folder, self.out)
         manifest["fields"] = (self.manifest["fields"] if self.added else {}) | dict(source.kinds)
-        manifest["group_field"] = source.collection.group_field
+        manifest |= {"group_field": source.collection.group_field, "id_field": source.collection.id_field}
         manifest["source"] = self.listing.record(self.out, unread)
         if gone := len(self.mirrors["images"].held.keys() - self.mirrors["images"].staying - {*self._offered_ids()}):
             log.info("Removed %d images that the source no longer has.", gone)

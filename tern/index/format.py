@@ -35,7 +35,14 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def blank_manifest(model: dict[str, str]) -> dict[str, Any]:
     """Of an index that holds nothing yet."""
     unknown = dict.fromkeys(("generation", "state", "graphs", "photo_folder", "source", "factory", "recall"))
-    empty: dict[str, Any] = {"model_sizes": {}, "fields": {}, "group_field": None, "has_added": False, "discarded": []}
+    empty: dict[str, Any] = {
+        "model_sizes": {},
+        "fields": {},
+        "group_field": None,
+        "id_field": None,
+        "has_added": False,
+        "discarded": [],
+    }
     return unknown | empty | {"model": model, "precision": "fp32"}
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from tern.data.digests import short_digest
 from tern.data.graphs import Graphs
 from tern.data.ragged import Ragged
 from tern.errors import TernError
@@ -159,6 +161,16 @@ def fresh_edit_folder(index: Path) -> Iterator[Path]:
         yield index / EDIT
     finally:
         shutil.rmtree(index / EDIT, ignore_errors=True)
+
+
+def item_digests(items: Sequence[Item]) -> np.ndarray:
+    """uint64 [items, 2], as a run records them: of each photo, and of its features, which begin a store's stamp."""
+    of_features = (re.match(r"[0-9a-f]{16}\b", item.stamp or "") for item in items)
+    rows = [
+        (short_digest(item.sha256), short_digest(found[0] if found else None))
+        for item, found in zip(items, of_features, strict=True)
+    ]
+    return np.array(rows, np.uint64).reshape(-1, 2)
 
 
 def id_hashes(ids: Sequence[str]) -> np.ndarray:

@@ -78,7 +78,8 @@ def _is_whole(index: Path, manifest: dict[str, Any], trust_code: bool) -> bool:
 def _write_copy(folder: Path, model: DualEncoder, identity: dict[str, Any]) -> None:
     """With what the run says of its training, so that an evaluation of the index can say so too."""
     run = model.run
-    describe_model(folder, model, {"copied_from": identity, "finished": not (run and is_stopped(run))})
+    training = {"finished": not is_stopped(run), "roles": run.roles} if run else {}
+    describe_model(folder, model, {"copied_from": identity} | training)
     save_weights(folder, model, step_of(run) if run else None)
     if run and (seen := run.seen_photos()):
         seen.write(folder / DIGESTS)

@@ -16,6 +16,7 @@ from tern.backbones.feed import Fed, PhotoFeed
 from tern.data.catalogue import PHOTO_KINDS, photo_fields
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.embeddings import EmbeddingsFile, open_embeddings
+from tern.data.field_roles import with_default_roles
 from tern.data.graphs import Graphs
 from tern.data.photos import photo_path, photo_stamp
 from tern.data.precision import recorded_precision
@@ -102,7 +103,8 @@ def open_source(
         store = Store(path)
         anew = boxes or (graphs and store.graphs is None)
         graph_source = GraphSource(store.collection, boxes, model.device) if anew else None
-        return StoreSource(store, store.collection, model, graph_source, asked, recorded)
+        collection = with_default_roles(store.collection, model.run.roles if model.run else {})
+        return StoreSource(store, collection, model, graph_source, asked, recorded)
     if listing.kind == "embeddings":
         if graphs:
             raise TernError(f"Graphs are made from photos, and {path} holds only vectors. Index the store or photos.")
@@ -129,15 +131,6 @@ def _to_record(feed: PhotoFeed, asked: str | None, recorded: str | None) -> str:
     return recorded if recorded and not asked else feed.precision
 
 
-def _fields_in_store(image: CaptionedImage, collection: Collection) -> dict[str, Any]:
-    """With its split, and with its group even where only some of its rows name that."""
-    fields = dict(image.fields)
-    if image.group and collection.group_field and collection.group_field not in fields:
-        name = collection.group_field
-        fields[name] = next(row[name] for row in image.caption_fields if name in row)
-    return fields | {"split": image.split} if image.split else fields
-
-
 class StoreSource(Source):
     def __init__(
         self,
@@ -151,7 +144,10 @@ class StoreSource(Source):
         model.check_accepts(store.spec, store.folder)
         self.store, self.collection, self.model, self.graph_source = store, collection, model, graphs
         self.graph_origin = graphs.origin if graphs else store.graph_origin
-        self.fields = {image.id: _fields_in_store(image, collection) for image in collection.images}
+        self.fields = {image.id: dict(image.fields) for image in collection.images}
+        for image in collection.images:
+            if image.split:
+                self.fields[image.id]["split"] = image.split
         names = {name for fields in self.fields.values() for name in fields}
         self.kinds = {name: kind for name, kind in {**collection.kinds, "split": "text"}.items() if name in names}
         others = graphs.backbones if graphs else []
@@ -222,7 +218,7 @@ class _EmbeddingsSource(Source):
             if (kind == "image" or file.holds(kind)) and (width := file.shape(kind)[1]) != model.width:
                 raise TernError(
                     f"{file.path} has vectors of width {width}, but the model's have {model.width}. "
-                    "Give the model that made them with --model."
+                    "Give the model that made them with --model, and any --dimensions that they were exported with."
                 )
         if (own := file.setting("model_sha256")) not in (None, model_hash):
             raise TernError(f"{file.path} was exported by the model {own!s:.12}, not by this one, {model_hash:.12}.")

@@ -61,6 +61,11 @@ class SavedRun(NamedTuple):
                 origin["fixed_settings"] = version_2.FIXED_SETTINGS
             return SavedRun(folder, weights, model, features, origin, pretrained, None, manifest.get("dimensions"))
 
+    @property
+    def roles(self) -> dict[str, str | None]:
+        """The `group_field` and `weight_field` that its training chose."""
+        return dict(self.origin.get("roles", {}))
+
     def check_has_weights(self) -> None:
         if not self.weights.is_file():
             raise TernError(f"{self.folder} has no {self.weights.name} yet. Train it to the end of an epoch.")
@@ -72,12 +77,12 @@ class SavedRun(NamedTuple):
         with RUN.opening(self.folder, yaml.YAMLError):
             return dict(yaml.safe_load((self.folder / CONFIG).read_bytes()))
 
-    def seen_photos(self, store: Store | None = None) -> SeenPhotos | None:
-        """None if it does not say. An older run's can be found again in the `store` that it was trained on."""
+    def seen_photos(self, *stores: Store) -> SeenPhotos | None:
+        """None if it does not say. An older run's are found again in its stores, which these may be."""
         if (self.folder / DIGESTS).exists():
             with RUN.opening(self.folder, zipfile.BadZipFile):
                 return SeenPhotos.read(self.folder / DIGESTS)
-        return version_2.seen_photos_in(store, self.origin, self.config()) if store else None
+        return version_2.find_seen_photos(stores, self.origin, self.config())
 
     def weights_hash(self) -> str:
         with self.weights.open("rb") as stream:
@@ -102,7 +107,7 @@ def find_model(path: Path) -> SavedRun | str:
 
 def stop_notice(name: str, step: int | None) -> str:
     """What every output says of a run that has not finished."""
-    weights = {None: "", 0: ": these are its untrained weights, from step 0"}.get(
+    weights = {None: "", 0: ": these are its starting weights, from step 0"}.get(
         step, f": these weights are from step {step}"
     )
     return f"{name} was stopped before its end{weights}."

@@ -43,7 +43,7 @@ class Batch:
 
 
 class TrainingBatches:
-    """An epoch shows each caption once, in groups of up to `captions_per_image` that share their image's encoding.
+    """An epoch shows each caption once, in bundles of up to `captions_per_image` that share their image's encoding.
 
     Texts are numbered as the rows of the relation: the captions, and then the hard negatives.
     """
@@ -68,13 +68,13 @@ class TrainingBatches:
         captions = len(self.caption_images)
         self.first_captions = np.searchsorted(self.caption_images, np.arange(len(collection)))
         place_in_image = np.arange(captions) - self.first_captions[self.caption_images]
-        self.group_starts = np.flatnonzero(place_in_image % settings.captions_per_image == 0)
-        self.group_sizes = np.diff(self.group_starts, append=captions)
-        self.groups_a_step = min(settings.batch_size // settings.captions_per_image, len(self.group_starts))
-        self.steps_an_epoch = len(self.group_starts) // self.groups_a_step
-        if self.groups_a_step < self.ranks:
+        self.bundle_starts = np.flatnonzero(place_in_image % settings.captions_per_image == 0)
+        self.bundle_sizes = np.diff(self.bundle_starts, append=captions)
+        self.bundles_a_step = min(settings.batch_size // settings.captions_per_image, len(self.bundle_starts))
+        self.steps_an_epoch = len(self.bundle_starts) // self.bundles_a_step
+        if self.bundles_a_step < self.ranks:
             raise TernError(
-                f"A batch holds {self.groups_a_step} images, too few for {self.ranks} processes. Raise data.batch_size."
+                f"A batch has {self.bundles_a_step} images, too few for {self.ranks} processes. Raise data.batch_size."
             )
         if settings.word_masking and not self.texts.states and self.tokenizer.mask_id is None:
             raise TernError("This text model has no mask or unknown token. Set data.word_masking=0.")
@@ -144,9 +144,9 @@ class TrainingBatches:
     def _members(self, step: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The step's images, [images], their numbers of texts, [images], and those texts, [captions]."""
         epoch, place = divmod(step, self.steps_an_epoch)
-        caption_order, group_order = self._shuffled(epoch)
-        groups = group_order[place * self.groups_a_step : (place + 1) * self.groups_a_step]
-        starts, sizes = self.group_starts[groups], self.group_sizes[groups]
+        caption_order, bundle_order = self._shuffled(epoch)
+        bundles = bundle_order[place * self.bundles_a_step : (place + 1) * self.bundles_a_step]
+        starts, sizes = self.bundle_starts[bundles], self.bundle_sizes[bundles]
         captions = caption_order[spans(starts, sizes)]
         if self.negatives:
             random = np.random.default_rng([self.seed, _NEGATIVES, step])
@@ -155,19 +155,19 @@ class TrainingBatches:
         return self.relation.pair_images[captions[np.cumsum(sizes) - sizes]], sizes, captions
 
     def _shuffle(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The captions shuffled within each image, and the groups shuffled."""
+        """The captions shuffled within each image, and the bundles shuffled."""
         random = np.random.default_rng([self.seed, _ORDER, epoch])
         within_images = np.lexsort((random.random(len(self.caption_images)), self.caption_images))
-        groups = random.permutation(len(self.group_starts))
+        bundles = random.permutation(len(self.bundle_starts))
         if size := self.settings.similar_images:
-            captions = within_images[self.group_starts[groups]]
+            captions = within_images[self.bundle_starts[bundles]]
             images = self.caption_images[captions]
 
             def are_right(some: np.ndarray) -> np.ndarray:
                 return self.relation.weights(captions[some], images[some]) > 0
 
-            groups = groups[beside_neighbours(self.store, self.image_rows[images], are_right, size, random)]
-        return within_images, groups
+            bundles = bundles[beside_neighbours(self.store, self.image_rows[images], are_right, size, random)]
+        return within_images, bundles
 
     def _crops(self, step: int, images: int) -> np.ndarray:
         """[images, 4]: boxes of each photo's own shape, as fractions of it."""

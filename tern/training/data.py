@@ -8,8 +8,7 @@ from typing import Any
 import pytorch_lightning as pl
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from tern.data.relation import Relation
-from tern.errors import TernError
+from tern.errors import TernError, counted
 from tern.evaluation.outcomes import RECALL_DEPTHS
 from tern.models.dual_encoder import DualEncoder
 from tern.models.inference import CaptionScores
@@ -31,7 +30,7 @@ class RetrievalData(pl.LightningDataModule):
         super().__init__()
         self.settings, self.on_gpu = settings, model.device.type == "cuda"
         self.store, self.train, self.val = splits.store, splits.train, splits.val
-        self.val_relation = Relation.of(self.val)
+        self.val_relation = splits.val_relation
         self.batches = TrainingBatches(model, self.store, self.train, settings.data, settings.seed)
         self.val_scores = CaptionScores(model, self.val)
         self.next_step = 0  # an epoch's loader starts here, which after a resume is in the middle of that epoch
@@ -39,8 +38,8 @@ class RetrievalData(pl.LightningDataModule):
     def setup(self, stage: str) -> None:
         steps, warmup = self.batches.steps_an_epoch, self.settings.optim.warmup_steps
         log.info(
-            "Training on %d images and %d captions, in %d steps an epoch; validating on %d images.",
-            *(len(self.train), len(self.train.captions), steps, len(self.val)),
+            "Training on %d images and %d captions, in %s an epoch; validating on %d images.",
+            *(len(self.train), len(self.train.captions), counted(steps, "step"), len(self.val)),
         )
         if steps * self.settings.trainer.max_epochs < 2 * warmup:
             log.warning(

@@ -4,14 +4,13 @@ import inspect
 import logging
 from collections.abc import Collection
 from contextlib import ExitStack
-from functools import partial, reduce
-from operator import or_
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import ModelCheckpoint, ModelSummary, ProgressBar
+from pytorch_lightning.callbacks import ModelCheckpoint, ModelSummary, ProgressBar, Timer
 from pytorch_lightning.loggers import CSVLogger, Logger, WandbLogger
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
@@ -43,7 +42,7 @@ from tern.training.optimizers import make_optimizer
 from tern.training.resume import Progress, mark_finished, open_run, read_progress, recorded
 from tern.training.settings import TrainSettings
 from tern.training.splits import divide
-from tern.training.starting_run import own_model, started_model, starting_run, take_weights
+from tern.training.starting_run import fixed_settings, own_model, started_model, starting_run, take_weights
 
 log = logging.getLogger(__name__)
 
@@ -64,14 +63,21 @@ def fit(settings: TrainSettings) -> Run:
             take_weights(model, start)
         _check_dimensions(model.to(device), settings)
         earlier = from_leader(lambda: _seen_earlier(start, out, stores))
-        splits = divide(stores, settings.data, settings.validation.images, earlier, model.reads_stored_regions)
+        splits = divide(
+            stores,
+            settings.data,
+            settings.validation.images,
+            earlier,
+            by_features=model.reads_stored_regions,
+            is_fixed=bool(fixed_settings(out)),
+        )
         data = RetrievalData(splits, model, settings)
         module = RetrievalModule(data, _make_loss(settings.loss, splits.train.kinds).to(device))
         make_optimizer(model, module.loss, settings.optim)  # so that a mistake is refused before anything is written
         progress = from_leader(lambda: read_progress(settings, model, stores))
         if advice := _why_finished(progress, data):
             log.info("%s has already taken its %d steps. %s to go on.", out, progress.steps, advice)
-            if progress.origin.get("finished") is False and _has_ended(progress.next_step, progress.steps, data):
+            if progress.origin.get("finished") is False and _has_taken_all_epochs(progress.next_step, data):
                 from_leader(lambda: mark_finished(settings, model, progress))  # it was killed at the very end
             return Run(out, progress.best, progress.start)
 
@@ -92,7 +98,7 @@ def fit(settings: TrainSettings) -> Run:
             trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
         except MisconfigurationException as error:
             raise TernError(f"Lightning refuses these settings: {error}") from error
-        if _has_ended(data.next_step, trainer.global_step, data):
+        if from_leader(lambda: _has_finished(trainer, data)):
             from_leader(lambda: mark_finished(settings, model, progress))
         if best.best_step == 0:
             before = settings.init_from or "the pretrained model"
@@ -129,17 +135,28 @@ def _check_dimensions(model: DualEncoder, settings: TrainSettings) -> None:
 
 
 def _seen_earlier(start: SavedRun | None, out: Path, stores: list[Store]) -> SeenPhotos | None:
-    """The photos of the run that this one continues or starts from, where they are known."""
+    """The photos of the run that this one continues or starts from."""
     run = SavedRun.open(out) if (out / LAST_CHECKPOINT).exists() and RUN.holds(out) else start
-    known = [seen for store in stores if run and (seen := run.seen_photos(store))]
-    return reduce(or_, known) if known else None
+    if run is None:
+        return None
+    seen = run.seen_photos(*stores) or SeenPhotos.unknown()
+    if not seen.is_complete:
+        log.warning(
+            "%s does not record all its training photos, so they may be among the val and test images.", run.folder
+        )
+    return seen
 
 
-def _has_ended(next_step: int, steps: int, data: RetrievalData) -> bool:
-    """For a run that takes no more steps: False if `trainer.max_steps` cut its schedule short."""
-    limits = data.settings.trainer
-    is_cut_short = limits.max_steps is not None and steps >= limits.max_steps
-    return not is_cut_short or next_step >= limits.max_epochs * data.batches.steps_an_epoch
+def _has_taken_all_epochs(next_step: int, data: RetrievalData) -> bool:
+    return next_step >= data.settings.trainer.max_epochs * data.batches.steps_an_epoch
+
+
+def _has_finished(trainer: pl.Trainer, data: RetrievalData) -> bool:
+    """Once the trainer has returned. A callback may end a run, but a limit on its steps or its time only stops it."""
+    timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
+    is_out_of_time = any((left := timer.time_remaining()) is not None and left <= 0 for timer in timers)
+    is_cut_short = is_out_of_time or trainer.global_step == data.settings.trainer.max_steps
+    return _has_taken_all_epochs(data.next_step, data) or not is_cut_short
 
 
 def _make_loss(setting: Any, field_names: Collection[str]) -> Loss:
@@ -153,7 +170,7 @@ def _why_finished(progress: Progress, data: RetrievalData) -> str | None:
     """What the user must change for the run to take another step, if anything."""
     limits = data.settings.trainer
     reached = {
-        "trainer.max_epochs": progress.next_step >= limits.max_epochs * data.batches.steps_an_epoch,
+        "trainer.max_epochs": _has_taken_all_epochs(progress.next_step, data),
         "trainer.max_steps": limits.max_steps is not None and progress.steps >= limits.max_steps,
     }
     if any(reached.values()):

@@ -50,12 +50,13 @@ def read_progress(settings: TrainSettings, model: DualEncoder, stores: Sequence[
     """Refuse a folder that holds anything but this run. Writes nothing."""
     out, data = Path(settings.out), " ".join(store.collection.digest for store in stores)
     RUN.check_replaceable(out)
+    roles = {"group_field": settings.data.group_field, "weight_field": settings.data.weight_field}
     digests = {"data": data, "features": " ".join(store.features_digest() for store in stores)}
     if not (out / LAST_CHECKPOINT).exists():
         if RUN.holds(out) and not (out / NOT_SAVED_YET).exists():
             raise TernError(f"{out} holds a model but no {LAST_CHECKPOINT} to continue from. Choose a new folder.")
         RUN.check_disposable(out)
-        return Progress({"id": uuid.uuid4().hex[:12]} | digests)
+        return Progress({"id": uuid.uuid4().hex[:12], "roles": roles} | digests)
     run, now = SavedRun.open(out), _flatten(recorded(settings))
     with RUN.opening(out, yaml.YAMLError):
         saved = _flatten(_upgraded(yaml.safe_load((out / CONFIG).read_bytes()), run))

@@ -11,6 +11,7 @@ from tern.data.collection import Collection
 from tern.data.digests import COPIES, find_copies
 from tern.data.hold_out import find_clusters, hold_out
 from tern.data.joined import JoinedStores
+from tern.data.relation import Relation
 from tern.data.seen_photos import SeenPhotos
 from tern.data.store import Store
 from tern.errors import TernError, abridge, counted
@@ -25,15 +26,23 @@ class Splits:
     store: Store  # all of them, as one
     train: Collection
     val: Collection
+    val_relation: Relation
     seen: SeenPhotos  # those of both, and of any earlier training
 
 
 def divide(
-    stores: Sequence[Store], settings: DataSettings, most_val: int | None, earlier: SeenPhotos | None, by_features: bool
+    stores: Sequence[Store],
+    settings: DataSettings,
+    most_val: int | None,
+    earlier: SeenPhotos | None,
+    *,
+    by_features: bool,
+    is_fixed: bool,
 ) -> Splits:
     """`most_val` limits the validation images. `earlier` are the photos that the model has seen already.
 
     With `by_features`, an image is also recorded by its stored features, which are then all that the model sees of it.
+    `is_fixed` is for a run of an older format, which goes on with the images and the validation that it began with.
     """
 
     def all_digests_of(store: Store) -> np.ndarray:
@@ -52,7 +61,7 @@ def divide(
     def digests_of(collection: Collection) -> np.ndarray:
         return all_digests[store.rows(collection.images)]
 
-    copies = find_copies(whole, np.concatenate(identities))
+    copies = {} if is_fixed else find_copies(whole, np.concatenate(identities))
     if copies:
         log.warning("Left out %s (%s): %s.", COPIES, f"{len(copies):,}", abridge(list(copies.values())))
     train = whole.where(image.split == "train" and image.id not in copies for image in whole.images)
@@ -60,12 +69,12 @@ def divide(
         raise TernError("Fewer than two training images have a caption and are no copy of a val or test photo.")
     seen = SeenPhotos.of(digests_of(train), digests_of(whole.where(image.split == "val" for image in whole.images)))
     seen = seen | earlier if earlier else seen
-    if (is_trained := seen.splits(digests_of(val)) == "train").any():
+    if not is_fixed and (is_trained := seen.splits(digests_of(val)) == "train").any():
         log.warning("Validation leaves out %s that the model has trained on.", counted(int(is_trained.sum()), "photo"))
         val = val.where(~is_trained)
     if not val.captions:
         raise TernError("No val image with a caption is left that the model has not trained on. Give it other ones.")
-    return Splits(store, train, val, seen)
+    return Splits(store, train, val, Relation.of(val, paired=is_fixed), seen)
 
 
 def _with_splits(store: Store, digests: np.ndarray, settings: DataSettings) -> Collection:
@@ -94,6 +103,8 @@ def _with_splits(store: Store, digests: np.ndarray, settings: DataSettings) -> C
     else:
         held_out = f"has no splits, so {sizes['val']:,} val and {sizes['test']:,} test images are held out"
     log.info("%s %s by a seeded hash, and %s are left to train on.", store.folder, held_out, f"{sizes['train']:,}")
+    if sizes[None]:
+        log.info("%s without a text are in the galleries of both val and test.", counted(sizes[None], "more image"))
     if parted:
         log.warning(
             "Shared texts or groups link %s into sets too large to hold out whole, so held-out images have texts "

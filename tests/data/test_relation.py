@@ -12,6 +12,7 @@ from tern.data.captions import CatalogueTable, FieldNames, read_captions, survey
 from tern.data.relation import Relation
 from tern.data.store import Store
 from tern.errors import TernError
+from tern.evaluation.judgements import read_judged_queries
 
 
 @pytest.fixture
@@ -117,6 +118,15 @@ def test_all_photos_of_a_product_get_its_texts(catalogue, read):
     assert weights_of(collection) == {"boot": [4, 4, 0], "hat": [0, 0, 1]}
 
 
+def test_judgements_name_all_photos_of_a_product_also_where_one_is_shared_or_named_for_it(read, tmp_path):
+    collection = read(LOG, "sku,image\n7,7.jpg\n7,7_2.jpg\n007,none.jpg\n8,none.jpg\n")
+    (tmp_path / "j.csv").write_text("query,sku,grade\nx,7,2\ny,8,1\n")
+    assert read_judged_queries(tmp_path / "j.csv", None, collection).relation.weights([0, 1]).tolist() == [
+        [2, 2, 0],
+        [0, 0, 1],
+    ]
+
+
 def test_a_catalogue_whose_ids_are_in_doubt_is_refused(read):
     catalogue = "id,sku,image\n1,7,a.jpg\n7,8,b.jpg\n"
     with pytest.raises(TernError, match=r"cannot tell which field holds the ids.*--id-field"):
@@ -166,5 +176,7 @@ def test_other_columns_stay_with_the_image_or_with_the_caption_and_reach_the_sto
 
 
 def test_a_column_that_is_not_text_does_not_stop_the_reading(tmp_path):
-    (file := tmp_path / "r.jsonl").write_text('{"image": "a.jpg", "caption": "dog", "exif": "a\\u0000"}')
+    (file := tmp_path / "r.jsonl").write_text(
+        '{"image": "a.jpg", "caption": "dog", "exif": "a\\u0000", "vector": [0' + ", 1" * 99 + "]}"
+    )
     assert survey(file).collection.images[0].fields == {"exif": "a\ufffd"}

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tern.data.collection import CaptionedImage, Collection
 from tern.errors import TernError
-from tern.evaluation.judgements import read_pairs
+from tern.evaluation.judgements import read_judged_queries, read_pairs
 
 IMAGES = Collection(images=tuple(CaptionedImage(id=name) for name in ("007", "7", "é b.jpg")))
 
@@ -21,6 +21,7 @@ def read(tmp_path, text, encoding="utf-8", **options):
         ("007,7,2.5\n7,é b.jpg,0", "utf-8"),
         ("image1,image2,score\r\n007,7,2.5\r\n,,\r\n7,é b.jpg,0\r\n", "utf-8-sig"),
         ("Ratings;;\n\nGrade;Image;Query\n2,5;7;007\n0;é b.jpg;7\n", "cp1252"),
+        ("query_image,result_image,score,product_type\n007,7,2.5,a\n7,é b.jpg,0,b", "utf-8"),
         ("query,similar_image,score\n007,7,2.5\n7,é b.jpg,0", "utf-8"),
         ('007\t7\t2.5\n"7"\t"é b.jpg"\t0\n', "utf-16"),
         ('007 7 2.5\n7 "é b.jpg" 0\n', "utf-8"),
@@ -31,6 +32,23 @@ def read(tmp_path, text, encoding="utf-8", **options):
 )
 def test_tables_as_people_save_them(text, encoding, tmp_path):
     assert read(tmp_path, text, encoding) == [(0, 1, 2.5), (1, 2, 0)]
+
+
+@pytest.mark.parametrize(
+    "topics",
+    [
+        "1\tred, shoes\n2\that",
+        "1,red, shoes\n2,hat",
+        'Topics\n\nquery,note,Query ID\n"red, shoes",checked,1\nhat,,2',
+        '# by Ann\n# 2024\n1;"red,\nshoes"\n2;hat\n3;cap',
+    ],
+)
+def test_the_texts_of_query_ids_as_people_save_them(topics, tmp_path):
+    (tmp_path / "topics").write_text(topics)
+    (tmp_path / "qrels").write_text("1\tQ0\t007\t2\n2\tQ0\t7\t1\n2\tQ0\t007\t-2\n")
+    queries = read_judged_queries(tmp_path / "qrels", tmp_path / "topics", IMAGES)
+    assert [text.split() for text in queries.texts] == [["red,", "shoes"], ["hat"]]
+    assert queries.relation.weights([0, 1]).tolist() == [[2, 0, 0], [0, 1, 0]]
 
 
 def test_pairs_of_other_images_are_counted_and_skipped(tmp_path, caplog):

@@ -5,6 +5,7 @@ import json
 
 import ir_measures
 import numpy as np
+import openpyxl
 import pytest
 from ir_measures import AP, RR, Success, nDCG
 
@@ -150,12 +151,32 @@ def test_judged_evaluations_get_paired_intervals(score, tern, tmp_path):
         ("query,image,grade\nboot 0,0.jpg,500", "give gain=linear"),
         ("query,image,grade\nsandal,0.jpg,1", "these queries are none: 'sandal'"),
         ("query,image,grade\nboot 0,0.jpg,high", "line 2: expected a query, an image and a number"),
+        ("query,image,grade\nboot 0,x,n/a\nboot 1,3,1", "line 2: expected a query, an image and a number"),
+        ('query,image,grade\n"boot 0,0,1\nboot" 1,3,1', "line 2: a quotation mark is not closed"),
         ("1 0 0.jpg 1", "queries=FILE"),
     ],
 )
 def test_bad_judgements_are_refused(judgements, message, score, tmp_path):
     (tmp_path / "j.csv").write_text(judgements)
     assert message in score(TITLES, BY_PRODUCT, "judgements=j.csv", status=1)
+
+
+@pytest.mark.parametrize("name", ["j.csv", "j.xlsx"])
+def test_judged_queries_by_a_column_of_their_right_answers(name, score, tmp_path):
+    rows = [
+        "Query,SKU,Grade,Judge,Query type",
+        "boot 0,3,0,cy,a",
+        "boot 0,0,1,ann,a",
+        "boot 0,1,2,bo,a",
+        "boot 1,3,1,bo,b",
+    ]
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append([int(cell) if cell.isdecimal() else cell for cell in row.split(",")])
+    book.save(tmp_path / "j.xlsx")
+    (tmp_path / "j.csv").write_text("\n".join(rows))
+    values = score(TITLES, BY_PRODUCT, f"judgements={name}", "by=judge")["by"]["values"]
+    assert {judge: value["queries"]["t2i"] for judge, value in values.items()} == {"bo": 2, "ann": 1}
 
 
 def test_a_query_whose_answers_are_not_evaluated_is_left_out_and_counted(score, tmp_path):
@@ -194,12 +215,17 @@ def test_an_index_is_scored_by_what_it_answers(factory, shop, evaluate, tmp_path
     assert "The run trained on" in summary["printed"]
 
 
-def test_an_exact_index_scores_its_captions_as_its_run_does(shop, evaluate, tmp_path):
+def test_an_exact_index_scores_its_captions_as_its_run_does(shop, evaluate, tern, tmp_path):
     library.Index.build(shop / "store", tmp_path / "index", model=shop / "run")
-    of_index, of_run = evaluate("index=index"), evaluate(f"checkpoint={shop / 'run'}", f"data.path={shop / 'store'}")
+    of_index, of_run = (
+        evaluate("index=index", out="served"),
+        evaluate(f"checkpoint={shop / 'run'}", f"data.path={shop / 'store'}"),
+    )
     assert of_index["counts"] == of_run["counts"]
     assert of_index["counts"]["training_photos_left_out"] > 200
     assert of_index["metrics"] == pytest.approx({key: of_run["metrics"][key] for key in of_index["metrics"]}, abs=0.01)
+    _, row = csv.DictReader(tern("compare", "out", "served", "--format", "csv").out.splitlines())
+    assert (float(row["t2i/r1 difference"]), row["t2i/r1 low"]) == (0, "")
 
 
 def test_dimensions_cut_a_run_a_file_and_an_index_alike(shop, evaluate, tern, tmp_path):

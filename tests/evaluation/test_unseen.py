@@ -118,6 +118,36 @@ def test_a_training_copy_of_a_test_photo_is_named_and_not_stored(prepare):
     assert Store(Path("store")).collection.image_ids == ["a.jpg", "c.jpg", "d.jpg"]
 
 
+def test_a_run_that_starts_from_unknown_photos_says_so(prepare, evaluate, tern):
+    prepare("store", PLAIN)
+    tern("train", "data.path=store", "out=first", *QUICK)
+    for name in ("digests.npz", "config.yaml"):
+        Path("first", name).unlink()
+    prepare("more", [*PLAIN, (40, 40, "")])
+    assert "does not record all" in tern("train", "data.path=more", "out=run", "init_from=first", *QUICK).err
+    assert "does not record all its training photos" in evaluate("run", "more")[1]
+    assert "The run trained on" in tern("export", "more", "--model", "run", "--out", "v.npz").err
+
+
+def test_an_index_takes_the_weights_and_groups_that_the_run_chose(tern, evaluate, prepare, siglip):
+    rows = (f"{n:04}.jpg,red {n},1,p{n // 2}\n{n:04}.jpg,blue {n},0,p{n // 2}\n" for n in range(40))
+    Path("log.csv").write_text("image,query,clicks,sku\n" + "".join(rows) + "0040.jpg,blue,0,p0\n")
+    tern("prepare", "log.csv", "--images", "scenes", "--extractor", siglip, "--out", "store")
+    tern("train", "data.path=store", "out=run", "data.weight_field=clicks", "data.group_field=sku", *QUICK)
+    tern("index", "store", "--model", "run", "--out", "index")
+    tern("index", "store", "--out", "index")
+    tern("evaluate", "index=index", "split=all", "relevance=[]", "out=of-index")
+    of_index, of_run = json.loads(Path("of-index/metrics.json").read_text()), evaluate("run", "store", "split=all")[0]
+    assert (of_index["counts"]["captions"], of_index["group_field"]) == (40, "sku")
+    assert of_index["counts"] == of_run["counts"]
+
+
+def test_a_time_limit_only_stops_a_run(prepare, evaluate):
+    prepare("store", PLAIN)
+    library.train("store", "run", *QUICK, "+trainer.max_time={microseconds:1}")
+    assert "stopped before its end" in evaluate("run", "store")[1]
+
+
 class Crash(pl.Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == 2:
@@ -130,7 +160,7 @@ def test_a_stopped_run_says_so_until_it_has_finished(prepare, evaluate, tern):
         library.train("store", "run", *QUICK, callbacks=[Crash()])
     _, printed = evaluate("run", "store")
     *texts, table = outputs(tern, printed)
-    assert all("stopped before its end: these are its untrained weights, from step 0" in text for text in texts)
+    assert all("stopped before its end: these are its starting weights, from step 0" in text for text in texts)
     assert "(stopped, step 0)" in table
     assert "at step 0" in printed
     assert "stopped before its end" in tern("index", "store", "--model", "run", "--out", "index").err

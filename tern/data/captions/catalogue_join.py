@@ -9,7 +9,7 @@ from tern.data.captions.fields import id_names
 from tern.data.captions.other_fields import as_text
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.columns import plain_name, typed_fields
-from tern.data.field_roles import find_field, labels_of
+from tern.data.field_roles import find_field, labels_of, with_roles
 from tern.data.reading import Reading
 from tern.errors import TernError, abridge
 
@@ -58,9 +58,10 @@ def join_catalogue(
     collection = Collection(
         images=tuple(images), photo_folder=catalogue.collection.photo_folder, kinds=kinds | dict(pairs.collection.kinds)
     )
-    if not is_one_to_one and all(len(names) <= 1 for names in ids):  # so that judgements can name a product too
-        grouped = (replace(image, group=image.fields.get(key)) for image in images)
-        collection = replace(collection, images=tuple(grouped), group_field=key)
+    if not is_one_to_one:
+        collection = replace(collection, id_field=key)
+        if all(len(names) <= 1 for names in ids):
+            collection = with_roles(collection, key, None)
     without_texts = sum(not image.captions for image in images)
     joined = f"{table.path} by its field {key}; {without_texts:,} of its photos have no text, and stay in the gallery"
     return Reading(collection, {**pairs.facts, "joined": [joined]}, skipped)

@@ -7,6 +7,8 @@ from typing import Any
 from tern.data.collection import Collection
 from tern.data.columns import Row, plain_name, typed_rows
 
+_LONGEST_LIST, _LONGEST_TEXT = 32, 10_000
+
 
 @dataclass(slots=True)
 class ImageRows:
@@ -21,7 +23,9 @@ def with_other_fields(collection: Collection, rows: Sequence[ImageRows], group_f
     distinct = {id(row): row for image in rows for row in (*image.of_image, *image.of_captions) if row}
     if not distinct:
         return collection
-    typed, kinds = typed_rows(distinct.values(), as_text(distinct.values(), group_field), for_filters=False)
+    typed, kinds = typed_rows(
+        map(_without_bulk, distinct.values()), as_text(distinct.values(), group_field), for_filters=False
+    )
     values = dict(zip(distinct, typed, strict=True))
 
     def by_caption(image: ImageRows) -> list[dict[str, Any]]:
@@ -47,6 +51,18 @@ def with_other_fields(collection: Collection, rows: Sequence[ImageRows], group_f
         caption_fields = tuple({name: row[name] for name in row if name in of_captions} for row in fields)
         images.append(replace(image, fields=image_fields, caption_fields=caption_fields if of_captions else ()))
     return replace(collection, images=tuple(images), kinds=kinds)
+
+
+def _without_bulk(row: Row) -> Row:
+    """Vectors and encoded files are no fields, and would outweigh all the rest of a store's table."""
+
+    def is_bulk(value: Any) -> bool:
+        if isinstance(value, list):
+            return len(value) > _LONGEST_LIST
+        return isinstance(value, str) and len(value) > _LONGEST_TEXT
+
+    bulk = [name for name, value in row.values.items() if is_bulk(value)]
+    return row._replace(used={*row.used, *bulk}) if bulk else row
 
 
 def as_text(rows: Iterable[Row], *wanted: str | None) -> dict[str, str]:

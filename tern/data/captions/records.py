@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,7 +52,7 @@ def add_records(
     rows = [record.values for record in records]
     chosen = chosen or builder.chosen
     fields = choose_fields(origin, rows, chosen, builder.photos.are_on_disk)
-    builder.note("fields", str(fields))
+    builder.note("fields", str(replace(fields, image_id=fields.file, file=None) if chosen.by_id else fields))
     builder.image_field = fields.file.label if fields.file else None
     pairs = [pair for record in records for pair in _pairs(record, fields, chosen.catalogue)]
     for pair in _with_packed_photos_named(pairs, builder.photos.home, keep_ids=bool(chosen.id)):

@@ -58,15 +58,20 @@ def table_records(file: Path, text: str, chosen: FieldNames, part: Part) -> Iter
     return _records(rows, chosen, part._replace(notation=Notation.CELLS if separator == "," else Notation.COMMA_CELLS))
 
 
-def workbook_records(file: Path, chosen: FieldNames, part: Part) -> Iterator[Record]:
-    """The one sheet that holds captions, or one for each split."""
+def read_sheets(file: Path) -> dict[str, list[list[str]]]:
+    """Each sheet of a workbook, as rows of text."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
         with CalamineWorkbook.from_path(file) as book:
-            sheets = {name: _cells_of(book.get_sheet_by_name(name)) for name in book.sheet_names}
+            return {name: _cells_of(book.get_sheet_by_name(name)) for name in book.sheet_names}
     except CalamineError as error:
         raise TernError(f"{file} is not a readable workbook ({error}). Save it again, or as CSV.") from None
+
+
+def workbook_records(file: Path, chosen: FieldNames, part: Part) -> Iterator[Record]:
+    """The one sheet that holds captions, or one for each split."""
+    sheets = read_sheets(file)
     starts = {name: _table_start(rows[:_HEADER_LINES], chosen) for name, rows in sheets.items()}
     tables = {name: start for name, start in starts.items() if start is not None}
     named = [name for name, start in tables.items() if _is_header(sheets[name][start], chosen)]

@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from tern.data.collection import SPLITS, CaptionedImage, Collection
-from tern.data.digests import photo_digests, short_digest
+from tern.data.digests import photo_digests
 from tern.data.field_roles import with_roles
 from tern.data.relation import first_occurrences
 from tern.data.scores import Scores
 from tern.evaluation.models import Model
 from tern.evaluation.queries import Queries
 from tern.index.filters import among
-from tern.index.gallery import Item
+from tern.index.gallery import Item, item_digests
 from tern.index.queries import Query, Request
 from tern.index.search import Searcher
 from tern.models.saving import is_stopped, step_of
@@ -34,7 +34,11 @@ class SearchedIndex(Model):
         run, self.seen = self.searcher.model.run, None
         if run and run.model["_target_"] != ZERO_SHOT:
             self.seen = run.seen_photos()
-            self.origin |= {"step": step_of(run), "stopped": is_stopped(run), "knows_photos": self.seen is not None}
+            self.origin |= {
+                "step": step_of(run),
+                "stopped": is_stopped(run),
+                "knows_photos": bool(self.seen and self.seen.is_complete),
+            }
 
     def collection(self) -> Collection:
         """Its images with their captions and fields, and with the splits and groups of its source."""
@@ -52,18 +56,20 @@ class SearchedIndex(Model):
             )
             for item in self.items.values()
         )
-        collection = Collection(images=images, photo_folder=searcher.photo_folder, kinds=searcher.manifest["fields"])
+        collection = Collection(
+            images=images,
+            photo_folder=searcher.photo_folder,
+            kinds=searcher.manifest["fields"],
+            id_field=searcher.manifest["id_field"],
+        )
         return with_roles(collection, searcher.manifest["group_field"], None)
 
     def digests(self, collection: Collection) -> np.ndarray:
         """uint64 [images, 2]: of each photo, and of its features if it came from a store."""
         items = [self.items[image.id] for image in collection.images]
-        digests = photo_digests([None if item.sha256 else self.searcher.path(item) for item in items])
-        digests |= np.array([short_digest(item.sha256) for item in items], np.uint64)
-        # A store's stamp begins with the digest of the image's features.
-        is_from_store = (self.searcher.manifest["source"] or {}).get("kind") == "store"
-        of_features = [short_digest(item.stamp if is_from_store else None) for item in items]
-        return np.stack([digests, np.array(of_features, np.uint64)], axis=1)
+        digests = item_digests(items)
+        digests[:, 0] |= photo_digests([None if item.sha256 else self.searcher.path(item) for item in items])
+        return digests
 
     def text_scores(self, collection: Collection) -> Scores:
         return _Answers(self.searcher, collection, collection.captions, self.results)

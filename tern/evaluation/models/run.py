@@ -44,7 +44,6 @@ class Run(Model):
             return None
         path = Path(extractor_source(model.features))
         start = load_model(path, model.device)
-        start.cut_to(model.dimensions and min(model.dimensions, start.width))
         start.reads_stored_regions = model.reads_stored_regions
         baseline = Run(path, start, self.store)
         baseline.origin["path"] = model.features.extractor
