@@ -115,5 +115,7 @@ def _id_of(where: str, image: dict[str, Any], usual: str, builder: CollectionBui
     return image.get(key or usual)
 
 
-def _row(where: str, image: dict[str, Any], used: set[str], builder: CollectionBuilder) -> Row:
-    return Row(where, image, Notation.JSON, used - {builder.chosen.id})
+def _row(where: str, image: dict[str, Any], used: set[str], builder: CollectionBuilder) -> Row | None:
+    """Only the image's other fields, so that the rest of a large document can be freed."""
+    others = {name: value for name, value in image.items() if name not in used or name == builder.chosen.id}
+    return Row(where, others, Notation.JSON) if others else None

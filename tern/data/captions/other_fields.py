@@ -33,7 +33,7 @@ def with_other_fields(collection: Collection, rows: Sequence[ImageRows], group_f
         with_captions = set(map(id, image.of_captions))
         alone = [values[id(row)] for row in image.of_image if id(row) not in with_captions]
         shared = {name: value for row in alone for name, value in row.items()}
-        return [shared | values.get(id(row), {}) for row in image.of_captions] or [shared]
+        return [shared | values[id(row)] if row else shared for row in image.of_captions] or [shared]
 
     each = list(map(by_caption, rows))
     varying = {
@@ -48,8 +48,9 @@ def with_other_fields(collection: Collection, rows: Sequence[ImageRows], group_f
     for image, fields in zip(collection.images, each, strict=True):
         of_captions = varying if image.captions else set()
         image_fields = {name: value for name, value in fields[0].items() if name not in of_captions}
-        caption_fields = tuple({name: row[name] for name in row if name in of_captions} for row in fields)
-        images.append(replace(image, fields=image_fields, caption_fields=caption_fields if of_captions else ()))
+        rows_that_vary = fields if of_captions else []
+        caption_fields = tuple({name: row[name] for name in row if name in of_captions} for row in rows_that_vary)
+        images.append(replace(image, fields=image_fields, caption_fields=caption_fields))
     return replace(collection, images=tuple(images), kinds=kinds)
 
 
