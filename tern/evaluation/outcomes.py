@@ -9,7 +9,7 @@ import numpy as np
 from tern.data.relation import Relation
 from tern.data.scores import RightPairs
 from tern.errors import TernError
-from tern.evaluation.ranking import AveragePrecision, FirstHits, TopByColumn, ndcg_of, top_items
+from tern.evaluation.ranking import AveragePrecision, FirstHits, TopByColumn, ndcg_of, top_items, true_cells
 from tern.evaluation.settings import NDCG_DEPTH
 
 DIRECTIONS = ("t2i", "i2t")
@@ -87,7 +87,8 @@ class TextRanker:
         self.ranks[places] = np.where(is_found, hits.ranks(), np.inf)
         self.recalls[places] = hits.recalls(NDCG_DEPTH) * is_found[:, None]
         if rules.has_precision:
-            precision = AveragePrecision(np.nonzero(right)[0], scores[right], len(rows))
+            texts, images = true_cells(right)
+            precision = AveragePrecision(texts, scores[texts, images], len(rows))
             precision.add(scores, right)
             self.precisions[places] = precision.result(finds_masked=not rules.texts_only)
         items = top_items(scores, right, self.top.items.shape[1])

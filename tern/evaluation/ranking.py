@@ -70,7 +70,9 @@ class AveragePrecision:
 
     def add(self, scores: np.ndarray, right: np.ndarray) -> None:
         """Both are [queries, some items]."""
-        queries, items = np.nonzero((scores >= self.lowest.astype(scores.dtype)[:, None]) & ~right)
+        queries, items = true_cells(scores >= self.lowest.astype(scores.dtype)[:, None])
+        is_wrong = ~right[queries, items]
+        queries, items = queries[is_wrong], items[is_wrong]
         beaten = np.searchsorted(self.keys, _sort_keys(queries, scores[queries, items]), "right") - 1
         self.just_above += np.bincount(beaten, minlength=len(self.keys))
 
@@ -85,6 +87,14 @@ class AveragePrecision:
             precisions[self.scores == -np.inf] = 0
         answers = np.bincount(self.queries, minlength=self.count)
         return np.bincount(self.queries, precisions, self.count) / answers.clip(min=1)
+
+
+def true_cells(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.nonzero` of a matrix, in the order of its memory, which is many times faster where few cells are True."""
+    if mask.flags.c_contiguous:
+        return np.divmod(np.flatnonzero(mask), mask.shape[1])
+    columns, rows = np.divmod(np.flatnonzero(mask.T), mask.shape[0])
+    return rows, columns
 
 
 def _sort_keys(queries: np.ndarray, scores: np.ndarray) -> np.ndarray:
