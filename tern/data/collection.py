@@ -109,6 +109,12 @@ class Collection:
         return hashlib.sha256(json.dumps([*captions, *groups]).encode()).hexdigest()
 
     @property
+    def has_text(self) -> list[bool]:
+        """[images]: whether each has a caption or a negative, or shares a group with an image that has a caption."""
+        described = {image.group for image in self.images if image.captions and image.group}
+        return [bool(image.captions or image.negatives or image.group in described) for image in self.images]
+
+    @property
     def has_splits(self) -> bool:
         return any(image.split for image in self.images)
 

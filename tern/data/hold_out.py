@@ -34,9 +34,7 @@ def hold_out(collection: Collection, val_share: float, test_share: float, cluste
         spare = order[1:-2]
         in_train = spare[splits[spare] == "train"]
         splits[clusters == (in_train[0] if len(in_train) else spare[-1])] = "test"
-    groups = {image.group for image in images if image.captions and image.group}
-    has_text = [bool(image.captions or image.negatives or image.group in groups) for image in images]
-    each = zip(images, splits.tolist(), has_text, strict=True)
+    each = zip(images, splits.tolist(), collection.has_text, strict=True)
     return replace(
         collection, images=tuple(replace(image, split=split if text else None) for image, split, text in each)
     )

@@ -47,10 +47,8 @@ def write_store(
     """
     size, precision = (source.batch_size(), source.precision) if isinstance(source, RegionStream) else (_BATCH, None)
     with ExitStack() as stack:
-        draft, origin = (
-            _Draft(stack),
-            [STORE.version, source.extractor, weights and weights.sha256, graph_origin, precision],
-        )
+        draft = _Draft(stack)
+        origin = [STORE.version, source.extractor, weights and weights.sha256, graph_origin, precision]
         file, done = from_leader(lambda: draft.open(out, _fingerprint(collection, source, origin)))
         if done:
             log.info("Continuing after %d of %d images.", done, len(collection))

@@ -120,10 +120,12 @@ class _Job:
             data["features"] = from_leader(lambda: store.rows_digest(store.rows(self.collection.images)))
         elif is_follower():
             return False
+        elif self.data.index:
+            self.models = [self.data.index]
+            relevances = self._relevances()
         else:
-            split = self.data.whole.split(settings.split) if not settings.index else self.collection
-            self.models = [self.data.index] if self.data.index else []
-            self.models += [
+            split = self.data.whole.split(settings.split)
+            self.models = [
                 Embeddings(file, split, settings.pooling, settings.dimensions) for file in settings.embeddings
             ]
             self.models += [ScoreFile(file, split, settings.scores_rows) for file in settings.scores]

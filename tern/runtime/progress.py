@@ -41,10 +41,8 @@ def progress(label: str, total: int, done: int = 0, note: Callable[[], str] = st
             now, completed = time.monotonic(), bar.tasks[task].completed
             since, before = first = first or (now, completed)
             if not drawn and now - last_line > _SECONDS_BETWEEN_LINES and completed > before:
-                last_line, left = (
-                    now,
-                    timedelta(seconds=round((now - since) * (total - completed) / (completed - before))),
-                )
+                last_line = now
+                left = timedelta(seconds=round((now - since) * (total - completed) / (completed - before)))
                 log.info("%s: %d of %d, %s left.%s", label, completed, total, left, f" {note()}".rstrip())
 
         yield advance

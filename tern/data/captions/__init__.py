@@ -62,7 +62,6 @@ def _read(source: Path, photo_folder: Path | None, chosen: FieldNames) -> tuple[
 
 def _without_lone_images(reading: Reading) -> Reading:
     """Skip the images that have no text, not even through their group."""
-    images = reading.collection.images
-    described = {image.group for image in images if image.captions and image.group}
-    lone = [image.id for image in images if not (image.captions or image.negatives or image.group in described)]
+    each = zip(reading.collection.images, reading.collection.has_text, strict=True)
+    lone = [image.id for image, has_text in each if not has_text]
     return reading.without("images without captions", dict(zip(lone, lone, strict=True)))

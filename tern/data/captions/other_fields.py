@@ -7,7 +7,8 @@ from typing import Any
 from tern.data.collection import Collection
 from tern.data.columns import Row, plain_name, typed_rows
 
-_LONGEST_LIST, _LONGEST_TEXT = 32, 10_000
+LONGEST_LIST = 32  # of a field's values; a longer one is a vector
+_LONGEST_TEXT = 10_000
 
 
 @dataclass(slots=True)
@@ -59,7 +60,7 @@ def _without_bulk(row: Row) -> Row:
 
     def is_bulk(value: Any) -> bool:
         if isinstance(value, list):
-            return len(value) > _LONGEST_LIST
+            return len(value) > LONGEST_LIST
         return isinstance(value, str) and len(value) > _LONGEST_TEXT
 
     bulk = [name for name, value in row.values.items() if is_bulk(value)]

@@ -9,11 +9,10 @@ import numpy as np
 
 from tern.data.captions.builder import CollectionBuilder
 from tern.data.captions.fields import PackedPhoto
+from tern.data.captions.other_fields import LONGEST_LIST
 from tern.data.captions.records import Part, Record
 from tern.data.columns import Notation, Spelt
 from tern.io.packed import bytes_in, cell_path, open_parquet, reading_container
-
-_LONGEST_LIST = 32  # of a field's numbers; a longer one is a vector
 
 
 def parquet_records(home: Path, shard: str, part: Part, builder: CollectionBuilder) -> Iterator[Record]:
@@ -63,7 +62,7 @@ def _is_short(table: Any, column: str) -> bool:
     group = table.metadata.row_group(0) if table.num_row_groups else None
     leaves = map(group.column, range(group.num_columns)) if group else ()
     return all(
-        own.num_values <= _LONGEST_LIST * group.num_rows
+        own.num_values <= LONGEST_LIST * group.num_rows
         for own in leaves
         if group and own.path_in_schema.startswith(f"{column}.")
     )

@@ -88,10 +88,8 @@ def _caption_lines(file: Path, listing: Path, names: list[str] | None) -> list[t
 def _photo_names(file: Path, lines: list[tuple[int, str, str]]) -> dict[str, Any]:
     """Image id → photo name, from a list of them, or from VSE∞'s id_mapping.json beside or above the captions."""
     if listing := _beside(file, *_PHOTO_LISTS):
-        ids, photos = (
-            dict.fromkeys(image_id for _, image_id, _ in lines),
-            dict.fromkeys(filter(None, read_lines(listing))),
-        )
+        ids = dict.fromkeys(image_id for _, image_id, _ in lines)
+        photos = dict.fromkeys(filter(None, read_lines(listing)))
         if len(ids) != len(photos):
             raise TernError(f"{listing} names {len(photos):,} photos, but {file.name} has {len(ids):,} images.")
         return dict(zip(ids, photos, strict=True))
