@@ -129,3 +129,16 @@ def test_the_tokenizer_file_lower_cases_and_cuts_as_tern_does(tmp_path):
     own = Tokenizer(str(tmp_path), 7, lower_case=True)
     text = "DOG ΟΔΟΣ [SEP] dog"
     assert standalone_tokenizer(own).encode(text).ids == own([text]).values.tolist() == [2, 5, 6, 7, 8, 9, 3]
+
+
+def test_encoders_cut_their_vectors_as_the_exported_file_does(text_model, store, tern, tmp_path):
+    import onnxruntime
+
+    run = save_run(tmp_path / "run", tiny_model(text_model, "cls"))
+    tern("export", "--model", run, "--onnx", tmp_path / "encoders", "--dimensions", 4)
+    tern("export", store.folder, "--model", run, "--split", "all", "--dimensions", 4, "--out", tmp_path / "all.npz")
+    rows, expected = store.region_rows(np.array([0])), np.load(tmp_path / "all.npz")
+    inputs = {"features": store.features[rows].astype(np.float32), "boxes": store.boxes[rows].astype(np.float32)}
+    vector, *_ = onnxruntime.InferenceSession(tmp_path / "encoders/image.onnx").run(None, inputs)
+    assert vector.shape[-1] == 4
+    np.testing.assert_allclose(vector, expected["images"][0], atol=1e-5)
