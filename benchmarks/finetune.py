@@ -26,13 +26,13 @@ from tern.models.encoding import Encoding
 from tern.models.inference import encode_captions, encode_store
 from tern.models.run import SavedRun
 from tern.models.saving import read_weights
-from tern.runtime.devices import default_device, resolve_precision
+from tern.runtime.devices import autocast_dtype, default_device
 
 
 def before_training(run: SavedRun, precision: str, **changes: str) -> DualEncoder:
     model, device = build_model(run.model | changes, run.features), default_device()
     for tower in (model.image, model.text):
-        tower.backbone.start_training(in_bf16=resolve_precision(precision, device) == "bf16-mixed")
+        tower.backbone.start_training(dtype=autocast_dtype(precision, device))
     return model.to(device).eval()
 
 

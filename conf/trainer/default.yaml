@@ -2,7 +2,8 @@
 accelerator: auto  # cuda where there is a GPU, else cpu; Apple's mps is not used
 devices: auto  # processes a node: every GPU, one on a CPU, or what torchrun or srun started
 num_nodes: 1  # torchrun and srun say it themselves
-precision: auto  # bf16-mixed on GPUs that have it, else 32-true, which also turns TF32 off; fastest: also on such CPUs
+# auto is bf16-mixed on a GPU that has it, 16-mixed on another GPU, and on a CPU 32-true, which also turns TF32 off.
+precision: auto  # fastest is the same, but also bf16-mixed on a CPU that has it
 compile: false  # torch.compile the encoder layers
 chunk_size: null  # gradient caching: hold the activations of only so many images or captions at once
 gradient_checkpointing: false  # the unfrozen layers of a CLIP or SigLIP keep only their inputs, and run twice

@@ -88,8 +88,8 @@ class ClipWindows(TunableImageBackbone):
         regions = self._project(self.window_means.to(states.device, non_blocking=True) @ states[:, 1:])
         return ImageBatch(Ragged.of(regions), Ragged.of([photo["boxes"] for photo in photos]), whole)
 
-    def start_training(self, *, in_bf16: bool = False, checkpoints: bool = False) -> None:
-        super().start_training(in_bf16=in_bf16, checkpoints=checkpoints)
+    def start_training(self, *, dtype: torch.dtype = torch.float32, checkpoints: bool = False) -> None:
+        super().start_training(dtype=dtype, checkpoints=checkpoints)
         use_fastest_attention(self.model)
 
     def _project(self, states: Tensor) -> Tensor:

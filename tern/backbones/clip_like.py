@@ -121,8 +121,8 @@ class ClipLikeText(TunableTextBackbone):
     def project(self, states: Tensor) -> Tensor:
         return self.projection(self.model.final_layer_norm(states))
 
-    def start_training(self, *, in_bf16: bool = False, checkpoints: bool = False) -> None:
-        super().start_training(in_bf16=in_bf16, checkpoints=checkpoints)
+    def start_training(self, *, dtype: torch.dtype = torch.float32, checkpoints: bool = False) -> None:
+        super().start_training(dtype=dtype, checkpoints=checkpoints)
         use_fastest_attention(self.model)
 
 

@@ -122,8 +122,8 @@ class SiglipWindows(TunableImageBackbone, _SiglipImage):
         boxes = Ragged.of([self.boxes] * len(photos)).to(vectors.device)
         return WindowBatch(Ragged.of(vectors[:, 1:]), boxes, vectors[:, 0], list(patches.unflatten(1, self.grid)))
 
-    def start_training(self, *, in_bf16: bool = False, checkpoints: bool = False) -> None:
-        super().start_training(in_bf16=in_bf16, checkpoints=checkpoints)
+    def start_training(self, *, dtype: torch.dtype = torch.float32, checkpoints: bool = False) -> None:
+        super().start_training(dtype=dtype, checkpoints=checkpoints)
         use_fastest_attention(self.model)
 
 

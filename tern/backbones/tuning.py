@@ -79,14 +79,17 @@ class Tunable(nn.Module):
             for layer in _lora_layers(self):
                 layer.merge()
 
-    def start_training(self, *, in_bf16: bool = False, checkpoints: bool = False) -> None:
-        """Switch to running as a frozen part and a trained part. `checkpoints` turns on gradient checkpointing."""
+    def start_training(self, *, dtype: torch.dtype = torch.float32, checkpoints: bool = False) -> None:
+        """Switch to running as a frozen part and a trained part.
+
+        Their matrix products are in `dtype`. `checkpoints` turns on gradient checkpointing.
+        """
         self.is_being_trained = True
-        self._in_bf16 = in_bf16
+        self._autocast_dtype = dtype
         self._checkpoints = checkpoints
         after_the_cut = set(nn.ModuleList([*self._trained_blocks(), *self.final_layers()]).parameters())
         before_the_cut = [weight for weight in self.parameters() if weight not in after_the_cut]
-        settings = f"{type(self).__name__} {self.frozen_blocks} {in_bf16} {self.preprocessing_key()}"
+        settings = f"{type(self).__name__} {self.frozen_blocks} {dtype} {self.preprocessing_key()}"
         self.frozen_part_key = fingerprint(before_the_cut, settings).hex()
 
     @property
@@ -103,7 +106,8 @@ class Tunable(nn.Module):
 
     def _autocast(self) -> torch.autocast:
         """Use training's precision also for validation and caching: on a CPU, fp32 can take five times as long."""
-        return torch.autocast(device_of(self).type, torch.bfloat16, enabled=self._in_bf16)
+        dtype = self._autocast_dtype
+        return torch.autocast(device_of(self).type, dtype, enabled=dtype != torch.float32)
 
     def _run_frozen_blocks(self, states: Tensor) -> Tensor:
         """[items, positions, width] -> the same, rounded to fp16 so that cached and recomputed states are equal."""

@@ -16,7 +16,8 @@ from tern.errors import TernError, counted
 log = logging.getLogger(__name__)
 
 _DEVICE_FILES = Path("/dev")
-_PRECISIONS = {"32-true": "fp32", "bf16-mixed": "bf16"}
+_PRECISION_NAMES = {"32-true": "fp32", "bf16-mixed": "bf16", "16-mixed": "fp16"}
+_AUTOCAST_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 def default_device() -> torch.device:
@@ -44,21 +45,25 @@ def usable_gpus(accelerator: str = "auto") -> int:
 
 
 def resolve_precision(setting: str, device: torch.device) -> str:
-    """A precision as Lightning names it. `auto` is bf16 on a GPU that has it, and `fastest` also on such a CPU."""
+    """A precision as Lightning names it. `auto` is bf16 or else fp16 on a GPU; `fastest` is also bf16 on a CPU."""
     if setting not in ("auto", "fastest"):
         return setting
     if device.type == "cuda":
-        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        has_bf16 = setting == "fastest" and torch.cpu._is_avx512_bf16_supported()
-    return "bf16-mixed" if has_bf16 else "32-true"
+        # GPUs before Ampere only emulate bf16, which is slower than fp32.
+        return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+    return "bf16-mixed" if setting == "fastest" and torch.cpu._is_avx512_bf16_supported() else "32-true"
+
+
+def autocast_dtype(setting: str, device: torch.device) -> torch.dtype:
+    """The type in which matrix products are computed under this setting of `trainer.precision`."""
+    return _AUTOCAST_DTYPES[resolve_precision(setting, device)]
 
 
 def log_devices(device: torch.device, precision: str | None = "32-true", ranks: int = 1, nodes: int = 1) -> None:
     """Log a line such as `Running on the CPU in fp32, as 2 ranks.`"""
     line = f"Running on {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'the CPU'}"
     if precision:
-        line += f" in {_PRECISIONS[precision]}"
+        line += f" in {_PRECISION_NAMES[precision]}"
     line += f", as {counted(ranks, 'rank')}"
     if nodes > 1:
         line += f" on {nodes} nodes"

@@ -133,7 +133,7 @@ class ValidationSettings(Settings):
 class TrainerSettings(Hardware, extra="allow"):
     """Any further keys go to Lightning's `Trainer`."""
 
-    precision: Literal["auto", "fastest", "32-true", "bf16-mixed"] = "auto"
+    precision: Literal["auto", "fastest", "32-true", "bf16-mixed", "16-mixed"] = "auto"
     compile: Flag = False
     chunk_size: Count | None = None
     gradient_checkpointing: Flag = False

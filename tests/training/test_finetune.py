@@ -75,12 +75,12 @@ def plain_model(store, only_encodes=False, **changes):
     return build_model({"_target_": HEADS} | settings | changes, store.spec, only_encodes=only_encodes).eval()
 
 
-def model_in_training(store, checkpoints=False, in_bf16=False, **changes):
+def model_in_training(store, checkpoints=False, dtype=torch.float32, **changes):
     """With backbones that have moved."""
     torch.manual_seed(0)
     model = plain_model(store, **changes)
     for backbone in (model.image.backbone, model.text.backbone):
-        backbone.start_training(in_bf16=in_bf16, checkpoints=checkpoints)
+        backbone.start_training(dtype=dtype, checkpoints=checkpoints)
         for weight in (weight for weight in backbone.parameters() if weight.requires_grad):
             weight.detach().add_(0.1 * torch.randn_like(weight))
     model.calibrate(store.collection, partial(encode_store, model, store))
@@ -164,10 +164,16 @@ def test_the_loaders_workers_fill_the_cache_with_the_same_activations(scenes, tm
     assert len(decoded) == 10
 
 
-def test_bf16_gives_nearly_the_scores_of_fp32(scenes):
-    exact, rounded = (model_in_training(scenes, in_bf16=in_bf16) for in_bf16 in (False, True))
+@pytest.mark.parametrize(("dtype", "least", "most"), [(torch.bfloat16, 1e-4, 0.03), (torch.float16, 1e-5, 0.004)])
+def test_half_precision_gives_nearly_the_scores_of_fp32(scenes, dtype, least, most):
+    exact, rounded = model_in_training(scenes), model_in_training(scenes, dtype=dtype)
     errors = np.abs(np.subtract(*(score_collection(model, scenes, scenes.collection) for model in (exact, rounded))))
-    assert 1e-4 < errors.max() < 0.03
+    assert least < errors.max() < most
+
+
+def test_each_precision_has_its_own_cached_states(scenes):
+    models = [model_in_training(scenes, dtype=dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
+    assert len({model.image.backbone.frozen_part_key for model in models}) == 3
 
 
 def test_the_frozen_blocks_read_each_item_once(tune, scenes, tmp_path, monkeypatch):
