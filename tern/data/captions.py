@@ -1,19 +1,21 @@
 """Reads a caption file or a data set's folder as a Collection, for training and evaluation. See docs/data.md."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from tern.data.catalogue_join import CatalogueTable, join_catalogue
 from tern.data.collection import Collection
 from tern.data.field_roles import with_roles
-from tern.data.layout import Contents, Layout, Overrides, detect, read
+from tern.data.layout import Contents, Layout, Overrides, Record, detect, read
 from tern.data.layout.overrides import NO_OVERRIDES
 from tern.data.listed_images import SkippedNames, list_images, nothing_left
 from tern.data.loaded_source import LoadedSource, warn_of_skipped
 from tern.data.other_fields import sort_fields
 
-__all__ = ["CatalogueTable", "load_source", "read_captions", "read_photo_folder"]
+__all__ = ["CatalogueTable", "collect_images", "load_source", "read_captions", "read_photo_folder"]
 
+IN_NO_SPLIT = "images that are in no split"
 _WITHOUT_CAPTIONS = "images without captions"
 
 
@@ -54,10 +56,17 @@ def load_source(
 
 
 def _load(layout: Layout) -> LoadedSource:
-    """Read the layout's images. Skips those without a text, and those without a split if others have one."""
-    overrides = layout.overrides
     skipped: SkippedNames = {}
-    listed = list_images(read(layout, skipped), layout, skipped)
+    collection = collect_images(read(layout, skipped), layout, skipped)
+    if layout.overrides.contents is not Contents.PHOTOS and not collection.captions:
+        raise nothing_left(layout.source, "image with a caption", skipped)
+    return LoadedSource(layout, collection, skipped)
+
+
+def collect_images(records: Iterable[Record], layout: Layout, skipped: SkippedNames) -> Collection:
+    """The images of these records. Skips those without a text, and those without a split if others have one."""
+    overrides = layout.overrides
+    listed = list_images(records, layout, skipped)
     has_splits = any(image.split for image in listed)
     needs_captions = overrides.contents is not Contents.PHOTOS
     usable = []
@@ -66,14 +75,12 @@ def _load(layout: Layout) -> LoadedSource:
         if needs_captions and not (image.captions or image.negatives or overrides.group_field):
             skipped.setdefault(_WITHOUT_CAPTIONS, []).append(image.id)
         elif has_splits and not image.split:
-            skipped.setdefault("images that are in no split", []).append(image.id)
+            skipped.setdefault(IN_NO_SPLIT, []).append(image.id)
         else:
             usable.append(image)
-    if needs_captions and not any(image.captions for image in usable):
-        raise nothing_left(layout.source, "image with a caption", skipped)
     fields, kinds = sort_fields(usable, overrides.kinds, overrides.group_field)
     images = tuple(
         image.to_image(layout, fields=of_image, caption_fields=of_captions)
         for image, (of_image, of_captions) in zip(usable, fields, strict=True)
     )
-    return LoadedSource(layout, Collection(images=images, photo_folder=layout.photos.folder, kinds=kinds), skipped)
+    return Collection(images=images, photo_folder=layout.photos.folder, kinds=kinds)

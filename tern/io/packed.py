@@ -53,14 +53,36 @@ def open_bytes(photo: Path) -> IO[bytes]:
     container = file_on_disk(photo)
     if container == photo:
         return photo.open("rb")
-    with _reading, reading_container(container):
+    with _reading:
+        return io.BytesIO(_reader_of_process(os.getpid()).read(photo))
+
+
+class PackedReader:
+    """Reads packed photos, for one thread. It keeps its place in the latest container, to read on from there."""
+
+    def __init__(self) -> None:
+        self._open: _TarReader | _ParquetReader | None = None
+        self._version: tuple[Path, int] | None = None  # the open container, and its time of modification
+
+    def read(self, photo: Path) -> bytes:
+        container = photo.parent.parent
         try:
-            # A forked worker must not move its parent's position, so each process opens its own.
-            reader = _reader(container, container.stat().st_mtime_ns, os.getpid())
-            return io.BytesIO(reader.read(photo.parent.name, photo.name))
+            with reading_container(container):
+                version = (container, container.stat().st_mtime_ns)
+                if self._open is None or version != self._version:
+                    self.close()
+                    is_tar = container.name.lower().endswith(TAR_SUFFIXES)
+                    self._open = _TarReader(container) if is_tar else _ParquetReader(container)
+                    self._version = version
+                return self._open.read(photo.parent.name, photo.name)
         except BaseException:
-            _reader.cache_clear()
+            self.close()  # its place is no longer known
             raise
+
+    def close(self) -> None:
+        if self._open is not None:
+            self._open.close()
+        self._open = None
 
 
 @contextmanager
@@ -97,9 +119,10 @@ def photo_bytes_in(cell: Any, item: int = 0) -> bytes:
     return photo or b""
 
 
-@lru_cache(maxsize=1)  # each holds a page of photos
-def _reader(file: Path, _modified: int, _process: int) -> "_TarReader | _ParquetReader":
-    return _TarReader(file) if file.name.lower().endswith(TAR_SUFFIXES) else _ParquetReader(file)
+@lru_cache(maxsize=1)
+def _reader_of_process(_process: int) -> PackedReader:
+    """A forked worker must not move its parent's place in a file, so each process has a reader of its own."""
+    return PackedReader()
 
 
 class _TarReader:
@@ -113,6 +136,9 @@ class _TarReader:
             raise LookupError(f"{name} is no longer at byte {offset}")
         return read_member(self.archive, member)
 
+    def close(self) -> None:
+        self.archive.close()
+
 
 class _ParquetReader:
     """Holds a few rows of one column, and reads on from them if the next photo is further down the same row group."""
@@ -120,7 +146,7 @@ class _ParquetReader:
     def __init__(self, file: Path) -> None:
         self.table = open_parquet(file)
         self.column = ""
-        self.cells: list[Any] = []
+        self.cells: Any = []  # an Arrow array
         self.first_row = 0  # that of `cells[0]`
         self.group_end = 0  # the row after the row group's last
 
@@ -132,8 +158,11 @@ class _ParquetReader:
             self._begin_group(column, row)
         while row >= self.first_row + len(self.cells):
             self.first_row += len(self.cells)
-            self.cells = next(self.batches)[column].to_pylist()
-        return photo_bytes_in(self.cells[row - self.first_row], int(item or 0))
+            self.cells = next(self.batches)[column]
+        return photo_bytes_in(self.cells[row - self.first_row].as_py(), int(item or 0))
+
+    def close(self) -> None:
+        self.table.close()
 
     def _begin_group(self, column: str, row: int) -> None:
         self.column = column

@@ -67,7 +67,7 @@ def detect(source: Path, overrides: Overrides = NO_OVERRIDES) -> Layout:
                 found, search = _detect_files({source: Subset()}, source.parent, overrides)
             photos = _find_photo_root(found, search, overrides)
     layout = Layout(source, overrides, tuple(detected.container for detected in found), photos)
-    if overrides.sample_size is None:
+    if overrides.sample_size is None or not any(detected.is_sample for detected in found):
         layout.read_ahead.extend(chain.from_iterable(detected.records for detected in found))
     return layout
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tern.data.layout.containers import Container
@@ -38,6 +38,10 @@ class Layout:
         if self.photos.folder:
             texts["photos"].append(str(self.photos.folder))
         return [(heading, abridge(list(dict.fromkeys(texts[heading])), 3)) for heading in texts]
+
+    def each_file(self) -> list["Layout"]:
+        """A layout for each file or shard, which reads that one alone."""
+        return [replace(self, containers=(one,)) for container in self.containers for one in container.each_file()]
 
     def __str__(self) -> str:
         return format_summary(self.summary())

@@ -11,6 +11,7 @@ from tern.errors import TernError
 
 MAX_CAPTION_CHARACTERS = 100_000
 MAX_NAME_CHARACTERS = 1_000
+DAMAGED = "damaged samples"  # why a sample of a shard is skipped. Unlike a table's row, it cannot easily be corrected
 
 _PIXELS = re.compile(r"\s*0*([1-9]\d{0,8})(?:\.0*)?\s*")
 
@@ -38,6 +39,10 @@ class Skipped(NamedTuple):
 
     reason: str
     name: str
+
+
+class BadCaption(TernError):
+    """A caption is too long, or is not text."""
 
 
 def skipped_for(reason: str, names: Iterable[str]) -> list[Skipped]:
@@ -80,7 +85,10 @@ def checked_split(where: str, value: object) -> str | None:
 
 
 def checked_caption(where: str, value: object) -> str:
-    return checked_text(where, "caption", value, MAX_CAPTION_CHARACTERS)
+    try:
+        return checked_text(where, "caption", value, MAX_CAPTION_CHARACTERS)
+    except TernError as error:
+        raise BadCaption(str(error)) from None
 
 
 def checked_negatives(where: str, values: Iterable[object]) -> tuple[str, ...]:

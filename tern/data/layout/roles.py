@@ -10,6 +10,8 @@ import jmespath
 from tern.data.columns import FieldValues, Notation
 from tern.data.layout.field_names import CAPTION_NAMES, singular_name
 from tern.data.layout.records import (
+    DAMAGED,
+    BadCaption,
     Record,
     Skipped,
     checked_caption,
@@ -148,7 +150,12 @@ def apply_roles(rows: Iterable[RawRecord | Skipped], roles: Roles) -> Iterator[R
         )
         images = _each_image(row.where, whole)
         for place, image in enumerate(images):
-            yield _record(row, image, roles, _other_fields(row, roles, place, len(images)))
+            try:
+                yield _record(row, image, roles, _other_fields(row, roles, place, len(images)))
+            except BadCaption as error:
+                if not isinstance(image.photo, PackedPhoto):
+                    raise
+                yield Skipped(DAMAGED, str(error))
 
 
 def _select(selector: Selector | None, values: Values) -> Any:

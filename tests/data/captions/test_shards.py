@@ -112,6 +112,17 @@ def test_a_shard_that_is_cut_short_is_refused(length, tmp_path):
             read_captions(file)
 
 
+def test_a_damaged_sample_is_named_and_skipped(tmp_path, caplog):
+    members = {"0.txt": "A", "1.json": '{"caption": ', "2.json": '{"caption": "a\\u0000"}', "3.txt": bytes(range(9))}
+    write_tar(tmp_path / "0.tar", members | {f"{n}.png": grey(n) for n in range(4)})
+    assert shown(tmp_path / "0.tar") == [(0, ("A",), None)]
+    assert "damaged samples (3)" in caplog.text
+    assert all(f"0.tar, {name}" in caplog.text for name in ("1.json", "2.png", "3.txt"))
+    write_parquet(tmp_path / "0.parquet", [{"image": grey(n), "caption": text} for n, text in enumerate(["a\0", "B"])])
+    assert shown(tmp_path / "0.parquet") == [(1, ("B",), None)]
+    assert "0.parquet, row 1: the caption holds" in caplog.text
+
+
 def test_a_rewritten_shard_does_not_show_another_photo(tmp_path):
     write_tar(tmp_path / "0.tar", {"0.png": grey(1), "0.txt": "A"})
     collection = read_captions(tmp_path)

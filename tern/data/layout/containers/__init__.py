@@ -28,6 +28,10 @@ class Container(ABC):
         """What else was detected, such as a table's dialect, by the heading to print it under."""
         return {}
 
+    def each_file(self) -> Sequence["Container"]:
+        """A container for each of `paths`, which reads that file alone."""
+        return [self]
+
     @abstractmethod
     def records(self) -> Iterator[Record | Skipped]:
         """Read the container's records from the start."""
@@ -38,3 +42,4 @@ class Detected(NamedTuple):
 
     container: Container
     records: list[Record | Skipped]
+    is_sample: bool = False  # whether `Overrides.sample_size` applies to it, so that there may be more records

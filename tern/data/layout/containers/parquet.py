@@ -54,6 +54,9 @@ class ParquetShards(Container):
     def paths(self) -> list[Path]:
         return [self.folder / shard.path for shard in self.shards]
 
+    def each_file(self) -> list["ParquetShards"]:
+        return [replace(self, shards=(shard,)) for shard in self.shards]
+
     def records(self) -> Iterator[Record | Skipped]:
         return apply_roles(self.raw_records(), self.roles)
 
@@ -119,7 +122,7 @@ def detect_parquet(folder: Path, subsets: dict[str, Subset], overrides: Override
     # A sample is enough only for packed photos. Photos that are only named must all be located on disk.
     rows = islice(container.raw_records(), overrides.sample_size if packed_fields else None)
     roles, records = detect_roles(abridge(container.paths, 1), rows, overrides, search, packed_fields)
-    return Detected(replace(container, roles=roles), records)
+    return Detected(replace(container, roles=roles), records, is_sample=bool(packed_fields))
 
 
 def _sort_columns(table: Any) -> tuple[list[str], list[str], list[str]]:

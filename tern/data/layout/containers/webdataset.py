@@ -3,6 +3,7 @@
 import tarfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,7 +12,7 @@ from tern.data.layout.containers import Container, Detected
 from tern.data.layout.containers.sidecars import SIDECAR_ENDINGS, SidecarMerger, find_sidecars
 from tern.data.layout.overrides import Overrides
 from tern.data.layout.photo_root import PhotoSearch
-from tern.data.layout.records import Record, Skipped, skipped_for
+from tern.data.layout.records import DAMAGED, Record, Skipped, skipped_for
 from tern.data.layout.role_detection import detect_roles
 from tern.data.layout.roles import NO_ROLES, PackedPhoto, RawRecord, Roles, Subset, apply_roles
 from tern.errors import TernError, abridge
@@ -37,6 +38,9 @@ class TarShards(Container):
     def paths(self) -> list[Path]:
         return [self.folder / shard for shard in self.shards]
 
+    def each_file(self) -> list["TarShards"]:
+        return [replace(self, shards={shard: subset}) for shard, subset in self.shards.items()]
+
     def records(self) -> Iterator[Record | Skipped]:
         return apply_roles(self.raw_records(), self.roles)
 
@@ -46,7 +50,11 @@ class TarShards(Container):
             photos, texts, others = _read_members(file, shard)
             sidecars = find_sidecars(photos, texts)
             for name, files in sidecars.items():
-                values, extra = self.merger.merge(files, texts.__getitem__, f"{file}, ")
+                try:
+                    values, extra = self.merger.merge(files, partial(_text_of, texts, file), f"{file}, ")
+                except TernError as error:
+                    yield Skipped(DAMAGED, str(error))
+                    continue
                 yield RawRecord(f"{file}, {name}", values | {_PHOTO_FIELD: photos[name]}, subset=subset, extra=extra)
             for reason, names in passed_over([*texts, *others], ()).items():
                 yield from skipped_for(reason, names)
@@ -55,10 +63,14 @@ class TarShards(Container):
             yield from skipped_for("text files beside no photo", unused)
 
 
-def _read_members(file: Path, shard: str) -> tuple[dict[str, PackedPhoto], dict[str, str], list[str]]:
-    """A shard's photos and its sidecars' texts, both by name, and the names of its other files."""
+def _text_of(texts: Mapping[str, bytes], file: Path, name: str) -> str:
+    return decode(texts[name], f"{file}, {name}")
+
+
+def _read_members(file: Path, shard: str) -> tuple[dict[str, PackedPhoto], dict[str, bytes], list[str]]:
+    """A shard's photos and its sidecars' bytes, both by name, and the names of its other files."""
     photos: dict[str, PackedPhoto] = {}
-    texts: dict[str, str] = {}
+    texts: dict[str, bytes] = {}
     others: list[str] = []
     with reading_container(file), tarfile.open(file) as archive:
         for member in archive:
@@ -71,7 +83,7 @@ def _read_members(file: Path, shard: str) -> tuple[dict[str, PackedPhoto], dict[
             if is_photo_name(name):
                 photos[name] = PackedPhoto(member_path(shard, member), name)
             elif name.lower().endswith(SIDECAR_ENDINGS):
-                texts[name] = decode(read_member(archive, member), f"{file}, {name}")
+                texts[name] = read_member(archive, member)
             else:
                 others.append(name)
         _check_ending(archive)
@@ -89,4 +101,4 @@ def detect_webdataset(folder: Path, shards: dict[str, Subset], overrides: Overri
     container = TarShards(folder, shards, SidecarMerger.of(overrides))
     rows = islice(container.raw_records(), overrides.sample_size)
     roles, records = detect_roles(abridge(container.paths, 1), rows, overrides, search, [_PHOTO_FIELD])
-    return Detected(replace(container, roles=roles), records)
+    return Detected(replace(container, roles=roles), records, is_sample=True)
