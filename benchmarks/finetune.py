@@ -1,4 +1,4 @@
-"""Prints what a run of `experiment=finetune` gains on its pretrained model, with and without the hubness correction.
+"""Prints what a run of `experiment=finetune` gains on its pretrained model.
 
 Usage: python benchmarks/finetune.py RUN STORE [OTHER_STORE] [--split test] [--precision fastest]
 
@@ -7,9 +7,6 @@ frozen blocks, which read each photo and caption once, into the cache.
 """
 
 import argparse
-from copy import deepcopy
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -38,24 +35,12 @@ def before_training(run: SavedRun, precision: str, **changes: str) -> DualEncode
 
 @torch.no_grad()
 def rsums(model: DualEncoder, store: Store, collection: Collection) -> dict[str, str]:
-    """By what the score is made of. Everything is encoded once, and corrected afterwards."""
-    corrections = deepcopy(model.text.hubness).cpu(), deepcopy(model.image.hubness).cpu()
-    weights = deepcopy(model.state_dict())
-    for tower in (model.text, model.image):
-        tower.hubness.reset()
+    """By what the score is made of."""
     parts = encode_captions(model, collection.captions), encode_store(model, store, collection)
-    plain = [Encoding.cat(list(batches)) for batches in parts]
-    model.load_state_dict(weights)
-    corrected = [
-        replace(encoding, vectors=correct(encoding.vectors))
-        for encoding, correct in zip(plain, corrections, strict=True)
-    ]
-    scores = {
-        "cosine": plain[0].vectors @ plain[1].vectors.T,
-        "with hubness": corrected[0].vectors @ corrected[1].vectors.T,
-    }
+    texts, images = (Encoding.cat(list(batches)) for batches in parts)
+    scores = {"cosine": texts.vectors @ images.vectors.T}
     if model.scorer.uses_tokens:
-        scores["and words"] = model.scorer.score(*corrected)
+        scores["and words"] = model.scorer.score(texts, images)
     return {name: summary(matrix, collection) for name, matrix in scores.items()}
 
 
@@ -82,7 +67,6 @@ def main() -> None:
     for name in ("zero-shot", "fine-tuned"):
         if name == "zero-shot":
             model = before_training(run, arguments.precision, pooling="cls")
-            model.calibrate(store.collection.split("train"), partial(encode_store, model, store))
         else:
             model = before_training(run, arguments.precision)
             model.load_state_dict(read_weights(run))

@@ -8,6 +8,7 @@ defaults:
   - _self_
 
 model:
+  vector_heads: false
   unfrozen_layers: 4
   lora_rank: 16
 data:

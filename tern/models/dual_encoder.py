@@ -38,6 +38,7 @@ class DualEncoder(nn.Module):
     """
 
     is_pretrained = False  # whether it already retrieves well before training
+    needs_calibration = False  # whether `calibrate` changes anything
     distills = False  # whether training also teaches the single vectors to rank as the scorer does
 
     def __init__(self, image: ImageTower, text: TextTower, scorer: Scorer, features: FeatureSpec) -> None:

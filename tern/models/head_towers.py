@@ -1,7 +1,7 @@
 """The towers of a model with heads on CLIP or SigLIP: linear residual adapters, which start as the identity.
 
-The single vector goes through its head, an optional rotation and the hubness correction. Where the scorer uses words
-and regions, they have heads too.
+The single vector goes through a head, a rotation and the hubness correction, each of which is optional. Where the
+scorer uses words and regions, they have heads too.
 """
 
 import torch
@@ -14,9 +14,9 @@ from tern.data.batches import ImageBatch
 from tern.data.ragged import Ragged
 from tern.models.encoding import Encoding
 from tern.models.head_scorers import COSINE_WEIGHT_IN_LOSS, Fused
-from tern.models.hubness import HubnessCorrection
 from tern.models.rotation import Rotation
 from tern.models.scorer import Scorer
+from tern.models.settings import HeadSettings
 from tern.models.towers import ImageTower, TextTower
 
 # Words and regions were not pretrained to match, so their heads need higher learning rates than the single vectors'.
@@ -32,11 +32,11 @@ class ImageHeads(ImageTower):
 
     keeps_regions = True
 
-    def __init__(self, backbone: ImageBackbone, scorer: Scorer, hubness: HubnessCorrection, *, rotate: bool) -> None:
+    def __init__(self, backbone: ImageBackbone, scorer: Scorer, hubness: nn.Module, settings: HeadSettings) -> None:
         super().__init__(backbone)
-        self.head = Residual(backbone.width)
+        self.head = Residual(backbone.width) if settings.vector_heads else Normalize()
         self.hubness = hubness
-        self.rotation = Rotation(backbone.width) if rotate else nn.Identity()
+        self.rotation = Rotation(backbone.width) if settings.rotate else nn.Identity()
         self.region_head = Residual(backbone.width, _TOKEN_LR_MULTIPLIER) if scorer.uses_tokens else None
 
     def forward(self, regions: ImageBatch) -> Encoding:
@@ -55,11 +55,11 @@ class TextHeads(TextTower):
     keeps_words = True
     strength: Tensor  # 0 until the model is calibrated, so that an untrained model scores like the pretrained one
 
-    def __init__(self, backbone: TextBackbone, scorer: Scorer, hubness: HubnessCorrection, *, rotate: bool) -> None:
+    def __init__(self, backbone: TextBackbone, scorer: Scorer, hubness: nn.Module, settings: HeadSettings) -> None:
         super().__init__(backbone)
-        self.head = Residual(backbone.width)
+        self.head = Residual(backbone.width) if settings.vector_heads else Normalize()
         self.hubness = hubness
-        self.rotation = Rotation(backbone.width) if rotate else nn.Identity()
+        self.rotation = Rotation(backbone.width) if settings.rotate else nn.Identity()
         self.word_head = Residual(backbone.width, _TOKEN_LR_MULTIPLIER) if scorer.uses_tokens else None
         self.importance = None
         if isinstance(scorer, Fused):
@@ -77,6 +77,13 @@ class TextHeads(TextTower):
             total = _WORD_WEIGHTS_IN_TRAINING if self.training else self.strength
             tokens = total * _softmax_within_sequences(words.with_values(logits)) * tokens
         return Encoding(vectors, words.with_values(self.rotation(tokens)))
+
+
+class Normalize(nn.Module):
+    """Stands in for a head where there is none: scales [items, width] to unit length."""
+
+    def forward(self, states: Tensor) -> Tensor:
+        return F.normalize(states, dim=1)
 
 
 class ZeroLinear(nn.Linear):

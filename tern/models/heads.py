@@ -1,6 +1,7 @@
-"""The architecture of `experiment=siglip2` and `finetune`: small trainable heads on a pretrained CLIP or SigLIP model.
+"""The architecture of `experiment=siglip2` and `finetune`, which adapts a pretrained CLIP or SigLIP model.
 
-That model's last blocks may be fine-tuned too. Before training, the scores are exactly the pretrained model's.
+It trains small heads on that model, or the model's own last blocks, or both. Before training, the scores are exactly
+the pretrained model's.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tern.backbones.halves import is_dual_encoder, text_half, tuned_image_half
 from tern.backbones.image import ImageBackbone
@@ -72,18 +73,18 @@ class Heads(Architecture):
     def image_tower(self, backbone: ImageBackbone, scorer: Scorer) -> ImageTower:
         if is_tuned(backbone):
             backbone.gives_tokens = scorer.uses_tokens
-        return ImageHeads(backbone, scorer, self.image_hubness(backbone.width), rotate=self.settings.rotate)
+        return ImageHeads(backbone, scorer, self.image_hubness(backbone.width), self.settings)
 
     def text_tower(self, backbone: TextBackbone, scorer: Scorer) -> TextTower:
         if is_tuned(backbone):
             backbone.gives_tokens = scorer.uses_tokens
-        return TextHeads(backbone, scorer, self.text_hubness(backbone.width), rotate=self.settings.rotate)
+        return TextHeads(backbone, scorer, self.text_hubness(backbone.width), self.settings)
 
-    def image_hubness(self, width: int) -> HubnessCorrection:
-        return MeanShiftCorrection(self.settings, width)
+    def image_hubness(self, width: int) -> nn.Module:
+        return MeanShiftCorrection(self.settings, width) if self.settings.hubness else nn.Identity()
 
-    def text_hubness(self, width: int) -> HubnessCorrection:
-        return MeanShiftCorrection(self.settings, width)
+    def text_hubness(self, width: int) -> nn.Module:
+        return MeanShiftCorrection(self.settings, width) if self.settings.hubness else nn.Identity()
 
     def assemble(self, image: ImageTower, text: TextTower, scorer: Scorer) -> DualEncoder:
         return HeadsModel(image, text, scorer, self)
@@ -97,26 +98,27 @@ class HeadsModel(DualEncoder):
     def __init__(self, image: ImageTower, text: TextTower, scorer: Scorer, architecture: Heads) -> None:
         super().__init__(image, text, scorer, architecture.features)
         self.architecture = architecture
+        self.needs_calibration = bool(architecture.settings.hubness) or isinstance(scorer, Fused)
 
     @torch.no_grad()
     def calibrate(self, training: Collection, encode_images: EncodeImages) -> None:
         """Turn on the late-interaction term, and fit the hubness corrections to a sample of the training data."""
         if isinstance(self.text, TextHeads) and self.text.importance is not None:
             self.text.strength.fill_(self.architecture.word_weight)
-        towers = [tower for tower in (self.image, self.text) if isinstance(tower, ImageHeads | TextHeads)]
-        for tower in towers:
-            tower.hubness.reset()
         settings = self.architecture.settings
-        if not towers or not settings.hubness:
+        corrections = self._hubness_corrections()
+        if not corrections or not settings.hubness:
             return
+        for correction in corrections.values():
+            correction.reset()
         sample = replace(training, images=tuple(_evenly_spaced(training.images, settings.remembered)))
         images = torch.cat([encoding.vectors for encoding in encode_images(sample)])
         captions = _evenly_spaced(training.captions, settings.remembered)
         texts = torch.cat([encoding.vectors for encoding in encode_captions(self, captions)])
-        if isinstance(self.image, ImageHeads):
-            self.image.hubness.fit(queries=texts, items=images)
-        if isinstance(self.text, TextHeads):
-            self.text.hubness.fit(queries=images, items=texts)
+        if "image" in corrections:
+            corrections["image"].fit(queries=texts, items=images)
+        if "text" in corrections:
+            corrections["text"].fit(queries=images, items=texts)
 
     @torch.no_grad()
     def order_dimensions(self, training: Collection, encode_images: EncodeImages) -> None:
@@ -126,9 +128,10 @@ class HeadsModel(DualEncoder):
             return
         if not image.rotation.is_identity:  # inherited through `init_from`, and the prefixes were trained with it
             return
-        was_calibrated = bool(image.hubness.queries.any())
-        image.hubness.reset()
-        text.hubness.reset()
+        corrections = self._hubness_corrections().values()
+        was_calibrated = any(correction.queries.any() for correction in corrections)
+        for correction in corrections:
+            correction.reset()
 
         captioned = [item for item in training.images if item.captions]
         sample = replace(training, images=tuple(_evenly_spaced(captioned, _PAIRS_FOR_A_ROTATION)))
@@ -148,10 +151,9 @@ class HeadsModel(DualEncoder):
         LoRA's A is left out, because interpolating B alone interpolates the product BA.
         """
         weights: dict[str, Tensor] = {}
-        if isinstance(self.image, ImageHeads):
-            weights |= Residual(self.image.backbone.width).state_dict(prefix="image.head.")
-        if isinstance(self.text, TextHeads):
-            weights |= Residual(self.text.backbone.width).state_dict(prefix="text.head.")
+        for modality, tower in self._built_in_towers().items():
+            if isinstance(tower.head, Residual):
+                weights |= Residual(tower.backbone.width).state_dict(prefix=f"{modality}.head.")
         if is_tuned(self.image.backbone):
             weights |= self.architecture.image_backbone().state_dict(prefix="image.backbone.")
         if is_tuned(self.text.backbone):
@@ -161,6 +163,16 @@ class HeadsModel(DualEncoder):
             for name, weight in weights.items()
             if weight.is_floating_point() and not is_lora_input_factor(name)
         }
+
+    def _built_in_towers(self) -> dict[str, ImageHeads | TextHeads]:
+        """The towers that the user has not replaced, under "image" and "text"."""
+        towers = {"image": self.image, "text": self.text}
+        return {modality: tower for modality, tower in towers.items() if isinstance(tower, ImageHeads | TextHeads)}
+
+    def _hubness_corrections(self) -> dict[str, HubnessCorrection]:
+        """The corrections of those towers that have one, under "image" and "text"."""
+        layers = {modality: tower.hubness for modality, tower in self._built_in_towers().items()}
+        return {modality: layer for modality, layer in layers.items() if isinstance(layer, HubnessCorrection)}
 
 
 def _evenly_spaced(items: Sequence[T], most: int) -> list[T]:

@@ -5,8 +5,8 @@ It is cross-domain similarity local scaling (CSLS; Conneau et al., ICLR 2018), w
     score(text, image) = cos(text, image) - penalty(text) - penalty(image)
     penalty(item) = alpha * mean of the item's cosines with its k nearest training queries
 
-alpha is `model.hubness`, whose default of 0.5 ranks as CSLS does, and k is `model.neighbours`. An image's queries are
-captions, and a caption's are images.
+alpha is `model.hubness`, which at 0.5 ranks as CSLS does, and k is `model.neighbours`. An image's queries are captions,
+and a caption's are images. The run stores those queries' vectors, which is why the correction is off by default.
 """
 
 import math
@@ -35,7 +35,7 @@ class HubnessCorrection(nn.Module):
         super().__init__()
         self.alpha = settings.hubness
         self.neighbours = settings.neighbours
-        self.register_buffer("queries", torch.zeros(settings.remembered, width))
+        self.register_buffer("queries", torch.zeros(settings.remembered, width), persistent=self.alpha > 0)
 
     def reset(self) -> None:
         """Turn the correction off until the next `fit`."""

@@ -82,11 +82,11 @@ def read_weights(run: SavedRun) -> dict[str, Tensor]:
     """The model's state dict, from the run's best weights or from the checkpoint that it was opened by."""
     if run.weights.name == WEIGHTS:
         with RUN.opening(run.folder, SafetensorError):
-            return version_1.upgrade_weights(safetensors.torch.load_file(run.weights))
-    saved = read_checkpoint(run.folder, run.weights)["state_dict"]
-    return version_1.upgrade_weights(
-        {name.removeprefix("model."): saved[name] for name in saved if name.startswith("model.")}
-    )
+            weights = safetensors.torch.load_file(run.weights)
+    else:
+        saved = read_checkpoint(run.folder, run.weights)["state_dict"]
+        weights = {name.removeprefix("model."): saved[name] for name in saved if name.startswith("model.")}
+    return version_2.upgrade_weights(version_1.upgrade_weights(weights), run.model)
 
 
 def read_checkpoint(folder: Path, file: Path) -> dict[str, Any]:

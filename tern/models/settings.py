@@ -48,6 +48,7 @@ class HeadSettings(Settings):
     """The settings of heads on CLIP or SigLIP. See conf/model/towers/pretrained.yaml."""
 
     pooling: Literal["cls", "fused"]
+    vector_heads: Flag = True
     word_weight: Amount
     hubness: Fraction
     neighbours: Count

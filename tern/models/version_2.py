@@ -1,7 +1,7 @@
 """Migrates runs of format version 2 to version 3.
 
-It upgrades their manifest and settings, and works out what they did not record: which photos they trained on, and
-whether they had finished.
+It upgrades their manifest, settings and weights, and works out what they did not record: which photos they trained on,
+and whether they had finished.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import reduce
 from operator import or_
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,31 +19,48 @@ from tern.data.seen_photos import SeenPhotos
 from tern.data.store import STORE, Store
 from tern.errors import TernError
 
+T = TypeVar("T")
+
+_HEADS = "tern.models.heads.Heads"
+_PADDED_HEADS = "tern.models.version_1_heads.PaddedHeads"
 # The values of the later `data` settings that match how such a run was trained. It resumes with these, whatever the
 # recipe says.
-_FIXED_SETTINGS = {
+_FIXED_DATA_SETTINGS = {
     "positives": "paired",
     "val_positives": "paired",
     "test_share": 0.0,
     "keep_together": False,
     "drop_leaks": False,
 }
+# It also resumes with its own values of these `model` settings, whose defaults have changed.
+_FIXED_MODEL_KEYS = ("vector_heads", "hubness")
+_HUBNESS_BUFFERS = tuple(
+    f"{modality}.hubness.{buffer}" for modality in ("image", "text") for buffer in ("queries", "step", "usual")
+)
 
 
 def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     """Upgrade run.json to version 3. A manifest of a later version is returned unchanged."""
     if manifest["version"] > 2:
         return manifest
-    origin = manifest["origin"] | {"fixed_settings": _FIXED_SETTINGS}
-    return manifest | {"version": 3, "model": _upgrade_model(manifest["model"]), "origin": origin}
+    model = _upgrade_model(manifest["model"])
+    fixed = {"data": _FIXED_DATA_SETTINGS, "model": {key: model[key] for key in _FIXED_MODEL_KEYS if key in model}}
+    return manifest | {"version": 3, "model": model, "origin": manifest["origin"] | {"fixed_settings": fixed}}
 
 
 def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     """config.yaml as version 3 has it."""
     if "_target_" in config["data"]:
         return config
-    data = {"_target_": "tern.training.sources.store.StoreSource"} | _FIXED_SETTINGS | config["data"]
+    data = {"_target_": "tern.training.sources.store.StoreSource"} | _FIXED_DATA_SETTINGS | config["data"]
     return config | {"data": data, "model": _upgrade_model(config["model"])}
+
+
+def upgrade_weights(weights: dict[str, T], model: dict[str, Any]) -> dict[str, T]:
+    """Drop the zeros that were saved for a hubness correction that was off. `model` holds the run's settings."""
+    if model.get("hubness") != 0:
+        return weights
+    return {name: tensor for name, tensor in weights.items() if not name.endswith(_HUBNESS_BUFFERS)}
 
 
 def find_seen_photos(at_hand: Sequence[Store], origin: dict[str, Any], config: dict[str, Any]) -> SeenPhotos | None:
@@ -78,8 +95,10 @@ def had_finished(checkpoint: dict[str, Any], config: dict[str, Any]) -> bool:
 def _upgrade_model(settings: dict[str, Any]) -> dict[str, Any]:
     """Upgrade the `model` group. Heads without `cosine_scale` had version 1's vectors, so become `PaddedHeads`."""
     model = dict(settings)
-    if model["_target_"] == "tern.models.heads.Heads" and not model.pop("cosine_scale", False):
-        model["_target_"] = "tern.models.version_1_heads.PaddedHeads"
+    if model["_target_"] == _HEADS and not model.pop("cosine_scale", False):
+        model["_target_"] = _PADDED_HEADS
+    if model["_target_"] in (_HEADS, _PADDED_HEADS):
+        model["vector_heads"] = True
     return model
 
 

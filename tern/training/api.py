@@ -146,8 +146,8 @@ def _insert_objects(values: dict[str, Any], given: Mapping[str, Any], user_keys:
 
 def _apply_fixed_settings(values: dict[str, Any], run: SavedRun, user_keys: _UserKeys) -> None:
     """A resumed run keeps its architecture's class and any `fixed_settings`, even if the recipe has since changed."""
-    for key, value in run.origin.get("fixed_settings", {}).items():
-        if key not in user_keys.under("data"):
-            values["data"][key] = value
-    if is_same_architecture(values["model"].get(TARGET), run.model[TARGET]):
-        values["model"][TARGET] = run.model[TARGET]
+    if not is_same_architecture(values["model"].get(TARGET), run.model[TARGET]):
+        return  # resuming is refused later, with all the settings that differ
+    values["model"][TARGET] = run.model[TARGET]
+    for group, fixed in run.origin.get("fixed_settings", {}).items():
+        values[group] |= {key: value for key, value in fixed.items() if key not in user_keys.under(group)}

@@ -4,18 +4,19 @@ from typing import Any
 
 from torch import nn
 
-from tern.models import version_1
+from tern.models import version_1, version_2
 
 DATA_STATE = "RetrievalData"  # the data module's entry, which those versions lack
 
 
-def upgrade_weights(checkpoint: dict[str, Any], module: nn.Module) -> None:
-    """Rename the weights in place. Call it before `upgrade_progress`."""
+def upgrade_weights(checkpoint: dict[str, Any], module: Any) -> None:
+    """Rename the weights of the `RetrievalModule` in place. Call it before `upgrade_progress`."""
     if DATA_STATE in checkpoint:
         return
     if "next_step" not in checkpoint:  # version 1
         checkpoint["state_dict"] = version_1.upgrade_weights(checkpoint["state_dict"], "model.")
         _reorder_optimizer_state(checkpoint, module)
+    checkpoint["state_dict"] = version_2.upgrade_weights(checkpoint["state_dict"], module.model.description)
     weights = checkpoint["state_dict"]
     for name in [name for name in weights if name.startswith("loss.own.")]:
         weights[name.replace("loss.own.", "loss.custom.", 1)] = weights.pop(name)

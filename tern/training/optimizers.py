@@ -17,17 +17,19 @@ from tern.training.settings import OptimSettings
 
 
 def make_optimizer(model: DualEncoder, loss: nn.Module, settings: OptimSettings) -> Optimizer:
-    """The first parameter group holds the heads, the scorer and the loss; the second, any trainable backbone weights.
+    """One parameter group holds the heads, the scorer and the loss, and the next holds the trainable backbone weights.
+    A group without weights is left out, so that the first group's rate, which is logged, is one that is used.
 
     The default is AdamW, which equals Adam at the published weight decay of 0. It is fused, so that a step makes a
     single pass over the weights.
     """
     pretrained = {*model.image.backbone.parameters(), *model.text.backbone.parameters()}
     learning = [weight for weight in (*model.parameters(), *loss.parameters()) if weight.requires_grad]
-    groups: list[dict[str, Any]] = [{"params": [weight for weight in learning if weight not in pretrained]}]
+    if not learning:
+        raise TernError("This model has no weights to train. Give model.unfrozen_layers=1 or model.vector_heads=true.")
+    added = [weight for weight in learning if weight not in pretrained]
     tuned = [weight for weight in learning if weight in pretrained]
-    if tuned:
-        groups.append({"params": tuned})
+    groups = [{"params": weights} for weights in (added, tuned) if weights]
     kind = settings.target or partial(torch.optim.AdamW, fused=True)
     if isinstance(kind, str):
         kind = locate(kind, "optim")
@@ -43,8 +45,8 @@ def make_optimizer(model: DualEncoder, loss: nn.Module, settings: OptimSettings)
         raise
     except (TypeError, ValueError) as error:  # how torch refuses a setting
         raise TernError(f"optim: {error}") from None
-    for group in optimizer.param_groups[1:]:
-        group["lr"] *= settings.pretrained_lr_scale
+    if tuned:
+        optimizer.param_groups[-1]["lr"] *= settings.pretrained_lr_scale
     return optimizer
 
 

@@ -32,7 +32,10 @@ def starting_run(init_from: object, out: object) -> SavedRun | None:
 
 
 def inherited_model(start: SavedRun, recipe: dict[str, Any], overridden: set[str], trust_code: bool) -> dict[str, Any]:
-    """The `model` settings of `start`, updated with the keys of `recipe` that are `overridden` or are among `PARTS`."""
+    """The `model` settings of `start`, updated with the keys of `recipe` that are `overridden` or are among `PARTS`.
+
+    `hubness` is never inherited, since it stores vectors of the new training data, which the user must ask for.
+    """
     is_same_kind = recipe.get("kind") == start.model.get("kind")
     if not (is_same_kind and is_same_architecture(recipe.get(TARGET), start.model[TARGET])):
         raise TernError(
@@ -41,7 +44,7 @@ def inherited_model(start: SavedRun, recipe: dict[str, Any], overridden: set[str
         )
     replaced, amended = {}, {}
     for key, value in recipe.items():
-        if key not in overridden and key not in PARTS:
+        if key not in (*overridden, *PARTS, "hubness"):
             continue
         if isinstance(value, dict) and TARGET not in value and start.model.get(key):
             amended[key] = start.model[key] | value  # without a class, it only changes the inherited part's arguments

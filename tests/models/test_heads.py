@@ -143,7 +143,7 @@ def test_sigterm_while_the_start_is_validated_leaves_a_checkpoint(tune, monkeypa
 
 @pytest.mark.slow
 def test_two_ranks_take_the_step_of_one(tune, scenes, tmp_path):
-    settings = ["trainer.max_steps=1", "optim.clip=null"]
+    settings = ["trainer.max_steps=1", "optim.clip=null", "model.hubness=0.5"]
     tune(*settings, out="one")
     arguments = [f"data.path={scenes.folder}", "experiment=siglip2", f"out={tmp_path / 'two'}", *SMALL, *settings]
     finish(start("train.py", *arguments, "trainer.devices=2"))
@@ -171,6 +171,7 @@ def test_the_start_is_kept_where_training_gives_nothing_better(tune, siglip, sce
 )
 def test_a_run_resumes_and_is_searched_by_its_own_scores(overrides, tune, tern, scenes, tmp_path):
     overrides = [*overrides, "optim.lr=1e-2", "optim.pretrained_lr_scale=1", "trainer.max_epochs=2"]
+    overrides.append("model.hubness=0.5")
     tune(*overrides)
     tune(*overrides, "trainer.max_steps=3", out="broken")
     tune(*overrides, out="broken")
@@ -197,7 +198,7 @@ def test_a_run_resumes_and_is_searched_by_its_own_scores(overrides, tune, tern, 
 
 @pytest.mark.slow
 def test_the_single_vector_is_exported_for_any_tool(tune, tern, scenes, tmp_path):
-    tune("model=tern", "optim.lr=1e-2")
+    tune("model=tern", "optim.lr=1e-2", "model.hubness=0.5")
     run, common = tmp_path / "run/last.ckpt", [f"data.path={scenes.folder}", "relevance=[]", "save_scores=true"]
     tern("export", scenes.folder, "--model", run, "--out", tmp_path / "vectors.npz")
     tern("evaluate", f"embeddings={tmp_path / 'vectors.npz'}", f"out={tmp_path / 'a'}", *common)
@@ -237,7 +238,7 @@ def test_an_evaluation_shows_the_zero_shot_baseline(protocol, tune, tern, siglip
 
 @pytest.mark.parametrize("model", [pytest.param("tern", marks=pytest.mark.slow), "teran"])
 def test_training_prefixes_rotates_the_vectors_and_keeps_every_whole_score(model, tune, scenes, tmp_path):
-    still = [f"model={model}", "optim.lr=0", "trainer.max_epochs=1"]
+    still = [f"model={model}", "optim.lr=0", "trainer.max_epochs=1", "model.hubness=0.5"]
     tune(*still, out="plain")
     tune(*still, "loss.dimensions=[4]", out="nested")
     tune(*still, "loss.dimensions=[4]", f"init_from={tmp_path / 'plain/last.ckpt'}", out="later")

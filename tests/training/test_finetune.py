@@ -293,6 +293,7 @@ def test_a_search_by_text_builds_no_image_backbone(tune, scenes, tmp_path):
 
 @pytest.mark.parametrize("lora_rank", [2, pytest.param("null", marks=pytest.mark.slow)])
 def test_validation_chooses_the_share_of_the_change(lora_rank, tune, scenes, tmp_path, monkeypatch):
+    tune = partial(tune, "model.vector_heads=true", "model.hubness=0.5")
     rsums = iter([100.0, 110.0, 120.0, 130.0, 125.0])  # the start, the epoch, and the shares up to the first that falls
     measure = RetrievalModule._measure
     monkeypatch.setattr(RetrievalModule, "_measure", lambda *given: measure(*given) | {"rsum": next(rsums)})
