@@ -1,6 +1,6 @@
 """The photo loader: decodes and preprocesses photos in parallel, and hands them to image backbones in batches.
 
-    worker processes: decode, scale down ─▶ threads: preprocess, pin ─▶ the caller: copy, run the model
+    worker processes: decode, scale down ─▶ threads: preprocess ─▶ the caller: pack, copy, run the model
 
 Each photo is decoded once, for all backbones, and only their preprocessed inputs are kept. So memory use depends on
 neither the photos' size nor their number. A small job starts no worker and no thread.
@@ -15,13 +15,11 @@ from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
-import numpy as np
 import torch
 from PIL import Image
 
 from tern.backbones.image import ImageBackbone
 from tern.backbones.photos import Photos, PreprocessedPhoto
-from tern.data.batches import PixelBatch
 from tern.errors import TernError
 from tern.io.photo_workers import InputSize, PhotoFile, PhotoWorker, decode, fetch
 from tern.io.photos import Photo
@@ -39,7 +37,7 @@ _MIN_GPU_BATCH = 8
 _MAX_GPU_BATCH = 256
 # The GPU memory allowed per input pixel. A large ViT's activations take about a tenth of this.
 _GPU_BYTES_PER_PIXEL = 4096
-_MAX_PIXELS = _MAX_GPU_BATCH * 224 * 224  # per batch, limited because three batches wait in pinned memory
+_MAX_PIXELS = _MAX_GPU_BATCH * 224 * 224  # per batch, limited because three batches wait in memory
 _UNKNOWN_SIZE = InputSize(512, 512)
 _PHOTOS_PER_WORKER = 32  # the fewest photos for which a worker is worth its start-up time
 _MAX_WORKERS = 16
@@ -123,17 +121,6 @@ class PhotoFeed:
                 digests = [photo.sha256 for photo in photos]
                 yield PhotoBatch(readable, Photos(photos, self.precision), failures, digests)
 
-    def load(self, photos: Sequence[Photo], crops: np.ndarray | None = None) -> PixelBatch:
-        """One batch for the first backbone, loaded in the calling process, for use in a `DataLoader` worker.
-
-        `crops`, [photos, 4], gives the box of each photo to use, as fractions. An unreadable photo raises its error.
-        """
-        preprocessed = [
-            self._preprocess(fetch(photo), crop=None if crops is None else crops[position])
-            for position, photo in enumerate(photos)
-        ]
-        return Photos(preprocessed).pixels(self.backbones[0])
-
     def _pending_photos(
         self, fetch_one: Callable[[Key], PhotoFile | Image.Image], keys: Sequence[Key], hashed: bool, ahead: int
     ) -> Generator[Callable[[], PreprocessedPhoto], None, None]:
@@ -166,12 +153,9 @@ class PhotoFeed:
         photo: PhotoFile | Image.Image,
         hashed: bool = False,
         idle_workers: SimpleQueue[PhotoWorker] | None = None,
-        crop: np.ndarray | None = None,
     ) -> PreprocessedPhoto:
         """Decode one photo, in a worker if there are any, and preprocess it for each backbone."""
         sizes = [backbone.input_size for backbone in self.backbones]
-        if crop is not None:  # keep the photo's aspect ratio: only the crop is resized to the input size
-            sizes = [None if size is None else size._replace(squeeze=None) for size in sizes]
         if idle_workers is None or isinstance(photo, Image.Image):
             decoded = decode(photo, sizes, hashed)
         else:
@@ -180,17 +164,10 @@ class PhotoFeed:
                 decoded = worker.decode(photo, sizes, hashed)
             finally:
                 idle_workers.put(worker)
-        inputs = {}
-        for backbone, image in zip(self.backbones, decoded.images, strict=True):
-            inputs[backbone] = self._pinned(backbone.preprocess(image if crop is None else _cropped(image, crop)))
+        inputs = {
+            backbone: backbone.preprocess(image) for backbone, image in zip(self.backbones, decoded.images, strict=True)
+        }
         return PreprocessedPhoto(*decoded.size, inputs, decoded.sha256)
-
-    def _pinned(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Pin the tensors if they are going to a GPU, so that copying them can overlap with computation."""
-        if self.device.type != "cuda":
-            return tensors
-        with torch.cuda.device(self.device):  # otherwise each rank's threads would also initialise the first GPU
-            return {name: tensor.pin_memory() for name, tensor in tensors.items()}
 
 
 def count_workers(photos: int) -> int:
@@ -205,10 +182,3 @@ def count_workers(photos: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     local_cores = max(cores // local_ranks(), 1)
     return min(local_cores, photos // _PHOTOS_PER_WORKER, _MAX_WORKERS)
-
-
-def _cropped(photo: Image.Image, box: np.ndarray) -> Image.Image:
-    """`box` is x1, y1, x2, y2 as fractions. It is rounded outwards, so that it is never empty."""
-    left, top = np.floor(box[:2] * photo.size)
-    right, bottom = np.ceil(box[2:] * photo.size)
-    return photo.crop((left, top, right, bottom))

@@ -35,6 +35,8 @@ class FeatureGrid(ImageBackbone):
     has_boxes = True
     has_whole = True
     input_size: InputSize
+    colour_offset: Tensor  # [3]
+    colour_matrix: Tensor  # [3, 3]
     _layout_is_known = False  # True if the model outputs a square feature map, and not a sequence of tokens
 
     def __init__(self, name: str) -> None:
@@ -63,24 +65,23 @@ class FeatureGrid(ImageBackbone):
         height, width = pixels.shape[-2:]
         self.input_size = InputSize(width, height, Image.Resampling.BICUBIC)
         colours = pixels[:, :, height // 2, width // 2]
-        self.colour_offset = colours[0]
-        self.colour_matrix = (colours[1:] - colours[0]) / 255
+        self.register_buffer("colour_offset", colours[0], persistent=False)
+        self.register_buffer("colour_matrix", (colours[1:] - colours[0]) / 255, persistent=False)
 
     def preprocess(self, photo: Image.Image) -> dict[str, Tensor]:
-        width, height, resample = self.input_size
-        squeezed = torch.from_numpy(np.array(photo.resize((width, height), resample)))
-        return self._scale_colours(squeezed.float())
+        size = self.input_size
+        return {"pixels": torch.from_numpy(np.array(photo.resize((size.width, size.height), size.squeeze)))}
 
     def traceable_preprocess(self) -> TraceablePreprocess:
         def preprocess(photo: Tensor) -> dict[str, Tensor]:
-            width, height, _ = self.input_size
+            width, height = self.input_size.width, self.input_size.height
             squeezed = resize(photo, height, width, Image.Resampling.BICUBIC, as_pillow=torch.tensor(True))
-            return self._scale_colours(squeezed.permute(1, 2, 0))
+            return {"pixels": squeezed.permute(1, 2, 0)}
 
         return preprocess
 
     def forward(self, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
-        maps = self._feature_maps(torch.stack([photo["pixels"] for photo in photos]).permute(0, 3, 1, 2))
+        maps = self._feature_maps(self._scale_colours(torch.stack([photo["pixels"] for photo in photos])))
         side = min(_CELLS_PER_SIDE, maps.shape[-1])
         cells = F.adaptive_avg_pool2d(maps, side).flatten(2).mT
         corners = torch.cartesian_prod(torch.arange(side), torch.arange(side)).flip(1)
@@ -96,7 +97,7 @@ class FeatureGrid(ImageBackbone):
         """
         if self._layout_is_known:
             return
-        width, height, _ = self.input_size
+        width, height = self.input_size.width, self.input_size.height
         base, disturbance = torch.randn(2, 3, height, width, generator=torch.Generator().manual_seed(0))
         # [5, 1, height, width]: an empty mask, and then one for each quarter.
         masks = F.interpolate(torch.eye(5)[:, 1:].view(5, 1, 2, 2), (height, width))
@@ -108,9 +109,10 @@ class FeatureGrid(ImageBackbone):
         if is_in_place.float().mean() < _MIN_CELLS_IN_PLACE:
             raise self._refusal("its outputs do not follow the layout of the photo")
 
-    def _scale_colours(self, pixels: Tensor) -> dict[str, Tensor]:
-        """`pixels` are [height, width, 3], from 0 to 255."""
-        return {"pixels": self.colour_offset + pixels @ self.colour_matrix}
+    def _scale_colours(self, pixels: Tensor) -> Tensor:
+        """[photos, height, width, 3], from 0 to 255 -> [photos, 3, height, width], as the model takes them."""
+        with torch.autocast(pixels.device.type, enabled=False):
+            return (self.colour_offset + pixels.float() @ self.colour_matrix).permute(0, 3, 1, 2)
 
     def _feature_maps(self, pixels: Tensor) -> Tensor:
         """[photos, 3, height, width] -> [photos, feature width, rows, columns]"""

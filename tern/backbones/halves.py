@@ -94,7 +94,7 @@ def _with_tuning(backbone: Backbone, name: str, tuning: Tuning | None) -> Backbo
     if tuning is not None:
         if not isinstance(backbone, Tunable):
             raise TernError(
-                f"{name} cannot be unfrozen, as transformers' CLIP and SigLIP of a fixed image size can. "
+                f"{name} cannot be unfrozen, as transformers' CLIP and SigLIP can. "
                 "Use experiment=siglip2, with model.unfrozen_layers=0."
             )
         backbone.unfreeze(tuning)

@@ -9,6 +9,7 @@ from tern.data.batches import ImageBatch
 from tern.io.photo_workers import InputSize
 from tern.runtime.targets import Recordable
 
+PhotoTransform = Callable[[Image.Image], dict[str, Tensor]]
 TraceablePreprocess = Callable[[Tensor], dict[str, Tensor]]  # takes a uint8 photo, [height, width, 3]
 
 
@@ -20,10 +21,14 @@ class ImageBackbone(Recordable, nn.Module):
     has_whole = False  # whether `forward` gives a vector of the whole image
     input_size: InputSize | None = None  # where it is known, a larger photo is scaled down before `preprocess`
     needs_fp32 = False  # True if it must not run in a lower precision
+    # Optionally, `preprocess` as a small picklable object. A worker process is then sent that, and not the backbone.
+    photo_transform: PhotoTransform | None = None
 
     def preprocess(self, photo: Image.Image) -> dict[str, Tensor]:
         """The tensors that `forward` needs for one RGB photo. It runs on the CPU, in any thread or process."""
-        raise NotImplementedError
+        if self.photo_transform is None:
+            raise NotImplementedError
+        return self.photo_transform(photo)
 
     def forward(self, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
         """The regions of preprocessed photos."""

@@ -37,7 +37,7 @@ class CachedImageActivations(CachedOutputs):
         self.read_pixels = read_pixels
 
     def __getitem__(self, rows: np.ndarray) -> ActivationBatch:
-        return ActivationBatch([safetensors.torch.load(output) for output in self._read(rows)])
+        return ActivationBatch.of([safetensors.torch.load(output) for output in self._read(rows)])
 
     def size(self, rows: np.ndarray) -> int:
         return 2 * len(rows) * self.backbone.hidden_values_per_photo()  # 2 bytes per fp16 value
@@ -57,6 +57,8 @@ class CachedImageActivations(CachedOutputs):
         device = device_of(self.backbone)
         for batch in self.read_pixels(rows, _BATCH_SIZE):
             pixels = batch.map(lambda tensor: tensor.to(device))
-            activations = ActivationBatch(self.backbone.frozen_part(pixels.photos))
-            on_cpu = activations.map(lambda tensor: tensor.cpu().contiguous())
-            yield [safetensors.torch.save(photo) for photo in on_cpu.photos]
+            activations = self.backbone.frozen_part(pixels.photos)
+            yield [
+                safetensors.torch.save({name: tensor.cpu().clone() for name, tensor in photo.items()})
+                for photo in activations
+            ]

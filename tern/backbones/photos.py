@@ -42,7 +42,7 @@ class Photos:
             else:
                 fitted = backbone.input_size.fit(image) if backbone.input_size else image
                 inputs.append(backbone.preprocess(fitted))
-        return PixelBatch(inputs)
+        return PixelBatch.of(inputs)
 
     @torch.no_grad()
     def through(self, backbone: ImageBackbone) -> ImageBatch:

@@ -57,6 +57,9 @@ def choose_precision(
 def run_in(precision: str, backbone: nn.Module, pixels: PixelBatch) -> ImageBatch:
     """Run the backbone in `precision`. The output is always fp32."""
     device = device_of(backbone)
+    if device.type == "cuda":  # from pinned memory, the copy overlaps with the previous batch's computation
+        with torch.cuda.device(device):  # otherwise each rank would also initialise the first GPU
+            pixels = pixels.map(Tensor.pin_memory)
     photos = pixels.map(lambda tensor: tensor.to(device, non_blocking=True)).photos
     if precision == "fp32":
         return backbone(photos)

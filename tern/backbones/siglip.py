@@ -11,18 +11,19 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor, nn
 
 from tern.backbones.clip_like import ClipLikeFamily, use_fastest_attention
 from tern.backbones.clip_like_query import TextLayout
 from tern.backbones.image import ImageBackbone, TraceablePreprocess
 from tern.backbones.pretrained import config_values, load_pretrained, model_type
-from tern.backbones.traceable import FILTERS, run_processor
+from tern.backbones.traceable import traceable_resize
+from tern.backbones.transforms import REDUCING_GAP, FixedResize, NaflexResize, Normalize, fixed_size_transforms
 from tern.backbones.tunable_image import TunableImageBackbone
 from tern.backbones.windows import coverage, windows
 from tern.data.batches import ImageBatch
 from tern.data.ragged import Ragged
+from tern.errors import TernError
 from tern.io.photo_workers import InputSize
 
 
@@ -47,23 +48,38 @@ class WindowBatch(ImageBatch):
     patches: Sequence[Tensor] = ()  # [rows, columns, width] for each photo
 
 
-class _SiglipImage(ImageBackbone):
+class _SiglipImage(TunableImageBackbone):
     """The base class of SigLIP's two kinds of image half: fixed-size and NaFlex."""
 
     has_boxes = True
     has_whole = True
-    input_size: InputSize
+    normalize: Normalize
 
     def __init__(self, name: str, model_class: type) -> None:
-        from transformers import AutoImageProcessor  # slow to import
-
         super().__init__()
-        self.processor = load_pretrained(AutoImageProcessor, name)
         self.model = load_pretrained(model_class, name, dtype=torch.float32)
+        if not self.model.use_head:
+            raise TernError(f"Cannot load the model {name!r}: it has no pooling head. Give a SigLIP that has one.")
         self.width = self.model.config.hidden_size
 
-    def preprocess(self, photo: Image.Image) -> dict[str, Tensor]:
-        return dict(self.processor(images=photo, return_tensors="pt"))
+    def preprocessing_key(self) -> str:
+        return f"{self.photo_transform} {self.normalize}"
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return self.model.encoder.layers
+
+    def run_block(self, block: nn.Module, states: Tensor, mask: Tensor | None = None) -> Tensor:
+        return block(states, mask)
+
+    def final_layers(self) -> list[nn.Module]:
+        return [self.model.post_layernorm, self.model.head]
+
+    def final_lora_layers(self) -> list[nn.Module]:
+        return [self.model.head.mlp]
+
+    def start_training(self, *, dtype: torch.dtype = torch.float32, checkpoints: bool = False) -> None:
+        super().start_training(dtype=dtype, checkpoints=checkpoints)
+        use_fastest_attention(self.model)
 
     def pool(self, patches: Tensor, boxes: Tensor) -> Tensor:
         """One photo's patches, [rows, columns, width], and any boxes, [boxes, 4] -> [boxes, width]."""
@@ -71,47 +87,30 @@ class _SiglipImage(ImageBackbone):
         return _attention_pool(self.model.head, patches.flatten(0, 1)[None], covered[None])[0]
 
 
-class SiglipWindows(TunableImageBackbone, _SiglipImage):
+class SiglipWindows(_SiglipImage):
     """The image half of a SigLIP that resizes every photo to a fixed size, whatever its aspect ratio."""
 
-    input_size: InputSize
+    photo_transform: FixedResize
 
     def __init__(self, name: str) -> None:
-        from transformers import SiglipVisionModel
+        from transformers import AutoImageProcessor, SiglipVisionModel  # slow to import
 
         super().__init__(name, SiglipVisionModel)
         side = self.model.config.image_size
-        size = self.processor.size
-        is_squeezed = self.processor.do_resize and size.get("width") == side and size.get("height") == side
-        self.input_size = InputSize(side, side, Image.Resampling(self.processor.resample) if is_squeezed else None)
+        processor = load_pretrained(AutoImageProcessor, name)
+        self.photo_transform, self.normalize = fixed_size_transforms(name, processor, side)
+        self.input_size = InputSize(side, side, reducing_gap=REDUCING_GAP)
         patches_per_side = side // self.model.config.patch_size
         self.grid = (patches_per_side, patches_per_side)
         self.boxes = windows(*self.grid)
         self.coverage = _coverage_of_whole_and_windows(self.grid, patches_per_side**2)[None]
 
     def traceable_preprocess(self) -> TraceablePreprocess | None:
-        def preprocess(photo: Tensor) -> dict[str, Tensor]:
-            return {"pixel_values": run_processor(self.processor, self.input_size, photo)}
+        return traceable_resize(self.photo_transform)
 
-        return preprocess if self.processor.resample in FILTERS else None
-
-    def preprocessing_key(self) -> str:
-        return self.processor.to_json_string()
-
-    def embed(self, pixel_values: Tensor) -> Tensor:
-        return self.model.embeddings(pixel_values)
-
-    def blocks(self) -> Sequence[nn.Module]:
-        return self.model.encoder.layers
-
-    def run_block(self, block: nn.Module, states: Tensor) -> Tensor:
-        return block(states, None)
-
-    def final_layers(self) -> list[nn.Module]:
-        return [self.model.post_layernorm, self.model.head]
-
-    def final_lora_layers(self) -> list[nn.Module]:
-        return [self.model.head.mlp]
+    def embed(self, photos: Sequence[dict[str, Tensor]]) -> Tensor:
+        pixels = self.normalize(torch.stack([photo["pixels"] for photo in photos]))
+        return self.model.embeddings(pixels.permute(0, 3, 1, 2))
 
     def pool_regions(self, states: Tensor, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
         patches = self.model.post_layernorm(states)
@@ -122,31 +121,50 @@ class SiglipWindows(TunableImageBackbone, _SiglipImage):
         boxes = Ragged.of([self.boxes] * len(photos)).to(vectors.device)
         return WindowBatch(Ragged.of(vectors[:, 1:]), boxes, vectors[:, 0], list(patches.unflatten(1, self.grid)))
 
-    def start_training(self, *, dtype: torch.dtype = torch.float32, checkpoints: bool = False) -> None:
-        super().start_training(dtype=dtype, checkpoints=checkpoints)
-        use_fastest_attention(self.model)
-
 
 class NaflexWindows(_SiglipImage):
-    """The image half of a NaFlex SigLIP 2, which keeps a photo's aspect ratio, so the patch grid varies by photo."""
+    """The image half of a NaFlex SigLIP 2, which keeps a photo's aspect ratio, so the patch grid varies by photo.
+
+    Each photo's patches are padded to the same number, and attention and pooling leave the padding out.
+    """
+
+    photo_transform: NaflexResize
 
     def __init__(self, name: str) -> None:
-        from transformers import Siglip2VisionModel
+        from transformers import Siglip2ImageProcessor, Siglip2VisionModel  # slow to import
 
         super().__init__(name, Siglip2VisionModel)
-        self.model.use_head = False  # `forward` pools the whole image along with the windows
-        side = math.ceil(math.sqrt(self.processor.max_num_patches)) * self.processor.patch_size
-        self.input_size = InputSize(side, side)
+        processor = load_pretrained(Siglip2ImageProcessor, name)
+        self.photo_transform = NaflexResize.of(processor)
+        self.normalize = Normalize.of(processor)
+        side = math.ceil(math.sqrt(processor.max_num_patches)) * processor.patch_size
+        self.input_size = InputSize(side, side, reducing_gap=REDUCING_GAP)
 
-    def forward(self, photos: Sequence[dict[str, Tensor]]) -> WindowBatch:
-        inputs = {name: torch.cat([photo[name] for photo in photos]) for name in photos[0]}
-        grids = [(rows, columns) for rows, columns in inputs["spatial_shapes"].tolist()]
-        states = self.model(**inputs).last_hidden_state
+    def embed(self, photos: Sequence[dict[str, Tensor]]) -> Tensor:
+        patches = torch.stack([photo["pixels"] for photo in photos])
+        normalized = self.normalize(patches.unflatten(2, (-1, 3))).flatten(2)
+        return self.model.embeddings(normalized, torch.stack([photo["grid"] for photo in photos]))
+
+    def block_arguments(self, photos: Sequence[dict[str, Tensor]]) -> tuple[Tensor]:
+        """The mask that is added to the attention's logits, [photos, 1, 1, positions]: -inf for padding, or else 0."""
+        return (self._is_patch(photos).log()[:, None, None],)
+
+    def pool_regions(self, states: Tensor, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
+        states = self.model.post_layernorm(states)
+        if not self.gives_tokens:
+            whole = _attention_pool(self.model.head, states, self._is_patch(photos)[:, None])
+            return ImageBatch(Ragged.of(whole), None, whole[:, 0])
+        grids = [(rows, columns) for rows, columns in torch.stack([photo["grid"] for photo in photos]).tolist()]
         covered = torch.stack([_coverage_of_whole_and_windows(grid, states.shape[1]) for grid in grids])
         vectors = _attention_pool(self.model.head, states, covered)
         boxes = Ragged.of([windows(*grid) for grid in grids]).to(vectors.device)
         patches = [padded[: math.prod(grid)].unflatten(0, grid) for padded, grid in zip(states, grids, strict=True)]
         return WindowBatch(Ragged.of(vectors[:, 1:]), boxes, vectors[:, 0], patches)
+
+    def _is_patch(self, photos: Sequence[dict[str, Tensor]]) -> Tensor:
+        """[photos, positions]: 1 for a patch of the photo, and 0 for padding."""
+        counts = torch.stack([photo["grid"] for photo in photos]).prod(1, keepdim=True)
+        return (torch.arange(self.photo_transform.max_patches, device=counts.device) < counts).float()
 
 
 def _attention_pool(head: Any, patches: Tensor, covered: Tensor) -> Tensor:

@@ -5,14 +5,14 @@ error of one intensity level in a fifth of the pixels moves SigLIP 2's regions b
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import PIL
 import torch
 from PIL import Image
 from torch import Tensor
 
-from tern.io.photo_workers import InputSize
+from tern.backbones.image import TraceablePreprocess
+from tern.backbones.transforms import FixedResize
 
 # The fractional bits of Pillow's fixed-point weights. torchvision uses the most with which every weight fits an int16.
 _PILLOW_BITS = 22
@@ -34,33 +34,22 @@ def _cubic(distances: Tensor) -> Tensor:
 FILTERS = {Image.Resampling.BILINEAR: _triangle, Image.Resampling.BICUBIC: _cubic}
 
 
-def run_processor(processor: Any, input_size: InputSize, photo: Tensor) -> Tensor:
-    """Reproduce one of transformers' image processors: uint8 [height, width, 3] -> [1, 3, height, width].
+def traceable_resize(transform: FixedResize) -> TraceablePreprocess | None:
+    """`transform` in tensor operations, or None if its filter is not one of `FILTERS`."""
 
-    It resizes, crops the centre, rescales and normalises. Its `resample` must be one of `FILTERS`.
-    """
-    shorter_side = torch.sym_min(*photo.shape[:2])
-    # The processor resizes with torchvision, unless `InputSize.fit` has resized a large photo with Pillow already.
-    if input_size.squeeze is None:
-        as_pillow = torch.tensor(False)
-    else:
-        as_pillow = torch.scalar_tensor(shorter_side) >= input_size.short_side
-    shortest_edge = processor.size.get("shortest_edge")
-    if shortest_edge:
-        height, width = (shortest_edge * side // shorter_side for side in photo.shape[:2])
-    else:
-        height, width = processor.size["height"], processor.size["width"]
-    pixels = resize(photo, height, width, processor.resample, as_pillow)[None]
-    if processor.do_center_crop:
-        pixels = _crop_centre(pixels, 2, processor.crop_size["height"])
-        pixels = _crop_centre(pixels, 3, processor.crop_size["width"])
-    if processor.do_rescale:
-        pixels = pixels * processor.rescale_factor
-    if processor.do_normalize:
-        mean = torch.tensor(processor.image_mean).view(-1, 1, 1)
-        deviation = torch.tensor(processor.image_std).view(-1, 1, 1)
-        pixels = (pixels - mean) / deviation
-    return pixels
+    def preprocess(photo: Tensor) -> dict[str, Tensor]:
+        height, width = photo.shape[:2]
+        seen = transform.seen_fraction(torch.stack([torch.scalar_tensor(width), torch.scalar_tensor(height)]))
+        if isinstance(transform.size, int):
+            height, width = (transform.size * side // torch.sym_min(*photo.shape[:2]) for side in (height, width))
+        elif transform.size is not None:
+            height, width = transform.size
+        pixels = resize(photo, height, width, transform.resample, torch.tensor(False)).permute(1, 2, 0)
+        if transform.crop is not None:
+            pixels = _crop_centre(_crop_centre(pixels, 0, transform.crop[0]), 1, transform.crop[1])
+        return {"pixels": pixels, "seen": seen}
+
+    return preprocess if transform.resample in FILTERS else None
 
 
 def resize(photo: Tensor, height: int, width: int, resample: Image.Resampling, as_pillow: Tensor) -> Tensor:

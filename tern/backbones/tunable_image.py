@@ -15,13 +15,20 @@ from tern.runtime.devices import device_of
 class TunableImageBackbone(Tunable, ImageBackbone):
     """An image backbone in three stages: `embed`, then each of `blocks`, then `pool_regions`.
 
-    A subclass writes those, `final_layers` and `preprocess`, but no `forward`. `preprocess` must give the pixels under
-    "pixel_values", as [1, 3, height, width] of a fixed size.
+    A subclass writes those, `final_layers` and `preprocess`, but no `forward`. `preprocess` must give the photo under
+    "pixels", best as uint8. Its other tensors are cached along with the frozen blocks' output.
     """
 
-    def embed(self, pixel_values: Tensor) -> Tensor:
-        """All that comes before the blocks: [photos, 3, height, width] -> [photos, positions, hidden width]."""
+    def embed(self, photos: Sequence[dict[str, Tensor]]) -> Tensor:
+        """All that comes before the blocks: preprocessed photos -> [photos, positions, hidden width].
+
+        The number of positions must be the same for every photo.
+        """
         raise NotImplementedError
+
+    def block_arguments(self, photos: Sequence[dict[str, Tensor]]) -> tuple[Tensor, ...]:
+        """What `run_block` takes after the states, such as a mask of padding. The photos may lack their "pixels"."""
+        return ()
 
     def pool_regions(self, states: Tensor, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
         """All that comes after the blocks: [photos, positions, hidden width] -> regions and whole images.
@@ -34,32 +41,34 @@ class TunableImageBackbone(Tunable, ImageBackbone):
     def forward(self, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
         if self.is_being_trained:
             return self.trained_part(self.frozen_part(photos))
-        states = self.embed(torch.cat([photo["pixel_values"] for photo in photos]))
+        states = self.embed(photos)
+        arguments = self.block_arguments(photos)
         for block in self.blocks():
-            states = self.run_block(block, states)
+            states = self.run_block(block, states, *arguments)
         return self.pool_regions(states, photos)
 
     @torch.no_grad()
     def frozen_part(self, photos: Sequence[dict[str, Tensor]]) -> list[dict[str, Tensor]]:
-        """The photos with "states", [positions, hidden width], in place of their "pixel_values"."""
+        """The photos with "states", [positions, hidden width], in place of their "pixels"."""
         with self._autocast():
-            states = self._run_frozen_blocks(self.embed(torch.cat([photo["pixel_values"] for photo in photos])))
+            states = self._run_frozen_blocks(self.embed(photos), *self.block_arguments(photos))
         outputs = []
         for photo, photo_states in zip(photos, states, strict=True):
-            others = {name: tensor for name, tensor in photo.items() if name != "pixel_values"}
+            others = {name: tensor for name, tensor in photo.items() if name != "pixels"}
             outputs.append(others | {"states": photo_states})
         return outputs
 
     def trained_part(self, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
         """The regions of photos that have been through `frozen_part`."""
-        states = torch.stack([photo["states"].float() for photo in photos])
+        states = torch.stack([photo["states"] for photo in photos]).float()
+        arguments = self.block_arguments(photos)
         with self._autocast():
             for block in self._trained_blocks():
-                states = self._call_trained(self.run_block, block, states)
+                states = self._call_trained(self.run_block, block, states, *arguments)
             return self.pool_regions(states, photos)
 
     @torch.no_grad()
     def hidden_values_per_photo(self) -> int:
         """Positions times hidden width, as measured on a blank photo."""
-        blank = self.preprocess(Image.new("RGB", (64, 64)))["pixel_values"]
-        return self.embed(blank.to(device_of(self))).numel()
+        blank = self.preprocess(Image.new("RGB", (64, 64)))
+        return self.embed([{name: tensor.to(device_of(self)) for name, tensor in blank.items()}]).numel()

@@ -109,10 +109,10 @@ class Tunable(nn.Module):
         dtype = self._autocast_dtype
         return torch.autocast(device_of(self).type, dtype, enabled=dtype != torch.float32)
 
-    def _run_frozen_blocks(self, states: Tensor) -> Tensor:
+    def _run_frozen_blocks(self, states: Tensor, *arguments: Tensor) -> Tensor:
         """[items, positions, width] -> the same, rounded to fp16 so that cached and recomputed states are equal."""
         for block in self.blocks()[: self.frozen_blocks]:
-            states = self.run_block(block, states)
+            states = self.run_block(block, states, *arguments)
         return states.half() if self.frozen_blocks else states
 
     def _call_trained(self, run: Callable[..., Tensor], *arguments: Any) -> Tensor:

@@ -22,6 +22,15 @@ def windows(rows: int, columns: int) -> Tensor:
     return torch.stack([across, down], dim=3).view(-1, 4)
 
 
+def boxes_in_photos(boxes: Tensor, seen: Tensor) -> Tensor:
+    """Boxes as fractions of a network's input, [boxes, 4] -> as fractions of each photo, [photos, boxes, 4].
+
+    The input shows the centre of a photo: `seen`, [photos, 2], is the fraction of its width and of its height.
+    """
+    centred = boxes.to(seen.device, non_blocking=True) - 0.5
+    return (0.5 + centred * seen.repeat(1, 2)[:, None]).clamp(0, 1)
+
+
 def coverage(boxes: Tensor, rows: int, columns: int) -> Tensor:
     """[boxes, rows * columns]: the fraction of each patch that lies in each box. No box is left without a patch.
 

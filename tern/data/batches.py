@@ -1,8 +1,9 @@
 """Batches of images as tensors: preprocessed photos, which an image backbone takes, and the regions that it gives."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from tern.data.ragged import Ragged
 from tern.data.regions import Regions
 from tern.data.store import Store
 from tern.io.arrays import spans
+
+_ALIGNMENT = 64  # bytes. Each tensor of a `PixelBatch` starts at a multiple of this, as kernels expect
 
 
 @dataclass(frozen=True)
@@ -67,27 +70,75 @@ class ImageBatch:
         ]
 
 
+class _TensorSpec(NamedTuple):
+    """What is needed to read a tensor back from its bytes."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def aligned_size(self) -> int:
+        return math.ceil(self.size / _ALIGNMENT) * _ALIGNMENT
+
+
 @dataclass(frozen=True)
 class PixelBatch:
-    """Photos as a backbone's `preprocess` gives them.
+    """Photos as a backbone's `preprocess` gives them, with the bytes of all their tensors laid end to end.
 
-    Their regions exist only once the backbone has run, so the batch carries the settings for region dropout.
+    So a batch costs one file descriptor on its way from a worker process, and one copy on its way to a GPU, whatever
+    the shapes and types of its tensors.
+
+    The photos' regions exist only once the backbone has run, so the batch carries the settings for region dropout.
     """
 
-    photos: Sequence[dict[str, Tensor]]
+    data: Tensor  # uint8 [bytes]
+    specs: Sequence[Mapping[str, _TensorSpec]]  # for each photo, its tensors in the order of `data`
     region_dropout: float = 0.0  # the fraction of each photo's regions to leave out
     seeds: Sequence[int] = ()  # one for each photo, which decides the regions that it loses
 
+    @classmethod
+    def of(cls, photos: Sequence[Mapping[str, Tensor]]) -> Self:
+        """Copy each photo's tensors into one, on the CPU."""
+        specs = [
+            {name: _TensorSpec(tensor.dtype, tuple(tensor.shape)) for name, tensor in photo.items()} for photo in photos
+        ]
+        batch = cls(torch.zeros(_total_size(specs), dtype=torch.uint8), specs)
+        for views, photo in zip(batch.photos, photos, strict=True):
+            for name, view in views.items():
+                view.copy_(photo[name].detach())
+        return batch
+
+    @property
+    def photos(self) -> list[dict[str, Tensor]]:
+        """Each photo's tensors, as views of `data`."""
+        photos = []
+        start = 0
+        for specs in self.specs:
+            photo = {}
+            for name, spec in specs.items():
+                photo[name] = self.data[start : start + spec.size].view(spec.dtype).view(spec.shape)
+                start += spec.aligned_size
+            photos.append(photo)
+        return photos
+
     def __len__(self) -> int:
-        return len(self.photos)
+        return len(self.specs)
 
     def __getitem__(self, rows: slice) -> Self:
-        return replace(self, photos=self.photos[rows], seeds=self.seeds[rows])
+        """Consecutive photos, as a view."""
+        first, _, _ = rows.indices(len(self))
+        start = _total_size(self.specs[:first])
+        data = self.data[start : start + _total_size(self.specs[rows])]
+        return replace(self, data=data, specs=self.specs[rows], seeds=self.seeds[rows])
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        """The batch with `change` applied to each of its tensors."""
-        photos = [{name: change(tensor) for name, tensor in photo.items()} for photo in self.photos]
-        return replace(self, photos=photos)
+    def map(self, move: Callable[[Tensor], Tensor]) -> Self:
+        """The batch with its bytes moved, as to a device or to pinned memory."""
+        return replace(self, data=move(self.data))
 
     def drop_regions(self, images: ImageBatch) -> ImageBatch:
         """Apply region dropout to `images`, the backbone's output for these photos."""
@@ -104,6 +155,11 @@ class PixelBatch:
 
 class ActivationBatch(PixelBatch):
     """Photos that have been through the frozen blocks of a backbone: each holds hidden `states` in place of pixels."""
+
+
+def _total_size(specs: Sequence[Mapping[str, _TensorSpec]]) -> int:
+    """The bytes that these photos take in a `PixelBatch`."""
+    return sum(spec.aligned_size for photo in specs for spec in photo.values())
 
 
 def sample_regions(counts: np.ndarray, dropout: float, random: np.random.Generator) -> np.ndarray:

@@ -32,6 +32,7 @@ class InputSize(NamedTuple):
     width: int
     height: int
     squeeze: Image.Resampling | None = None
+    reducing_gap: int = 1  # `fit` leaves a photo's shorter side at least this many times `short_side`
 
     @property
     def short_side(self) -> int:
@@ -40,9 +41,9 @@ class InputSize(NamedTuple):
 
     def fit(self, photo: Image.Image) -> Image.Image:
         """Scale a large photo down, so that little is left to send and to preprocess."""
-        factor = min(photo.size) // self.short_side
-        if factor and self.squeeze is not None:
+        if self.squeeze is not None and min(photo.size) >= self.short_side:
             return photo.resize((self.width, self.height), self.squeeze)
+        factor = min(photo.size) // (self.reducing_gap * self.short_side)
         return photo.reduce(factor) if factor > 1 else photo
 
 
@@ -82,7 +83,8 @@ def decode(photo: PhotoFile | Image.Image, sizes: Sequence[InputSize | None], ha
     """Decode once, and fit the photo to each of `sizes`. None asks for all its pixels, and `hashed` for its SHA-256."""
     sha256 = None
     if isinstance(photo, PhotoFile):
-        short_side = max(size.short_side for size in sizes if size) if sizes and all(sizes) else None
+        # With no sizes, the photo is only checked for damage, for which the smallest scale will do.
+        short_side = max((size.short_side for size in sizes if size), default=1) if all(sizes) else None
         with reporting_damage(photo.name), photo.open() as stream:
             photo = decode_photo(stream, short_side=short_side)
             if hashed:

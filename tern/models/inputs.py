@@ -23,6 +23,7 @@ from tern.backbones.cached_outputs import CachedOutputs
 from tern.backbones.deferred import full_network
 from tern.backbones.feed import PhotoFeed
 from tern.backbones.image_cache import CachedImageActivations
+from tern.backbones.preprocessor import Preprocessor
 from tern.backbones.text import HiddenStates
 from tern.backbones.text_cache import CachedStates, CachedTextActivations
 from tern.backbones.tunable_image import TunableImageBackbone
@@ -98,7 +99,7 @@ class ImageInputs:
         if self.activations is not None:
             return self.activations[rows]
         try:
-            return self._feed.load([self._photo(row) for row in rows], crops)
+            return Preprocessor(self.model.image.backbone).batch([self._photo(row) for row in rows], crops)
         except TernError as error:
             raise missing_photo(error) from error
 

@@ -77,8 +77,8 @@ def test_a_network_that_int8_spoils_or_cannot_help_is_named(caplog):
     layer, tokens = Layer(32, 32, bias=False), torch.randn(1, 32).repeat(50, 1)
     layer.weight[:, 0], tokens[:, 0] = 0, 1e5
     with pytest.raises(TernError, match="none that it applies to"):
-        run_in("int8", layer, PixelBatch([{"tokens": tokens[:2]}]))
-    run_in("int8", layer, PixelBatch([{"tokens": tokens}]))
+        run_in("int8", layer, PixelBatch.of([{"tokens": tokens[:2]}]))
+    run_in("int8", layer, PixelBatch.of([{"tokens": tokens}]))
     assert "suffers from int8" in caplog.text
 
 

@@ -30,10 +30,10 @@ class Image(TunableImageBackbone):
         self.layers = nn.ModuleList(Block() for _ in range(depth))
 
     def preprocess(self, photo):
-        return {"pixel_values": torch.from_numpy(np.array(photo.resize((2, 2)))).permute(2, 0, 1)[None] / 255}
+        return {"pixels": torch.from_numpy(np.array(photo.resize((2, 2))))}
 
-    def embed(self, pixel_values):
-        return pixel_values.flatten(2).mT
+    def embed(self, photos):
+        return torch.stack([photo["pixels"] for photo in photos]).flatten(1, 2) / 255
 
     def blocks(self):
         return self.layers

@@ -119,7 +119,7 @@ def test_photos_reach_a_gpu_from_pinned_memory_and_in_half_precision(precision, 
     monkeypatch.setenv("TERN_WORKERS", workers)
     with simulated_gpus("A") as gpu:
         vectors = library.load(siglip, precision=precision).encode_images(files).vectors
-        assert (vectors.device.type, vectors.dtype, gpu.asynchronous_copies) == ("cuda", torch.float32, len(files))
+        assert (vectors.device.type, vectors.dtype, gpu.asynchronous_copies) == ("cuda", torch.float32, 1)
         assert 0 < (vectors.cpu() - exact).abs().max() < 0.02
         with pytest.raises(library.TernError, match=r"This GPU cannot encode in int8\. Choose bf16 or fp16 or fp32"):
             library.load(siglip, precision="int8")

@@ -229,13 +229,13 @@ def test_crops_follow_from_the_step_and_keep_their_share_of_the_photo(scenes):
     boxes = batches._crops(0, 1000)
     areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
     assert boxes.min() >= 0 and boxes.max() <= 1 and 0.5 <= areas.min() < 0.52 and areas.max() > 0.98
-    first, again = (batches[0].images.photos[0]["pixel_values"] for _ in range(2))
+    first, again = (batches[0].images.photos[0]["pixels"] for _ in range(2))
     assert torch.equal(first, again)
     row = batches.store_rows(0)[:1]
     photo = read_photo(scenes.collection, scenes.collection.images[row[0]])
-    half = batches.model.image.backbone.preprocess(photo.crop((photo.width // 2, 0, *photo.size)))["pixel_values"]
-    assert torch.equal(batches.images.read(row, crops=np.array([[0.5, 0, 1, 1]])).photos[0]["pixel_values"], half)
-    assert not torch.equal(first, batches.images.read(row).photos[0]["pixel_values"])
+    half = batches.model.image.backbone.preprocess(photo.crop((photo.width // 2, 0, *photo.size)))["pixels"]
+    assert torch.equal(batches.images.read(row, crops=np.array([[0.5, 0, 1, 1]])).photos[0]["pixels"], half)
+    assert not torch.equal(first, batches.images.read(row).photos[0]["pixels"])
 
 
 def test_similar_images_come_in_runs(scenes):
@@ -352,8 +352,7 @@ def test_a_simulated_gpu_takes_the_cpus_step(family, recipe, tune, stores, tmp_p
     assert_same_first_step(tmp_path / "gpu", tmp_path / "cpu", tolerance=1e-2)
 
 
-def test_what_cannot_be_tuned_is_refused(tune, train, stores):
-    assert "cannot be unfrozen" in tune(data=stores("siglip2"), status=1).err
+def test_what_cannot_be_tuned_is_refused(tune, train):
     assert "there are none" in tune("model.unfrozen_layers=0", status=1).err
     for setting in ("data.crop=0.5", "data.similar_images=4", "validation.shares=[0.5]"):
         assert f"{setting.partition('=')[0]} needs" in train(setting, status=1).err

@@ -1,8 +1,10 @@
 """The image half of an open_clip model: the whole image's embedding, and overlapping windows in the same space."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -10,12 +12,30 @@ from torch import Tensor
 
 from tern.backbones.image import ImageBackbone
 from tern.backbones.open_clip.loading import load_open_clip
-from tern.backbones.windows import coverage, windows
+from tern.backbones.transforms import REDUCING_GAP, Normalize
+from tern.backbones.windows import boxes_in_photos, coverage, windows
 from tern.data.batches import ImageBatch
 from tern.data.ragged import Ragged
 from tern.io.photo_workers import InputSize
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _OpenClipResize:
+    """The steps of open_clip's transform that work on a Pillow image. They stretch, crop or pad it, as `mode` says."""
+
+    steps: Sequence[Callable[[Image.Image], Image.Image]]
+    mode: str
+
+    def __call__(self, photo: Image.Image) -> dict[str, Tensor]:
+        """Gives "pixels", uint8 [height, width, 3], and "seen": the fraction of the photo's width and height in them."""
+        resized = photo
+        for step in self.steps:
+            resized = step(resized)
+        scales_to_fill = torch.tensor(resized.size) / torch.tensor(photo.size)
+        scales_by_mode = {"squash": scales_to_fill, "shortest": scales_to_fill.max(), "longest": scales_to_fill.min()}
+        return {"pixels": torch.from_numpy(np.array(resized)), "seen": scales_to_fill / scales_by_mode[self.mode]}
 
 
 class OpenClipWindows(ImageBackbone):
@@ -30,12 +50,14 @@ class OpenClipWindows(ImageBackbone):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        model, self.transform = load_open_clip(name)
+        model, transform = load_open_clip(name)
         self.model = model.visual
-        blank = self.transform(Image.new("RGB", (64, 64)))[None]
+        *resizing, _to_tensor, normalize = transform.transforms
+        self.photo_transform = _OpenClipResize(resizing, self.model.preprocess_cfg["resize_mode"])
+        self.normalize = Normalize(255 * torch.tensor(normalize.mean), 255 * torch.tensor(normalize.std))
+        blank = self._normalized([self.preprocess(Image.new("RGB", (64, 64)))])
         height, width = blank.shape[2:]
-        self.size = torch.tensor([width, height])
-        self.input_size = InputSize(width, height)
+        self.input_size = InputSize(width, height, reducing_gap=REDUCING_GAP)
         self.grid = self._find_grid(blank)
         if self.grid is None:
             log.warning("The image tower of %s cannot pool a part of a photo, so each photo is one region.", name)
@@ -45,17 +67,14 @@ class OpenClipWindows(ImageBackbone):
         whole, _ = self._encode(blank)
         self.width = whole.shape[1]
 
-    def preprocess(self, photo: Image.Image) -> dict[str, Tensor]:
-        """The boxes are fractions of the whole photo, which the model's transform stretches, crops or pads."""
-        scales_to_fill = self.size / torch.tensor(photo.size)
-        scales_by_mode = {"squash": scales_to_fill, "shortest": scales_to_fill.max(), "longest": scales_to_fill.min()}
-        seen_fraction = scales_to_fill / scales_by_mode[self.model.preprocess_cfg["resize_mode"]]
-        boxes = (0.5 + (self.boxes - 0.5) * seen_fraction.repeat(2)).clamp(0, 1)
-        return {"pixels": self.transform(photo), "boxes": boxes}
-
     def forward(self, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
-        whole, regions = self._encode(torch.stack([photo["pixels"] for photo in photos]))
-        return ImageBatch(Ragged.of(regions), Ragged.of([photo["boxes"] for photo in photos]), whole)
+        whole, regions = self._encode(self._normalized(photos))
+        boxes = boxes_in_photos(self.boxes, torch.stack([photo["seen"] for photo in photos]))
+        return ImageBatch(Ragged.of(regions), Ragged.of(boxes), whole)
+
+    def _normalized(self, photos: Sequence[dict[str, Tensor]]) -> Tensor:
+        """[photos, 3, height, width], in fp32."""
+        return self.normalize(torch.stack([photo["pixels"] for photo in photos])).permute(0, 3, 1, 2).contiguous()
 
     def _find_grid(self, blank: Tensor) -> tuple[int, int] | None:
         """The rows and columns of patches, if windows of them can be pooled."""
