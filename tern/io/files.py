@@ -7,12 +7,11 @@ import glob
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from tern.errors import TernError
+from tern.io.locks import check_leases, locked
 
 
 def check_suffix(target: Path, suffix: str) -> None:
@@ -56,13 +55,14 @@ def replacing_file(target: Path) -> Iterator[Path]:
     if target.is_dir():
         raise TernError(f"{target} is a folder; name a file to write.")
     prefix = f".{target.name}.partial-"
-    with _locked(target):
+    with locked(target):
         for abandoned in target.parent.glob(f"{glob.escape(prefix)}*"):
             abandoned.unlink(missing_ok=True)
         draft = target.with_name(f"{prefix}{os.getpid()}{target.suffix}")
         try:
             yield draft
             flush_to_disk(draft)
+            check_leases()
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
@@ -71,7 +71,7 @@ def replacing_file(target: Path) -> Iterator[Path]:
 @contextmanager
 def sole_writer(target: Path, patience_seconds: float = 0) -> Iterator[None]:
     """Lock `target` for the block. Raises TernError if another process is writing it."""
-    with _locked(target.resolve(), patience_seconds):
+    with locked(target.resolve(), patience_seconds):
         _restore(target.resolve())
         yield
 
@@ -96,6 +96,7 @@ def replacing_folder(target: Path, *, resumable: bool = False) -> Iterator[Path]
         if not resumable:
             shutil.rmtree(draft, ignore_errors=True)
         raise
+    check_leases()
     shutil.rmtree(previous, ignore_errors=True)
     if target.exists():
         target.rename(previous)
@@ -107,30 +108,13 @@ def restore_folder(target: Path) -> None:
     """Put back a folder whose writer was killed between the two renames that replace it."""
     target = target.resolve()
     if not target.exists() and _beside(target, "previous").is_dir():
-        with _locked(target):  # the writer may only be slow
+        with locked(target):  # the writer may only be slow
             _restore(target)
 
 
 def _restore(target: Path) -> None:
     if not target.exists() and _beside(target, "previous").is_dir():
         _beside(target, "previous").rename(target)
-
-
-@contextmanager
-def _locked(target: Path, patience_seconds: float = -1) -> Iterator[None]:
-    """Hold the lock file beside `target`. By default, wait for it as long as it takes."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(_beside(target, "lock"), timeout=patience_seconds)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise TernError(f"Another process is writing {target}. Wait for it, or write elsewhere.") from None
-    try:
-        yield
-    finally:
-        with suppress(OSError):  # Windows cannot remove an open file
-            _beside(target, "lock").unlink()
-        lock.release()
 
 
 def _beside(target: Path, role: str) -> Path:

@@ -20,10 +20,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from filelock import FileLock
-
 from tern.errors import TernError
 from tern.io.files import replacing_file
+from tern.io.locks import has_file_locks, locked
 from tern.runtime.cache_folder import cache_root, evict, mark_used
 
 log = logging.getLogger(__name__)
@@ -55,8 +54,7 @@ def cached_file(kind: str, key: object, suffix: str, compute: Callable[[], Itera
     mark_used(file)
     if _is_intact(file):
         return file
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(file.with_name(f".{file.name}.computing")):
+    with locked(file, role="computing"):
         if not _is_intact(file):  # the process that this one waited for may have written it
             if file.exists():
                 _warn_of_damage(file)
@@ -108,7 +106,7 @@ class CachedItems:
         self.file.parent.mkdir(parents=True, exist_ok=True)
         mark_used(self.file)
         try:
-            with closing(sqlite3.connect(self.file, _LOCK_TIMEOUT_SECONDS)) as database, database:
+            with _connection(self.file) as database, database:
                 yield database
         except sqlite3.OperationalError as error:
             raise TernError(
@@ -117,6 +115,18 @@ class CachedItems:
         except sqlite3.DatabaseError:
             _warn_of_damage(self.file)
             self.file.unlink(missing_ok=True)
+
+
+@contextmanager
+def _connection(file: Path) -> Iterator[sqlite3.Connection]:
+    """SQLite fails on a file system without locks, so there the processes take turns under tern's own."""
+    if has_file_locks(file.parent):
+        with closing(sqlite3.connect(file, _LOCK_TIMEOUT_SECONDS)) as database:
+            yield database
+    else:
+        uri = f"{file.resolve().as_uri()}?nolock=1"
+        with locked(file, _LOCK_TIMEOUT_SECONDS), closing(sqlite3.connect(uri, uri=True)) as database:
+            yield database
 
 
 def _entry_path(kind: str, key: object, suffix: str) -> Path:
