@@ -67,8 +67,8 @@ def _encode_in_chunks(
     encode: Callable[[Any], Encoding], inputs: Any, chunk_size: int | None, device: torch.device
 ) -> Encoding:
     """Gradient caching (GradCache; Gao et al., 2021): only the encodings are kept, and once their gradients are known
-    each chunk runs again, with the same dropout, for its backward pass. Without a `chunk_size`, nothing is chunked."""
-    if chunk_size is None:
+    each chunk runs again, with the same dropout, for its backward pass. Inputs that fit one chunk run only once."""
+    if chunk_size is None or len(inputs) <= chunk_size:
         return encode(inputs)
     marker = torch.empty(0, device=device)  # makes `checkpoint` save and restore this device's random state
 

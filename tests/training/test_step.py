@@ -91,6 +91,14 @@ def test_gradient_caching_repeats_each_chunks_dropout(text_model, store, monkeyp
     assert_caching_repeats_dropout(tiny_model(text_model, dropout=0.3), store, monkeypatch)
 
 
+@pytest.mark.parametrize(("chunk_size", "passes"), [(64, [8]), (8, [8]), (4, [4, 4, 4, 4])])
+def test_gradient_caching_runs_a_batch_that_fits_one_chunk_only_once(chunk_size, passes, text_model, store):
+    model, sizes = tiny_model(text_model), []
+    model.image.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    hinge_loss(batches_for(model, store), chunk_size=chunk_size).backward()
+    assert sizes == passes
+
+
 def test_gradient_caching_holds_few_activations(text_model, store):
     model = tiny_model(text_model, "cls")
     batches = batches_for(model, store, batch_size=48)
