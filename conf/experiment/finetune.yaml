@@ -19,10 +19,15 @@ loss_defaults:
   infonce:
     temperature: 0.0075
 optim:
+  warmup_steps: 0.1
   pretrained_lr_scale: 7  # for adapters; with model.lora_rank=null, give 0.2
 validation:
+  times: 5
+  patience: 2
   shares: [0.75, 0.5, 0.25, 0]
 trainer:
   precision: fastest
-  max_epochs: 1
+  max_epochs: null
+  steps: auto
+  log_every_n_steps: auto
   checkpoint_every_n_steps: 50

@@ -7,7 +7,8 @@ precision: auto  # fastest is the same, but also bf16-mixed on a CPU that has it
 compile: false  # torch.compile the encoder layers
 chunk_size: null  # gradient caching: hold the activations of only so many images or captions at once
 gradient_checkpointing: false  # the unfrozen layers of a CLIP or SigLIP keep only their inputs, and run twice
-max_epochs: 30
-max_steps: null  # stop early, with the schedule unchanged
-checkpoint_every_n_steps: 1000  # and after each epoch
-log_every_n_steps: 50
+max_epochs: 30  # the run's length in epochs
+steps: null  # its length in steps, in place of that; auto follows the size of the data
+max_steps: null  # pause there, with the schedule unchanged
+checkpoint_every_n_steps: 1000  # and after each validation
+log_every_n_steps: 50  # auto: more often in a short run

@@ -3,12 +3,16 @@
 Imports are late, so that a mistake in the settings is refused before the slow ones.
 """
 
+import shlex
 import signal
+import sys
+from pathlib import Path
 from typing import Any
 
 from tern.cli.terminal import log, printable
 from tern.errors import Interrupted
 from tern.runtime.placement import is_follower
+from tern.training.result import TrainedRun
 
 
 def train(config: Any, overrides: list[str]) -> None:
@@ -26,16 +30,44 @@ def train(config: Any, overrides: list[str]) -> None:
     try:
         run = fit(settings)
     except Interrupted as stop:
-        log.info("Stopped by %s, with a checkpoint. The same command continues.", signal.Signals(stop.signal).name)
+        log.info("Stopped by %s. %s", signal.Signals(stop.signal).name, _how_to_continue(settings.out))
         if callable(signal.getsignal(stop.signal)):  # a handler such as submitit's, which requeues the job
             signal.raise_signal(stop.signal)
         raise
+    except KeyboardInterrupt:
+        log.info("Stopped by Ctrl-C. %s", _how_to_continue(settings.out))
+        sys.exit(128 + signal.SIGINT)
     if run.metrics and not is_follower():
-        print(f"{printable(settings.out)} holds the best weights, with a validation rsum of {run.metrics['rsum']:.1f}.")
-        if run.start:
-            gain = round(run.metrics["rsum"], 1) - round(run.start["rsum"], 1)
-            verdict = f"a gain of {gain:.1f}" if gain > 0 else "so training gained nothing in rsum"
-            print(f"Before training it was {run.start['rsum']:.1f}, {verdict}.")
+        _print_gain(run)
+        if len(settings.data.path) == 1:
+            log.info("Next, score it on the test split:\n  %s", _evaluate_command(settings.out, settings.data.path[0]))
+
+
+def _how_to_continue(out: str) -> str:
+    from tern.models.saving import step_of
+    from tern.training.starting_run import continued_run
+
+    run = continued_run(out)
+    if run is None:
+        return "There is no checkpoint yet, so the same command starts from the first step."
+    return f"The same command continues from the checkpoint after step {step_of(run)}."
+
+
+def _print_gain(run: TrainedRun) -> None:
+    best, start = run.metrics, run.start
+    print(f"{printable(str(run))} holds the best weights, with a validation rsum of {best['rsum']:.1f}.")
+    if not start:
+        return
+    gain = round(best["rsum"], 1) - round(start["rsum"], 1)
+    verdict = f"a gain of {gain:.1f}" if gain > 0 else "so training gained nothing in rsum"
+    print(f"Before training it was {start['rsum']:.1f}, {verdict}.")
+    if best != start:
+        t2i, i2t = (f"from {start[key]:.1f} to {best[key]:.1f}" for key in ("t2i/r1", "i2t/r1"))
+        print(f"R@1 went {t2i} for text queries, and {i2t} for image queries.")
+
+
+def _evaluate_command(out: str, data: str) -> str:
+    return shlex.join(["tern", "evaluate", f"checkpoint={out}", f"data.path={data}", f"out={Path(out, 'results')}"])
 
 
 def evaluate(config: Any, _: list[str]) -> None:

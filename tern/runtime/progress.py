@@ -15,6 +15,7 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 _SECONDS_TO_THE_FIRST_LINE = 3
 _SECONDS_BETWEEN_LINES = 30
+_SECONDS_TO_ESTIMATE_SPEED = 600  # a bar shows no time left unless two pieces of work end within these
 
 
 @contextmanager
@@ -36,7 +37,14 @@ def progress(
     last_line = time.monotonic()
     # The time and count after the first piece of work. Speed is measured from there, since that piece loads models.
     first: tuple[float, float] | None = None
-    with Progress(*columns, console=console, transient=True, disable=not drawn, redirect_stdout=False) as bar:
+    with Progress(
+        *columns,
+        console=console,
+        transient=True,
+        disable=not drawn,
+        redirect_stdout=False,
+        speed_estimate_period=_SECONDS_TO_ESTIMATE_SPEED,
+    ) as bar:
         task = bar.add_task("", total=total, completed=done)
 
         def advance(amount: int) -> None:
@@ -50,7 +58,8 @@ def progress(
             if not drawn and now - last_line > _SECONDS_BETWEEN_LINES and completed > before:
                 last_line = now
                 left = timedelta(seconds=round((now - since) * (total - completed) / (completed - before)))
-                log.info("%s: %d of %d, %s left.%s", label, completed, total, left, f" {note()}".rstrip())
+                details = ", ".join(filter(None, [f"{left} left", note()]))
+                log.info("%s: %d of %d, %s.", label, completed, total, details)
 
         yield advance
 

@@ -15,7 +15,7 @@ from tern.runtime.composition import compose_config, hydra_override, resolved
 from tern.runtime.config_groups import custom_config_folder
 from tern.runtime.targets import TARGET
 from tern.training.result import TrainedRun
-from tern.training.settings import MatryoshkaSettings, TrainSettings
+from tern.training.settings import VALIDATION_ARGUMENTS, MatryoshkaSettings, TrainSettings
 from tern.training.starting_run import continued_run, inherited_model, starting_run
 
 PathLike = str | os.PathLike[str]
@@ -28,6 +28,7 @@ _KEYS = {name: f"model.{name}" for name in PARTS} | {
     "scheduler": "optim.scheduler",
     "callbacks": "trainer.callbacks",
 }
+_PLAN_KEYS = [("trainer", "max_epochs"), ("optim", "warmup_steps"), ("validation", "times"), ("validation", "patience")]
 # Placeholders for the required keys. Their real values bypass Hydra, and are inserted after composition.
 _ANY_OUT = "out=."
 _ANY_STORE = "++data.path=."
@@ -84,6 +85,7 @@ def training_settings(config: DictConfig, overrides: Sequence[str], given: Mappi
     continued = continued_run(out)
     if continued:
         _apply_fixed_settings(values, continued, user_keys)
+    _settle_plan(values, continued, user_keys)
     if start:
         trust_code = values["trust_code"] is True
         values["model"] = inherited_model(start, values["model"], user_keys.under("model"), trust_code)
@@ -142,6 +144,29 @@ def _insert_objects(values: dict[str, Any], given: Mapping[str, Any], user_keys:
     for name, value in keywords.items():
         if name in values["optim"] and name not in user_keys.under("optim"):
             values["optim"][name] = value
+
+
+def _settle_plan(values: dict[str, Any], continued: SavedRun | None, user_keys: _UserKeys) -> None:
+    """Drop the recipe's length or times of validation where the user, or the run that is resumed, has others."""
+    trainer, validation = values.get("trainer", {}), values.get("validation", {})
+    given = user_keys.under("trainer")
+    began_with = continued.config() if continued else {}
+    if trainer.get("steps") and began_with:
+        # The recipe may have counted epochs when the run began, and its change must not make a finished run go on.
+        for group, key in _PLAN_KEYS:
+            if group in values and key not in user_keys.under(group):
+                values[group][key] = began_with[group].get(key)
+
+    if "steps" in given and trainer.get("steps") is not None:
+        if "max_epochs" not in given:
+            trainer["max_epochs"] = None
+    elif trainer.get("max_epochs"):
+        trainer["steps"] = None
+
+    # A custom scheduler may watch the validation at each epoch's end.
+    has_scheduler = values.get("optim", {}).get("scheduler") is not None
+    if "times" not in user_keys.under("validation") and (has_scheduler or trainer.keys() & VALIDATION_ARGUMENTS):
+        validation["times"] = None
 
 
 def _apply_fixed_settings(values: dict[str, Any], run: SavedRun, user_keys: _UserKeys) -> None:

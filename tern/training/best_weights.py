@@ -7,6 +7,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 
+from tern.models.history import Point, append_history
 from tern.models.saving import save_weights
 from tern.runtime.distributed import from_leader
 from tern.training.module import RetrievalModule
@@ -24,6 +25,7 @@ class BestWeights(pl.Callback):
 
     def __init__(self, module: RetrievalModule) -> None:
         self.module = module
+        self.out = Path(module.settings.out)
         self.best: dict[str, float] = {}  # the metrics of the best weights
         self.best_step: int | None = None
         self.alpha = 1.0  # WiSE-FT's mixing coefficient, if the best weights are interpolated
@@ -44,36 +46,37 @@ class BestWeights(pl.Callback):
         module = self.module
         if not trainer.global_step:
             self.start = module.metrics
-        label = f"Epoch {module.data.loader.epochs_done:.4g}"
-        if module.pairs_per_second:
-            label += f" at {module.pairs_per_second:,.0f} pairs a second"
-        self.consider(module.metrics, label)
+        self.consider(module.metrics, self._progress(), trainer.global_step)
 
     def on_train_end(self, *_: Any) -> None:
         if not self.best:
             log.info("Nothing was validated, so the run keeps its last weights.")
             self.module.model.eval()
             self.module.calibrate()
-            self._save()
+            self._save(self.module.global_step)
 
-    def consider(self, metrics: dict[str, float], label: str, alpha: float = 1.0) -> None:
-        """Log the `metrics` of the model's present weights, and save those if they are the best so far."""
+    def consider(self, metrics: dict[str, float], label: str, step: int, alpha: float = 1.0) -> None:
+        """Log the `metrics` of the model's present weights, which are from `step`, and save those if they are the best
+        so far."""
+        settings = self.module.settings.validation
+        value = settings.criterion(metrics)
         line = "  ".join(f"{key} {metrics[key]:.1f}" for key in ("t2i/r1", "i2t/r1", "rsum"))
-        best_by = self.module.settings.validation.best_by
-        if best_by != "rsum":
-            line += f"  summed {best_by} {self.criterion(metrics):.4f}"
-        if not self.best or self.criterion(metrics) > self.criterion(self.best):
+        if settings.best_by != "rsum":
+            line += f"  summed {settings.best_by} {value:.4f}"
+        from_leader(lambda: append_history(self.out, [Point(step, settings.best_by, value, alpha)]))
+        if not self.best or value > settings.criterion(self.best):
             self.best = metrics
-            self.best_step = self.module.global_step
+            self.best_step = step
             self.alpha = alpha
-            self._save()
+            self._save(step)
             line += "  (best)"
         log.info("%s, validation: %s", label, line)
 
-    def criterion(self, metrics: dict[str, float]) -> float:
-        """The metric that `validation.best_by` names: rsum, or an nDCG summed over both directions."""
-        best_by = self.module.settings.validation.best_by
-        return sum(value for key, value in metrics.items() if key.rpartition("/")[2] == best_by)
+    def _progress(self) -> str:
+        step, plan = self.module.global_step, self.module.plan
+        if not step:
+            return "Before training"
+        return f"Step {step} of {plan.steps}, epoch {step / plan.steps_per_epoch:.3g}, {self.module.training_status}"
 
-    def _save(self) -> None:
-        from_leader(lambda: save_weights(Path(self.module.settings.out), self.module.model, self.module.global_step))
+    def _save(self, step: int) -> None:
+        from_leader(lambda: save_weights(self.out, self.module.model, step))

@@ -1,4 +1,4 @@
-"""The callback that writes `last.ckpt`: after each epoch, every n steps, and when a job scheduler signals."""
+"""The callback that writes `last.ckpt`: after each validation, every n steps, and when a scheduler signals."""
 
 import signal
 from pathlib import Path
@@ -13,6 +13,7 @@ from tern.io.files import replacing_file
 from tern.models.run import LAST_CHECKPOINT, NOT_SAVED_YET
 from tern.runtime.distributed import from_leader
 from tern.runtime.signals import on_stop_signals
+from tern.training.early_stopping import EarlyStopping
 from tern.training.module import RetrievalModule
 from tern.training.monitor import LossMonitor
 
@@ -49,12 +50,14 @@ class Checkpoints(pl.Callback):
     This callback precedes the user's, whose start can take minutes, so that a signal during that time is caught.
     """
 
-    def __init__(self, module: RetrievalModule, monitor: LossMonitor) -> None:
+    def __init__(self, module: RetrievalModule, monitor: LossMonitor, early_stopping: EarlyStopping) -> None:
         self.module = module
         self.monitor = monitor
+        self.early_stopping = early_stopping
         self.writer = AtomicCheckpointIO()
         self.received_signal: int | None = None  # the latest stop signal that this rank has received
         self.saved_step = 0
+        self.validated_step = 0
         self.loop_state: dict[str, Any] | None = None
 
     def on_sanity_check_start(self, *_: Any) -> None:
@@ -69,17 +72,19 @@ class Checkpoints(pl.Callback):
         if trainer.global_step == self.saved_step or is_accumulating:
             return
         must_stop = trainer.strategy.reduce_boolean_decision(self.received_signal is not None, all=False)
-        is_due = trainer.global_step % self.module.settings.trainer.checkpoint_every_n_steps == 0
-        if must_stop or is_due or batch_idx == 0:
+        if must_stop or self._is_due(trainer.global_step, begins_epoch=batch_idx == 0):
             self._save(trainer)
         if must_stop:
             raise Interrupted(self.received_signal or signal.SIGTERM)
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         self.loop_state = trainer.fit_loop.state_dict()
-        # Lightning's `max_steps` is not used: it would shorten the learning-rate schedule and skip the last validation.
-        if trainer.global_step == self.module.settings.trainer.max_steps:
+        # Lightning's `max_steps` is not used: it would skip the last validation.
+        if trainer.global_step in (self.module.plan.steps, self.module.settings.trainer.max_steps):
             trainer.should_stop = True
+
+    def on_validation_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        self.validated_step = trainer.global_step
 
     def on_train_epoch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         if trainer.is_last_batch:  # Lightning also ends an epoch that is stopped half-way
@@ -95,7 +100,15 @@ class Checkpoints(pl.Callback):
         if self.loop_state is not None:
             checkpoint["loops"]["fit_loop"] = self.loop_state
         # A run that a callback has stopped stays finished until these settings change.
-        checkpoint["stopped_under"] = self.module.settings.as_config()["trainer"] if trainer.should_stop else None
+        was_stopped = trainer.should_stop and not self.early_stopping.has_stopped
+        checkpoint["stopped_under"] = self.module.settings.as_config()["trainer"] if was_stopped else None
+
+    def _is_due(self, step: int, *, begins_epoch: bool) -> bool:
+        """Under `validation.times` an epoch may be only a step or two, so its end is no reason to save."""
+        settings = self.module.settings
+        if begins_epoch and not settings.validation.times:
+            return True
+        return step == self.validated_step or step % settings.trainer.checkpoint_every_n_steps == 0
 
     def _note_signal(self, number: int) -> None:
         self.received_signal = number

@@ -15,6 +15,7 @@ from tern.models.inference import CaptionScores
 from tern.runtime.batching import batches_of
 from tern.runtime.distributed import world_size
 from tern.training.batch import Batch
+from tern.training.plan import Plan
 from tern.training.settings import TrainSettings
 from tern.training.sources.base import BatchSource
 
@@ -72,22 +73,26 @@ class RetrievalData(pl.LightningDataModule):
         self.source = source
         self.settings = settings
         self.on_gpu = model.device.type == "cuda"
+        self.plan = Plan.of(settings, source.steps_per_epoch)
         self.loader = ResumableLoader(source)
         self.val_relation = Relation.of(source.val, paired=settings.data.val_positives == "paired")
         self.val_scores = CaptionScores(model, source.val)
 
     def setup(self, stage: str) -> None:
         """Log the size of the data, and warn of too few steps, too small a batch per GPU, or too few val images."""
-        source, settings = self.source, self.settings
+        source, settings, plan = self.source, self.settings, self.plan
         steps = counted(source.steps_per_epoch, "step")
         log.info("Training on %s, in %s an epoch; validating on %d images.", source.summary(), steps, len(source.val))
-        total_steps = source.steps_per_epoch * settings.trainer.max_epochs
-        if total_steps < 2 * settings.optim.warmup_steps:
+        if settings.trainer.steps:
+            epochs = plan.steps / plan.steps_per_epoch
+            log.info("The run takes %s, and ends at epoch %.3g.", counted(plan.steps, "step"), epochs)
+        if plan.steps < 2 * plan.warmup_steps:
             log.warning(
                 "A run of %d steps will learn little, as its learning rate warms up over %d. "
-                "For so little data, lower data.batch_size or raise trainer.max_epochs.",
-                total_steps,
-                settings.optim.warmup_steps,
+                "For so little data, lower data.batch_size or raise %s.",
+                plan.steps,
+                plan.warmup_steps,
+                settings.trainer.length_key,
             )
         if self.on_gpu and world_size() > 1 and settings.data.batch_size < _FEW_PAIRS_FOR_A_GPU * world_size():
             log.warning(

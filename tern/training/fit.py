@@ -22,6 +22,7 @@ from tern.runtime.targets import TARGET, make
 from tern.training.best_weights import BestWeights
 from tern.training.cluster import quieten_lightning
 from tern.training.data import RetrievalData
+from tern.training.early_stopping import EarlyStopping, reason_to_stop
 from tern.training.initial_model import initial_model
 from tern.training.loggers import make_logger
 from tern.training.losses.custom import make_loss
@@ -29,7 +30,7 @@ from tern.training.module import RetrievalModule
 from tern.training.optimizers import make_optimizer
 from tern.training.result import TrainedRun
 from tern.training.resume import RunState, mark_finished, open_run, read_run_state
-from tern.training.settings import TrainerSettings, TrainSettings
+from tern.training.settings import TrainSettings
 from tern.training.sources.base import BatchSource
 from tern.training.trainer import make_trainer
 
@@ -59,11 +60,13 @@ def fit(settings: TrainSettings) -> TrainedRun:
 
         state = from_leader(lambda: read_run_state(settings, model, source))
         epochs_done = state.next_step / source.steps_per_epoch
-        advice = _advice_if_finished(state, epochs_done, settings.trainer)
+        is_complete = module.plan.is_complete(state.steps, epochs_done)
+        advice = _advice_if_finished(state, settings, is_complete=is_complete)
         if advice is None:
             return _train(module, state, device, stack)
         log.info("%s has already taken its %d steps. %s to go on.", out, state.steps, advice)
-        if state.origin.get("finished") is False and epochs_done >= settings.trainer.max_epochs:
+        has_stopped_early = reason_to_stop(settings.validation, state.validations_since_best) is not None
+        if state.origin.get("finished") is False and (is_complete or has_stopped_early):
             from_leader(lambda: mark_finished(settings, model, state))  # it was killed after its last checkpoint
         return TrainedRun(out, state.best, state.start)
 
@@ -92,6 +95,10 @@ def _train(module: RetrievalModule, state: RunState, device: torch.device, stack
         trainer.fit(module, datamodule=module.data, ckpt_path=checkpoint, weights_only=True)
     except MisconfigurationException as error:
         raise TernError(f"Lightning refuses these settings: {error}") from error
+    except SystemExit as stop:
+        if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning answers Ctrl-C by ending the program
+            raise stop.__context__ from None
+        raise
 
     if from_leader(lambda: _has_finished(trainer, module)):
         from_leader(lambda: mark_finished(settings, model, state))
@@ -117,13 +124,17 @@ def _advice_for_less_memory(settings: TrainSettings, ranks: int) -> str:
     )
 
 
-def _advice_if_finished(state: RunState, epochs_done: float, limits: TrainerSettings) -> str | None:
+def _advice_if_finished(state: RunState, settings: TrainSettings, *, is_complete: bool) -> str | None:
     """What the user must change for the run to take another step, if anything."""
+    limits = settings.trainer
     reached = []
-    if epochs_done >= limits.max_epochs:
-        reached.append("trainer.max_epochs")
+    if is_complete:
+        reached.append(limits.length_key)
     if limits.max_steps is not None and state.steps >= limits.max_steps:
         reached.append("trainer.max_steps")
+    reason = reason_to_stop(settings.validation, state.validations_since_best)
+    if reason:
+        return f"It stopped early, as {reason}. Raise {' and '.join(['validation.patience', *reached])}"
     if reached:
         return f"Raise {' and '.join(reached)}"
     if state.was_stopped:
@@ -132,14 +143,14 @@ def _advice_if_finished(state: RunState, epochs_done: float, limits: TrainerSett
 
 
 def _has_finished(trainer: pl.Trainer, module: RetrievalModule) -> bool:
-    """Whether the run is complete after `trainer.fit`: it took all its epochs, or a callback stopped it early.
+    """Whether the run has finished after `trainer.fit`: it took all its planned steps, or was stopped early.
 
     A limit on steps or time only pauses a run.
     """
-    limits = module.settings.trainer
-    if module.data.loader.epochs_done >= limits.max_epochs:
+    callbacks: list[pl.Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    has_stopped_early = any(callback.has_stopped for callback in callbacks if isinstance(callback, EarlyStopping))
+    if has_stopped_early or module.plan.is_complete(trainer.global_step, module.data.loader.epochs_done):
         return True
-    timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]  # type: ignore[attr-defined]
-    seconds_left = [timer.time_remaining() for timer in timers]
+    seconds_left = [callback.time_remaining() for callback in callbacks if isinstance(callback, Timer)]
     is_out_of_time = any(seconds is not None and seconds <= 0 for seconds in seconds_left)
-    return not is_out_of_time and trainer.global_step != limits.max_steps
+    return not is_out_of_time and trainer.global_step != module.settings.trainer.max_steps

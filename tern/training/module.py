@@ -37,9 +37,10 @@ class RetrievalModule(pl.LightningModule):
         self.loss = loss
         self.data = data
         self.settings = settings
+        self.plan = data.plan
         self.metrics: dict[str, float] = {}  # of the latest validation
         self.val_steps: list[list[np.ndarray]] = []  # the loader's items in that validation, for `validate_again`
-        self.pairs_per_second = 0.0  # of the latest logged steps, on all ranks together
+        self.training_status = ""  # the loss and the speed of the latest logged steps, for progress lines
         self.relevances: dict[str, np.ndarray] = {}  # for nDCG: [val captions, val images], on the first rank
         if settings.trainer.compile:
             # Only the encoder layers are compiled: they do the arithmetic, while the rest is indexing on the host.
@@ -121,9 +122,7 @@ class RetrievalModule(pl.LightningModule):
 
     def configure_optimizers(self) -> Any:
         optimizer = make_optimizer(self.model, self.loss, self.settings.optim)
-        epochs = self.trainer.max_epochs or 1
-        steps_per_epoch = int(self.trainer.estimated_stepping_batches) // epochs
-        return [optimizer], [make_scheduler(optimizer, self.settings.optim, steps_per_epoch, epochs)]
+        return [optimizer], [make_scheduler(optimizer, self.settings.optim, self.plan)]
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None

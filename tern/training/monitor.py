@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytorch_lightning as pl
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tern.errors import TernError
+from tern.models.history import LOSS, Point, append_history
 from tern.runtime.distributed import from_leader
 from tern.runtime.progress import progress
 from tern.training.batch import Batch
@@ -26,7 +28,8 @@ _COLLAPSE_TOLERANCE = 0.02
 
 
 class _PendingStep(NamedTuple):
-    step: int
+    step: int  # the batch's, from 0
+    optimizer_step: int  # the one that the batch contributes to, from 1
     pair_count: int
     image_ids: Sequence[str]
     figures: dict[str, Tensor]  # this rank's, still on the device
@@ -43,10 +46,12 @@ class LossMonitor(pl.Callback):
         self.has_warned = False
 
     def on_train_start(self, trainer: pl.Trainer, *_: Any) -> None:
-        total = int(min(trainer.estimated_stepping_batches, self.module.settings.trainer.max_steps or torch.inf))
+        module = self.module
         if trainer.global_step:
-            log.info("Continuing after step %d of %d.", trainer.global_step, total)
-        self.advance = self.progress_bar.enter_context(progress("Training", total, trainer.global_step, self._speed))
+            log.info("Continuing after step %d of %d.", trainer.global_step, module.plan.steps)
+        last_step = min(module.plan.steps, module.settings.trainer.max_steps or module.plan.steps)
+        bar = progress("Training step", last_step, trainer.global_step, lambda: module.training_status)
+        self.advance = self.progress_bar.enter_context(bar)
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
         self.steps_before = trainer.global_step
@@ -54,13 +59,19 @@ class LossMonitor(pl.Callback):
             self.started = time.perf_counter()
 
     def on_train_batch_end(self, trainer: pl.Trainer, _: Any, outputs: Any, batch: Batch, __: int) -> None:
-        self.pending.append(_PendingStep(batch.step, len(batch.pairs), batch.pairs.image_ids, outputs["figures"]))
+        pairs = batch.pairs
+        step = _PendingStep(batch.step, self.steps_before + 1, len(pairs), pairs.image_ids, outputs["figures"])
+        self.pending.append(step)
         if trainer.global_step == self.steps_before:  # this batch only accumulated gradients
             return
-        self.advance(1)
-        is_due = trainer.global_step % self.module.settings.trainer.log_every_n_steps == 0
+        is_due = trainer.global_step % self.module.plan.log_interval == 0
         if is_due or trainer.is_last_batch or trainer.should_stop:
             self.module.log_dict(self.flush(), logger=False)
+        self.advance(1)
+
+    def on_validation_start(self, *_: Any) -> None:
+        """Flush first, so that the validation's line has the latest loss, and its time does not lower the speed."""
+        self.flush()
 
     def on_train_end(self, *_: Any) -> None:
         self.progress_bar.close()
@@ -80,21 +91,22 @@ class LossMonitor(pl.Callback):
         seconds = time.perf_counter() - self.started
         columns = dict(zip(steps[0].figures, table.T, strict=True))
 
+        losses = []
         for step, loss in zip(steps, columns["loss"], strict=True):
             if not loss.isfinite():
                 from_leader(partial(self._refuse, step, float(loss)))
             self._watch_for_collapse(float(loss), step.step / len(module.data.loader))
+            losses.append(Point(step.optimizer_step, LOSS, float(loss)))
+        from_leader(lambda: append_history(Path(module.settings.out), losses))
 
         pairs = torch.tensor([step.pair_count for step in steps])
-        module.pairs_per_second = int(pairs.sum()) / seconds
+        speed = int(pairs.sum()) / seconds
         means = {f"train/{name}": float((values * pairs).sum() / pairs.sum()) for name, values in columns.items()}
-        means["train/pairs_per_second"] = module.pairs_per_second
+        means["train/pairs_per_second"] = speed
         means["train/lr"] = float(module.trainer.optimizers[0].param_groups[0]["lr"])
         module.write_to_loggers(means | {"epoch": module.data.loader.epochs_done})
+        module.training_status = f"loss {means['train/loss']:.4g} at {speed:,.0f} pairs a second"
         return means
-
-    def _speed(self) -> str:
-        return f"{self.module.pairs_per_second:,.0f} pairs a second." if self.module.pairs_per_second else ""
 
     def _refuse(self, step: _PendingStep, loss: float) -> None:
         """Raise for a non-finite loss. The error names a damaged image if there is one, and else the learning rate."""

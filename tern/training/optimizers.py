@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from tern.errors import TernError
 from tern.models.dual_encoder import DualEncoder
 from tern.runtime.targets import TARGET, locate, make
+from tern.training.plan import Plan
 from tern.training.settings import OptimSettings
 
 
@@ -50,10 +51,10 @@ def make_optimizer(model: DualEncoder, loss: nn.Module, settings: OptimSettings)
     return optimizer
 
 
-def make_scheduler(optimizer: Optimizer, settings: OptimSettings, steps_per_epoch: int, epochs: int) -> dict[str, Any]:
+def make_scheduler(optimizer: Optimizer, settings: OptimSettings, plan: Plan) -> dict[str, Any]:
     """Lightning's scheduler config: the scheduler, with its stepping interval or the metric that it monitors."""
     if settings.scheduler is None:
-        multiplier = partial(lr_multiplier, settings, steps_per_epoch, epochs)
+        multiplier = partial(lr_multiplier, settings, plan)
         # The partial is wrapped in a lambda, since LambdaLR would checkpoint the attributes of any other callable.
         return {"scheduler": LambdaLR(optimizer, lambda step: multiplier(step)), "interval": "step"}
     scheduler = make(LRScheduler, settings.scheduler, "optim.scheduler", optimizer)
@@ -62,11 +63,11 @@ def make_scheduler(optimizer: Optimizer, settings: OptimSettings, steps_per_epoc
     return {"scheduler": scheduler, "interval": settings.scheduler_interval or "epoch"}
 
 
-def lr_multiplier(settings: OptimSettings, steps_per_epoch: int, epochs: int, step: int) -> float:
+def lr_multiplier(settings: OptimSettings, plan: Plan, step: int) -> float:
     """The fraction of the full learning rate at a 0-based step."""
-    warmup = min(1.0, (step + 1) / max(settings.warmup_steps, 1))
+    warmup = min(1.0, (step + 1) / max(plan.warmup_steps, 1))
     if settings.schedule == "cosine":
-        return warmup * (1 + math.cos(math.pi * step / (steps_per_epoch * epochs))) / 2
-    if settings.schedule == "step" and step >= settings.decay_epoch * steps_per_epoch:
+        return warmup * (1 + math.cos(math.pi * step / plan.steps)) / 2
+    if settings.schedule == "step" and step >= settings.decay_epoch * plan.steps_per_epoch:
         return warmup * 0.1
     return warmup

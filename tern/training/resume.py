@@ -12,16 +12,28 @@ from tern.errors import TernError
 from tern.evaluation.origin import flattened
 from tern.io.files import replacing_file, replacing_folder
 from tern.models.dual_encoder import DualEncoder
+from tern.models.history import start_history
 from tern.models.run import CONFIG, DIGESTS, LAST_CHECKPOINT, NOT_SAVED_YET, RUN, SavedRun
 from tern.models.saving import describe_model, read_checkpoint, read_weights, write_manifest
 from tern.training.best_weights import BestWeights
+from tern.training.early_stopping import EarlyStopping
 from tern.training.migration import DATA_STATE, upgrade_progress
 from tern.training.settings import TrainSettings
 from tern.training.sources.base import BatchSource
 
 # Prefixes of the settings that may change on resuming, and the exceptions among them. Where and how long a run trains
 # may change, but not what it learns from each step.
-_MAY_CHANGE = ("out", "trust_code", "data.path", "data.workers", "model.kind", "trainer.", "logger")
+_MAY_CHANGE = (
+    "out",
+    "trust_code",
+    "data.path",
+    "data.workers",
+    "model.kind",
+    "trainer.",
+    "logger",
+    "validation.times",
+    "validation.patience",
+)
 _MAY_NOT = ("trainer.limit_train_batches", "trainer.overfit_batches", "trainer.fast_dev_run", "trainer.accumulate_grad")
 
 
@@ -33,6 +45,7 @@ class RunState:
     steps: int = 0  # of the optimiser
     next_step: int = 0  # the number of the next batch, counted over all epochs
     was_stopped: bool = False  # by a callback, under the same trainer settings as now
+    validations_since_best: int = 0  # as early stopping counts them
     best: dict[str, float] = field(default_factory=dict)  # the validation metrics of its best weights
     start: dict[str, float] = field(default_factory=dict)  # the validation metrics of its starting weights
 
@@ -65,11 +78,13 @@ def read_run_state(settings: TrainSettings, model: DualEncoder, source: BatchSou
     upgrade_progress(checkpoint, source.steps_per_epoch)
     _check_best_weights(run)
     validation = checkpoint["callbacks"][BestWeights.state_key]
+    early_stopping = checkpoint["callbacks"].get(EarlyStopping.state_key, {})
     return RunState(
         origin=run.origin | fingerprint,
         steps=checkpoint["global_step"],
         next_step=checkpoint[DATA_STATE]["next_step"],
-        was_stopped=checkpoint["stopped_under"] == config["trainer"],
+        was_stopped=_without_nulls(checkpoint["stopped_under"] or {}) == _without_nulls(config["trainer"]),
+        validations_since_best=early_stopping.get("validations_since_best", 0),
         best=validation["best"],
         start=validation["start"],
     )
@@ -87,6 +102,7 @@ def open_run(settings: TrainSettings, model: DualEncoder, state: RunState, seen:
             describe_model(folder, model, origin)
             seen.write(folder / DIGESTS)
             (folder / NOT_SAVED_YET).touch()
+    start_history(out, state.steps)
     with replacing_file(out / CONFIG) as file:
         file.write_text(yaml.safe_dump(settings.as_config(), sort_keys=False, allow_unicode=True), encoding="utf-8")
 
@@ -106,6 +122,11 @@ def _changed_settings(run: SavedRun, config: dict[str, Any]) -> list[str]:
         if not may_change and not key.endswith("._partial_") and saved.get(key) != now.get(key):
             changes.append(f"{key}={saved.get(key)} (now {now.get(key)})")
     return changes
+
+
+def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
+    """A setting that is null equals one that is not recorded."""
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def _check_best_weights(run: SavedRun) -> None:

@@ -5,11 +5,11 @@ import logging
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tern.backbones.pretrained import canonical_name
 from tern.data.store import STORE
-from tern.errors import TernError
+from tern.errors import TernError, check_at_least
 from tern.models.settings import architecture_settings
 from tern.runtime.settings import (
     Amount,
@@ -31,6 +31,7 @@ STORE_SOURCE = "tern.training.sources.store.StoreSource"
 HINGE = "tern.training.losses.hinge.HingeLoss"
 INFONCE = "tern.training.losses.infonce.InfoNCE"
 SIGMOID = "tern.training.losses.sigmoid.SigmoidLoss"
+VALIDATION_ARGUMENTS = ("val_check_interval", "check_val_every_n_epoch")  # Lightning's own way to say when to validate
 
 
 class DataSettings(Settings, extra="allow"):
@@ -104,11 +105,20 @@ class OptimSettings(Settings, extra="allow"):
     weight_decay: Amount | None = None
     pretrained_lr_scale: Amount = 1.0
     clip: Amount | None = None
-    warmup_steps: Whole = 0
+    warmup_steps: int | float = 0  # a float is a fraction of the run's steps
     schedule: Literal["step", "cosine", "constant"] = "constant"
     decay_epoch: Count = 20
     scheduler: Any = None
     scheduler_interval: Literal["step", "epoch"] | None = None
+
+    @field_validator("warmup_steps", mode="before")
+    @classmethod
+    def _check_warmup(cls, steps: Any) -> Any:
+        is_count = type(steps) is int and steps >= 0
+        is_fraction = type(steps) is float and 0 <= steps < 1
+        if not (is_count or is_fraction):
+            raise TernError(f"optim.warmup_steps must be a whole number, or a fraction below 1; got {steps!r}.")
+        return steps
 
     @model_validator(mode="after")
     def _check_extras(self) -> Self:
@@ -124,6 +134,12 @@ class ValidationSettings(Settings):
     relevance: Relevances
     best_by: Literal["rsum", "ndcg_rouge_l", "ndcg_spice"]
     shares: list[Fraction] | None = None  # WiSE-FT's alphas
+    times: Count | None = None
+    patience: Count | None = None
+
+    def criterion(self, metrics: dict[str, float]) -> float:
+        """The figure that `best_by` names: rsum, or an nDCG summed over both directions."""
+        return sum(value for key, value in metrics.items() if key.rpartition("/")[2] == self.best_by)
 
     @property
     def needed_relevances(self) -> list[str]:
@@ -137,10 +153,37 @@ class TrainerSettings(Hardware, extra="allow"):
     compile: Flag = False
     chunk_size: Count | None = None
     gradient_checkpointing: Flag = False
-    max_epochs: Count
+    steps: int | Literal["auto"] | None = None
+    max_epochs: Count | None
     max_steps: Count | None = None
     checkpoint_every_n_steps: Count = 1000
-    log_every_n_steps: Count = 50
+    log_every_n_steps: int | Literal["auto"] = 50
+
+    @property
+    def length_key(self) -> str:
+        """The setting that decides the length of the run, for messages."""
+        return "trainer.max_epochs" if self.max_epochs else "trainer.steps"
+
+    @property
+    def accumulate_grad_batches(self) -> int:
+        """Lightning's argument of that name."""
+        batches: int = (self.model_extra or {}).get("accumulate_grad_batches", 1)
+        return batches
+
+    @field_validator("steps", "log_every_n_steps", mode="before")
+    @classmethod
+    def _check_count_or_auto(cls, value: Any, field: ValidationInfo) -> Any:
+        is_unset = value is None and field.field_name == "steps"
+        if not (is_unset or value == "auto" or (type(value) is int and value >= 1)):
+            raise TernError(f"trainer.{field.field_name} must be auto or a whole number of at least 1; got {value!r}.")
+        return value
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if (self.steps is None) == (self.max_epochs is None):
+            raise TernError("Give either trainer.steps or trainer.max_epochs, as the length of the run.")
+        check_at_least("trainer.accumulate_grad_batches", self.accumulate_grad_batches, 1)
+        return self
 
     @model_validator(mode="after")
     def _check_extras(self) -> Self:
@@ -228,6 +271,13 @@ class TrainSettings(Settings):
                 STORE.check(Path(path))
         if "text_model" in self.model and not (self.init_from or self.model.get("text_backbone")):
             canonical_name(str(self.model["text_model"]))
+        return self
+
+    @model_validator(mode="after")
+    def _check_validation_times(self) -> Self:
+        for name in VALIDATION_ARGUMENTS:
+            if self.validation.times and name in (self.trainer.model_extra or {}):
+                raise TernError(f"validation.times and trainer.{name} both say when to validate. Give only one.")
         return self
 
     def as_config(self) -> dict[str, Any]:

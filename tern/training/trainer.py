@@ -17,6 +17,7 @@ from tern.runtime.targets import foreign_targets, instantiate
 from tern.training.best_weights import BestWeights
 from tern.training.checkpoints import Checkpoints
 from tern.training.cluster import ExistingProcessGroup, hardware_arguments
+from tern.training.early_stopping import EarlyStopping
 from tern.training.losses.custom import WholeMatrixLoss
 from tern.training.module import RetrievalModule
 from tern.training.monitor import LossMonitor
@@ -45,17 +46,19 @@ def make_trainer(
         return any(isinstance(callback, kind) for callback in custom_callbacks)
 
     monitor = LossMonitor(module)
-    checkpoints = Checkpoints(module, monitor)
+    early_stopping = EarlyStopping(module)
+    checkpoints = Checkpoints(module, monitor, early_stopping)
     arguments = {
         **hardware_arguments(device),
         "strategy": _ddp_strategy(module) if world_size() > 1 else "auto",
         "precision": resolve_precision(settings.precision, device),
-        "max_epochs": settings.max_epochs,
-        "log_every_n_steps": settings.log_every_n_steps,
+        "max_epochs": module.plan.epochs,
+        **_validation_arguments(module),
+        "log_every_n_steps": module.plan.log_interval,
         "num_sanity_val_steps": -1 if validates_start else 0,
         "default_root_dir": out,
         "logger": logger,
-        "callbacks": [WiseFT(best), checkpoints, monitor, best, *custom_callbacks],
+        "callbacks": [WiseFT(best), checkpoints, monitor, best, early_stopping, *custom_callbacks],
         "plugins": [ExistingProcessGroup(), checkpoints.writer, *custom_plugins],
         "use_distributed_sampler": False,
         # Lightning's versions of these run only where the user asks for them.
@@ -67,6 +70,14 @@ def make_trainer(
         return pl.Trainer(**arguments | custom_arguments)
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise TernError(f"Lightning refuses these trainer settings: {error}") from error
+
+
+def _validation_arguments(module: RetrievalModule) -> dict[str, Any]:
+    """For `validation.times`, count batches across epochs. Lightning's default is to validate after each epoch."""
+    if not module.settings.validation.times:
+        return {}
+    batches = module.plan.validation_interval * module.settings.trainer.accumulate_grad_batches
+    return {"val_check_interval": batches, "check_val_every_n_epoch": None}
 
 
 def _ddp_strategy(module: RetrievalModule) -> DDPStrategy:

@@ -35,7 +35,7 @@ from tests.support import assert_same_first_step, batches_for, finish, save_dual
 CPU = torch.device("cpu")
 SMALL = ["experiment=finetune", "model.unfrozen_layers=2", "model.lora_rank=2", "model.remembered=6"]
 SMALL += ["model.neighbours=2", "data.batch_size=20", "data.similar_images=2", "optim.lr=3e-3", "optim.warmup_steps=0"]
-SMALL += ["trainer.precision=32-true", "model=teran"]
+SMALL += ["trainer.precision=32-true", "model=teran", "trainer.max_epochs=1", "validation.times=null"]
 
 
 @pytest.fixture(scope="module")
