@@ -62,7 +62,7 @@ def load_pretrained(
         # Otherwise, on a GPU, the model downloads kernels whenever it switches between train and eval mode.
         options["use_kernels"] = False
     try:
-        with _quiet_transformers():
+        with quiet_transformers():
             if Path(name).exists():
                 return auto_class.from_pretrained(name, **options)
             repository, _, revision = name.partition("@")
@@ -144,7 +144,7 @@ def _versions() -> list[str]:
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Hide transformers' progress bars, and its warnings about the layers and towers that tern omits on purpose."""
     from transformers.utils import logging as transformers_logging
 
