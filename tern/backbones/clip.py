@@ -29,6 +29,12 @@ class ClipFamily(ClipLikeFamily):
         return config_values(self.name)["projection_dim"]
 
 
+class MetaClip2Family(ClipFamily):
+    """MetaCLIP 2 has CLIP's network, with a multilingual tokenizer that tells capitals apart."""
+
+    lower_case = False
+
+
 class ClipWindows(TunableImageBackbone):
     """CLIP's image half. The class token represents the whole image, and each region is a window of patches.
 
@@ -49,7 +55,7 @@ class ClipWindows(TunableImageBackbone):
         self.width = self.projection.out_features
         config = self.model.config
         processor = load_pretrained(AutoImageProcessor, name)
-        self.photo_transform, self.normalize = fixed_size_transforms(name, processor, config.image_size)
+        self.photo_transform, self.normalize = fixed_size_transforms(name, processor, [config.image_size])
         self.input_size = InputSize(config.image_size, config.image_size, reducing_gap=REDUCING_GAP)
         patches_per_side = config.image_size // config.patch_size
         self.boxes = windows(patches_per_side, patches_per_side)

@@ -97,10 +97,13 @@ class SiglipWindows(_SiglipImage):
 
         super().__init__(name, SiglipVisionModel)
         side = self.model.config.image_size
+        patch_size = self.model.config.patch_size
+        patches_per_side = side // patch_size
+        # The model ignores a rim that is narrower than a patch, so it takes any size that has as many patches.
+        sides = range(patches_per_side * patch_size, (patches_per_side + 1) * patch_size)
         processor = load_pretrained(AutoImageProcessor, name)
-        self.photo_transform, self.normalize = fixed_size_transforms(name, processor, side)
+        self.photo_transform, self.normalize = fixed_size_transforms(name, processor, sides)
         self.input_size = InputSize(side, side, reducing_gap=REDUCING_GAP)
-        patches_per_side = side // self.model.config.patch_size
         self.grid = (patches_per_side, patches_per_side)
         self.boxes = windows(*self.grid)
         self.coverage = _coverage_of_whole_and_windows(self.grid, patches_per_side**2)[None]

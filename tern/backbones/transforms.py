@@ -4,6 +4,7 @@ A resize turns a photo into uint8 pixels on the CPU. It holds only a few numbers
 process. `Normalize` turns those pixels into floats on the model's device, so that a quarter of the bytes travel there.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from tern.errors import TernError
 
-# The largest difference from the processor's own pixels, in levels of 255. One that resizes with Pillow rounds otherwise.
+# The largest difference from the processor's own pixels, in levels of 255. Pillow would round otherwise.
 _TOLERANCE = 3
 # Scaling a photo down before its resize changes its vector slightly, so it is done only to a very large one.
 REDUCING_GAP = 3
@@ -110,15 +111,19 @@ class Normalize(nn.Module):
         return f"mean={self.mean.tolist()}, deviation={self.deviation.tolist()}"
 
 
-def fixed_size_transforms(name: str, processor: Any, side: int) -> tuple[FixedResize, Normalize]:
-    """The two steps for the model `name`, which takes `side` x `side` pixels. Refuses a processor that does otherwise."""
+def fixed_size_transforms(name: str, processor: Any, sides: Sequence[int]) -> tuple[FixedResize, Normalize]:
+    """The two steps for the model `name`, whose input's height and width must be among `sides`.
+
+    They are tried on one photo, and the model is refused if its processor gives other pixels.
+    """
+    side = sides[0]
     photo = Image.fromarray(np.random.default_rng(0).integers(256, size=(5, 7, 3), dtype=np.uint8))
     photo = photo.resize((2 * side + 3, side + 5))
     try:
         resize, normalize = FixedResize.of(processor), Normalize.of(processor)
         found = normalize(resize(photo)["pixels"])
         expected = processor(images=photo, return_tensors="pt").pixel_values[0].permute(1, 2, 0)
-        is_same = found.shape == expected.shape == (side, side, 3)
+        is_same = found.shape == expected.shape and all(length in sides for length in found.shape[:2])
         is_same = is_same and bool(((found - expected) * normalize.deviation).abs().max() < _TOLERANCE)
     except (AttributeError, KeyError, NotImplementedError, TypeError, ValueError):
         is_same = False
@@ -132,7 +137,7 @@ def fixed_size_transforms(name: str, processor: Any, side: int) -> tuple[FixedRe
 
 
 def _resized(photo: Image.Image, height: int, width: int, resample: Image.Resampling) -> Tensor:
-    """uint8 [height, width, 3]. Like transformers it uses torchvision, which is faster than Pillow and rounds otherwise."""
+    """uint8 [height, width, 3]. It uses torchvision, as transformers does: Pillow is slower, and rounds otherwise."""
     from torchvision.transforms.v2.functional import InterpolationMode, resize  # slow to import
 
     mode = InterpolationMode["NEAREST_EXACT" if resample == Image.Resampling.NEAREST else resample.name]

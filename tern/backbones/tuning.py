@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tern.backbones.frozen import fingerprint
-from tern.errors import TernError
 from tern.runtime.devices import device_of
 
 
@@ -25,12 +24,10 @@ class Tuning:
     lora_rank: int | None = None
 
     def frozen_blocks(self, depth: int) -> int:
-        """How many of a network's `depth` blocks stay frozen."""
+        """How many of a network's `depth` blocks stay frozen. A tower with no more than `layers` trains them all."""
         if self.layers == "all":
             return 0
-        if self.layers > depth:
-            raise TernError(f"model.unfrozen_layers is {self.layers}, but a tower has {depth} layers.")
-        return depth - self.layers
+        return max(depth - self.layers, 0)
 
 
 class Tunable(nn.Module):

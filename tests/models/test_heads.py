@@ -209,7 +209,6 @@ def test_the_single_vector_is_exported_for_any_tool(tune, tern, scenes, tmp_path
 
 def test_what_it_cannot_start_from_is_refused(tune, store, scenes, tmp_path):
     assert "extractor siglip2" in tune(data=store.folder, status=1).err
-    assert "a tower has 1 layers" in tune("model.unfrozen_layers=2", status=1).err
     moved = shutil.copytree(scenes.folder, tmp_path / "moved")
     manifest = json.loads((moved / "store.json").read_text()) | {"photo_folder": None}
     (moved / "store.json").write_text(json.dumps(manifest))

@@ -1,0 +1,2 @@
+_target_: tern.backbones.clip.MetaClip2Family
+model_types: [metaclip_2]
