@@ -19,6 +19,7 @@ from tern.evaluation.image_to_image import ImageEvaluation, top_other_images
 from tern.evaluation.notes import notes
 from tern.evaluation.origin import flattened
 from tern.evaluation.outcomes import NDCG_DEPTH
+from tern.evaluation.report_training import Axis, TrainingCurves
 
 _EXAMPLES = 4  # queries in each list of examples
 _HITS = 5  # results shown for each example
@@ -93,6 +94,8 @@ def render_report(evaluation: CrossModalEvaluation | ImageEvaluation) -> str:
         common,
         published=tables.PUBLISHED.get(evaluation.summary["published"]),
         charts=_charts(evaluation),
+        training=TrainingCurves.of(model) if model and model.history else None,
+        Axis=Axis,
         examples={direction: _best_and_worst(evaluation, direction) for direction in evaluation.folds[0]},
         sample_pairs=_sample_pairs(evaluation),
         word_matches=word_matches,

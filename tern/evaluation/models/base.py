@@ -12,6 +12,7 @@ from tern.data.relation import text_key
 from tern.data.scores import ChosenRows, Scores
 from tern.errors import TernError, abridge
 from tern.evaluation.queries import Queries
+from tern.models.history import Point
 
 if TYPE_CHECKING:  # these import torch, which is not needed to evaluate a file of scores
     from tern.models.alignment import WordMatch
@@ -22,6 +23,7 @@ class EvaluatedModel:
     """A subclass sets `origin`, and implements `text_scores` and `image_scores`."""
 
     origin: dict[str, Any]  # for metrics.json: its `path` and `sha256`, and whatever else is known of it
+    history: Sequence[Point] = ()  # of its training, for the report's curves
 
     def text_scores(self, collection: Collection) -> Scores:
         """[captions, images]"""

@@ -16,6 +16,7 @@ from tern.evaluation.queries import Queries
 from tern.models.alignment import WordMatch, match_words
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
+from tern.models.history import read_history
 from tern.models.inference import CaptionScores, score_images
 from tern.models.inputs import ImageInputs, TextInputs, encode_images, encode_texts
 from tern.models.retriever import Retriever
@@ -36,6 +37,7 @@ class CheckpointModel(EvaluatedModel):
         }
         if model.run:
             self.origin |= _training_origin(model.run)
+            self.history = read_history(model.run.folder)
 
     def text_scores(self, collection: Collection) -> Scores:
         return CaptionScores(self.model, collection).start(self.store)
