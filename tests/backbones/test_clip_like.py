@@ -72,7 +72,8 @@ def models(tmp_path_factory):
 
 def vectors_by_transformers(name, model, photos=PHOTOS):
     pixels = transformers.AutoImageProcessor.from_pretrained(name)(photos, return_tensors="pt")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    # The published models pad on the right, which is not the default of SigLIP 2's tokenizer class.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
     ids = tokenizer(TEXTS, padding="max_length", max_length=12, truncation=True).input_ids
     output = model(input_ids=torch.tensor(ids), **pixels)
     return output.image_embeds, output.text_embeds
