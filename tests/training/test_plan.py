@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import signal
 
 import pytest
 import pytorch_lightning as pl
@@ -182,9 +183,11 @@ def test_ctrl_c_says_where_the_run_continues(step, advice, train, monkeypatch):
         return batch_loss(model, batch, *more)
 
     monkeypatch.setattr(module, "batch_loss", interrupted)
+    handler = signal.getsignal(signal.SIGINT)
     last_line = train("trainer.checkpoint_every_n_steps=3", status=130).err.splitlines()[-1]
     assert last_line.startswith("Stopped by Ctrl-C.")
     assert advice in last_line
+    assert signal.getsignal(signal.SIGINT) == handler  # Lightning ignores Ctrl-C while it shuts down
 
 
 @pytest.mark.parametrize(
