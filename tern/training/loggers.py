@@ -1,11 +1,8 @@
 """Makes the logger for training metrics: CSV files, TensorBoard, Weights & Biases, or any logger of Lightning's."""
 
 import logging
-import netrc
-import os
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
 import numpy as np
 from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger, WandbLogger
@@ -14,6 +11,7 @@ from tern.data.collection import Collection
 from tern.data.relation import Relation
 from tern.errors import TernError
 from tern.evaluation.ranking import FirstHits, top_items
+from tern.runtime.distributed import from_leader
 from tern.runtime.targets import make
 from tern.training.settings import LoggerSettings
 
@@ -33,15 +31,10 @@ def make_logger(config: Any, run: Path, run_id: str) -> Logger:
             return TensorBoardLogger(run, name="logs", version="tensorboard", default_hp_metric=False)
         except ModuleNotFoundError:
             raise TernError("logger=tensorboard needs tern's `tensorboard` extra: pip install tensorboard") from None
-    offline = config.offline
-    if offline is None:
-        offline = not _has_wandb_key()  # online, the client would block to prompt for a key
-        if offline:
-            log.info("No W&B key was found, so W&B logs offline. Upload later with `wandb sync`.")
+    is_offline = from_leader(_cannot_log_in) if config.offline is None else config.offline
+    mode = "offline" if is_offline else None  # Lightning's own `offline` would stay in the process's environment
     name = config.name or run.resolve().name
-    return WandbLogger(
-        project=config.project, entity=config.entity, name=name, id=run_id, save_dir=run, offline=offline
-    )
+    return WandbLogger(project=config.project, entity=config.entity, name=name, id=run_id, save_dir=run, mode=mode)
 
 
 def log_retrievals(logger: object, scores: np.ndarray, collection: Collection, relation: Relation, step: int) -> None:
@@ -61,12 +54,16 @@ def log_retrievals(logger: object, scores: np.ndarray, collection: Collection, r
     logger.log_table("val/retrievals", ["query", "its image", "rank", "found", "a caption of that"], rows, step=step)
 
 
-def _has_wandb_key() -> bool:
-    """Whether W&B credentials are in the environment, or in the netrc file that `wandb login` writes."""
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    try:
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
+def _cannot_log_in() -> bool:
+    """Ask wandb whether it has a key that its server accepts. Left to itself, it would prompt, or retry for minutes."""
+    import wandb  # slow to import
+
+    if wandb.run is not None or wandb.setup().settings.mode != "online":  # the user has settled it with wandb
         return False
+    try:
+        if wandb.login(prompt=False, verify=True):
+            return False
+        log.info("No W&B key was found, so W&B logs offline. Upload later with `wandb sync`.")
+    except wandb.errors.AuthenticationError as error:  # also if there is no network
+        log.warning("W&B logs offline, for `wandb sync` later. Check the network and `wandb login`. %s", error)
+    return True

@@ -1,8 +1,73 @@
 import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import wandb
 from wandb.proto import wandb_internal_pb2
+
+from tern.training.loggers import make_logger
+from tern.training.settings import LoggerSettings
+
+pytestmark = pytest.mark.slow
+KEY = "0123456789" * 4
+ONLINE_IF_POSSIBLE = LoggerSettings(kind="wandb", project="tern")
+
+
+class MockWandb(BaseHTTPRequestHandler):
+    """Answers every query with an account and a run."""
+
+    def do_POST(self):
+        self.server.queries.append(self.rfile.read(int(self.headers["Content-Length"])).decode(errors="replace"))
+        project = {"id": "1", "name": "tern", "entity": {"id": "1", "name": "me"}}
+        run = {"id": "1", "name": "abc123", "displayName": "run", "project": project, "historyLineCount": 0}
+        data = {"viewer": {"id": "1", "entity": "me", "username": "me"}, "serverInfo": {"features": []}}
+        data["upsertBucket"] = {"bucket": run, "inserted": True}
+        data["createRunFiles"] = {"runID": "1", "uploadHeaders": [], "files": []}
+        answer = {"errors": [{"message": "the key has expired"}]} if self.server.refuses else {"data": data}
+        self.send_response(401 if self.server.refuses else 200)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def server(tmp_path, monkeypatch):
+    """A user with no key, whose wandb settings name a server on the loopback address, as `wandb login --host` does."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), MockWandb)
+    server.queries, server.refuses, server.url = [], False, f"http://127.0.0.1:{server.server_port}"
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    (home := tmp_path / "home").mkdir()
+    for name in ("HOME", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(home))
+    monkeypatch.setenv("NETRC", str(home / ".netrc"))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_HTTP_TIMEOUT", "3")
+    (home / "settings").write_text(f"[default]\nbase_url = {server.url}\n")
+    assert wandb.setup().settings.base_url == server.url
+    wandb.teardown()
+    yield server
+    wandb.teardown()
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def logged_in(server):
+    wandb.login(key=KEY)
+    wandb.teardown()
+
+
+def mode_of_a_run(folder):
+    run = make_logger(ONLINE_IF_POSSIBLE, folder, "abc123").experiment
+    mode = run.settings.mode
+    run.finish()
+    return mode
 
 
 def records(file):
@@ -25,12 +90,32 @@ def values(items):
     return {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
 
 
-@pytest.mark.slow
-def test_the_real_client_logs_offline_without_an_account_and_keeps_its_id(train, store, tmp_path, monkeypatch):
-    for name in ("HOME", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "NETRC"):
-        monkeypatch.setenv(name, str(tmp_path / "home"))
-    monkeypatch.delenv("WANDB_API_KEY", raising=False)
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+def test_after_wandb_login_a_run_is_online(server, logged_in, tmp_path):
+    assert mode_of_a_run(tmp_path) == "online"
+    assert any("upsertBucket" in query and "abc123" in query for query in server.queries)
+
+
+def test_without_a_network_a_run_is_offline(server, logged_in, tmp_path, caplog):
+    server.shutdown()
+    server.server_close()
+    assert mode_of_a_run(tmp_path) == "offline"
+    assert "Check the network" in caplog.text
+    assert "WANDB_MODE" not in os.environ
+
+
+def test_a_refused_key_is_reported(server, logged_in, tmp_path, caplog):
+    server.refuses = True
+    assert mode_of_a_run(tmp_path) == "offline"
+    assert "the key has expired" in caplog.text
+
+
+def test_wandbs_own_mode_wins(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    assert mode_of_a_run(tmp_path) == "disabled"
+    assert not server.queries
+
+
+def test_the_real_client_logs_offline_without_an_account_and_keeps_its_id(train, store, tmp_path):
     settings = ["logger=wandb", "validation.relevance=[rouge_l]", "loss.margin=0.25"]
     assert "logs offline" in train(*settings, "trainer.max_steps=3").err
     train(*settings)
