@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tern.errors import TernError
+from tern.runtime.threads import let_idle_threads_sleep
 from tern.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from tern.web.app import create_app
 
 __all__ = ["Index", "TernError", "create_app", "evaluate", "load", "train"]
+
+let_idle_threads_sleep()  # here, since it must come before torch is imported
 
 # Imported on first use: torch takes seconds to load, and FAISS must stay out of training and evaluation.
 _HOMES = {
