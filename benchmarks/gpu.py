@@ -38,7 +38,7 @@ from tern.backbones.precision import available_precisions
 from tern.data.batches import ImageBatch
 from tern.models.inference import encode_store
 from tern.runtime.batching import batches_of
-from tern.runtime.devices import allow_tf32
+from tern.runtime.tf32 import without_tf32
 
 ROOT = Path(__file__).resolve().parents[1]
 LEAST_RSUM = 300  # of 600. Among 100 images, chance is about 32
@@ -190,7 +190,6 @@ class Kit:
         with FlopCounterMode(display=False) as counter:
             ours()
         costs = race({"plain": self._finished(plain), "tern": self._finished(ours)}, self.size.rounds)
-        allow_tf32(False)
         seconds = costs["plain"].seconds, costs["tern"].seconds
         flops = counter.get_total_flops()
         self.comparisons.append(Comparison(label, items, *seconds, flops, self.product_rates[dtype], goal))
@@ -233,9 +232,9 @@ def main() -> None:
             stages.append(kit.tests)  # after the report, since compiling takes longest
         for stage in stages:
             started = time.perf_counter()
-            allow_tf32(False)
             try:
-                stage()
+                with without_tf32():
+                    stage()
             except Exception:  # a GPU is too rare to stop at the first fault
                 traceback.print_exc()
                 failed.append(stage.__name__)

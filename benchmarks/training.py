@@ -25,7 +25,7 @@ from tern.data.ragged import Ragged
 from tern.data.store import Store
 from tern.models.architecture import build_model
 from tern.models.encoding import Encoding
-from tern.runtime.devices import allow_tf32
+from tern.runtime.tf32 import with_tf32, without_tf32
 from tern.training.batch import Batch
 from tern.training.losses.base import EncodedBatch
 from tern.training.losses.hinge import HingeLoss
@@ -95,16 +95,16 @@ class Bench:
             return batch_loss(model, batch, self.loss)[0]
 
         def ours(batch: Batch) -> None:
-            allow_tf32(self.on_gpu)
             optimizer.zero_grad()
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.on_gpu):
-                total = loss(batch)
-            total.backward()
+            with with_tf32() if self.on_gpu else without_tf32():
+                with torch.autocast(self.device.type, torch.bfloat16, enabled=self.on_gpu):
+                    total = loss(batch)
+                total.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip, foreach=True)
             optimizer.step()
 
+        @without_tf32()
         def plain() -> None:
-            allow_tf32(False)
             adam.zero_grad()
             rival(padded, self.loss.margin).backward()
             torch.nn.utils.clip_grad_norm_(rival.parameters(), optim.clip)

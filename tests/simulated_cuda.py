@@ -82,7 +82,7 @@ class SimulatedCuda(TorchFunctionMode):
 
     def _check(self, name, gpu, arguments, inputs):
         self.used.add(name)
-        (self.with_tf32 if torch.backends.cuda.matmul.allow_tf32 else self.without_tf32).add(name)
+        (self.with_tf32 if torch.backends.cuda.matmul.fp32_precision == "tf32" else self.without_tf32).add(name)
         if name in ("numpy", "__array__"):
             raise TypeError(f"can't convert {gpu} device type tensor to numpy. Use Tensor.cpu() first.")
         if name in _MIXING:
@@ -134,8 +134,8 @@ class SimulatedCuda(TorchFunctionMode):
 
 
 @contextmanager
-def simulated_gpus(*names):
-    """Within the block, torch sees a GPU for each of these names."""
+def simulated_gpus(*names, capability=(9, 0)):
+    """Within the block, torch sees a GPU for each of these names. It has the kernels of its build for CUDA 13."""
     from pytorch_lightning.strategies import DDPStrategy
 
     mode, autocast, init_group = SimulatedCuda(), torch.autocast.__init__, dist.init_process_group
@@ -167,9 +167,10 @@ def simulated_gpus(*names):
         "set_device": set_device,
         "get_device_name": lambda device=None: f"simulated GPU {name_of(device)}",
         "get_device_properties": lambda device=None: SimpleNamespace(uuid=name_of(device)),
-        "get_device_capability": lambda device=None: (9, 0),
+        "get_device_capability": lambda device=None: capability,
+        "get_arch_list": lambda: ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"],
         "mem_get_info": lambda device=None: (2**33, 2**33),
-        "is_bf16_supported": lambda including_emulation=True: True,
+        "is_bf16_supported": lambda including_emulation=True: including_emulation or capability >= (8, 0),
         "is_current_stream_capturing": lambda: False,
         "default_generators": [torch.default_generator] * len(names),
         "get_rng_state": lambda device=None: torch.get_rng_state(),

@@ -24,6 +24,7 @@ from tern.io.photos import open_photo
 from tern.models.encoding import Encoding
 from tern.runtime.batching import batches_of
 from tern.runtime.devices import default_device
+from tern.runtime.tf32 import without_tf32
 
 PathLike = str | os.PathLike[str]
 
@@ -96,7 +97,8 @@ class Index:
         run = None if model is None else Path(model)
         listing = list_source(Path(source), Path(out), options)
         if manifest_if_up_to_date(listing, Path(out), run) is None:
-            build_index(listing, Path(out), run, default_device())
+            with without_tf32():
+                build_index(listing, Path(out), run, default_device())
         return cls.open(out, trust_code=trust_code)
 
     @classmethod
@@ -184,6 +186,7 @@ class Index:
             encodings.append(self._searcher.encode([_make_query(given) for given in batch]))
         return Encoding.cat(encodings)
 
+    @without_tf32()
     def duplicates(self, min_score: float = 0.95) -> list[list[Hit]]:
         """Groups of near-duplicates, in which each photo scores at least `min_score` with some other member."""
         return find_duplicates(self._searcher, min_score)

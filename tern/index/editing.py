@@ -26,6 +26,7 @@ from tern.io.files import flush_to_disk, sole_writer
 from tern.io.photos import format_of, open_photo
 from tern.rerank.extraction import RerankerExtraction
 from tern.runtime.progress import progress
+from tern.runtime.tf32 import without_tf32
 
 _LOCK_TIMEOUT_SECONDS = 60
 _MAX_ID_CHARACTERS = 1000
@@ -88,6 +89,7 @@ def _locked(snapshot: IndexSnapshot) -> Iterator[IndexSnapshot]:
 
 
 @torch.no_grad()
+@without_tf32()
 def _encode_into(folder: Path, snapshot: IndexSnapshot, photos: Sequence[Any], items: Sequence[Item]) -> None:
     """Write the rows of a new segment. A photo that has no file is copied into the index."""
     model = snapshot.model

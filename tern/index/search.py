@@ -27,6 +27,7 @@ from tern.rerank.base import RERANK_DEPTH, Reranker
 from tern.rerank.reranking import check_has_arrays
 from tern.runtime.config_groups import named_config
 from tern.runtime.targets import make
+from tern.runtime.tf32 import without_tf32
 
 
 class Searcher:
@@ -71,6 +72,7 @@ class Searcher:
         return results
 
     @torch.no_grad()
+    @without_tf32()
     def search_each(self, searches: Sequence[tuple[Query, SearchOptions]]) -> list[list[Hit] | TernError]:
         """Answer unrelated searches with one pass of the model. An invalid search gets an error as its result."""
         results: dict[int, list[Hit] | TernError] = {}
@@ -89,6 +91,7 @@ class Searcher:
         return [results[position] for position in range(len(searches))]
 
     @torch.no_grad()
+    @without_tf32()
     def encode(self, queries: Sequence[Query]) -> Encoding:
         """The encodings of queries that are each one text or one image."""
         encodings = []

@@ -25,7 +25,9 @@ _LEASE_SECONDS = 30.0
 _QUIET_SECONDS = 1.0  # a shorter wait is not announced
 _LONG_WAIT_SECONDS = 3600.0
 
-_held_leases: dict[filelock.SoftFileLease, int] = {}  # each with the id of its process, since a forked one inherits this
+_held_leases: dict[
+    filelock.SoftFileLease, int
+] = {}  # each with the id of its process, since a forked one inherits this
 
 
 @contextmanager

@@ -16,7 +16,8 @@ from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
 from tern.models.saving import load_model
 from tern.runtime.batching import batches_of
-from tern.runtime.devices import default_device
+from tern.runtime.devices import choose_device
+from tern.runtime.tf32 import without_tf32
 
 _TEXT_BATCH = 256
 
@@ -37,7 +38,7 @@ def load(
     `dimensions` truncates each vector to that many leading dimensions.
     A run that names classes outside tern needs `trust_code`, since opening it imports them.
     """
-    device = default_device() if device is None else torch.device(device)
+    device = choose_device(device)
     choose_precision(precision, device)  # reject an invalid precision before the slow loading
     return Retriever(load_model(Path(run), device, trust_code=trust_code, dimensions=dimensions), precision)
 
@@ -53,6 +54,7 @@ class Retriever:
         self._precision = precision
 
     @torch.no_grad()
+    @without_tf32()
     def encode_images(self, photos: Sequence[Photo]) -> Encoding:
         """Encode files or Pillow images, through the backbone that the model was trained with."""
         _check_list(photos, "encode_images", "photos")
@@ -67,6 +69,7 @@ class Retriever:
         return Encoding.cat(encodings)
 
     @torch.no_grad()
+    @without_tf32()
     def encode_texts(self, texts: Sequence[str]) -> Encoding:
         """Encode captions or queries. A text that is too long for the model is truncated, with a warning."""
         _check_list(texts, "encode_texts", "texts")
@@ -76,6 +79,7 @@ class Retriever:
         return Encoding.cat([self._model.encode_tokens(batch) for batch in batches_of(ids, _TEXT_BATCH)])
 
     @torch.no_grad()
+    @without_tf32()
     def score(self, texts: Encoding, images: Encoding) -> np.ndarray:
         """[texts, images]: the model's scores, such as TERN's cosines or TERAN's pooled ones."""
         return self._model.scorer.score(texts, images).cpu().numpy()

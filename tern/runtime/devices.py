@@ -2,11 +2,12 @@
 
 import logging
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from itertools import chain
+from itertools import chain, takewhile
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from tern.errors import TernError, counted
 log = logging.getLogger(__name__)
 
 _DEVICE_FILES = Path("/dev")
+_OLDEST_FOR_CUDA_13 = (7, 5)  # the compute capability of a T4. A V100 has 7.0, and a GTX 1080 6.1
 _PRECISION_NAMES = {"32-true": "fp32", "bf16-mixed": "bf16", "16-mixed": "fp16"}
 _AUTOCAST_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -23,6 +25,18 @@ _AUTOCAST_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-
 def default_device() -> torch.device:
     """This rank's GPU if there is one, else the CPU."""
     return torch.device("cuda", torch.cuda.current_device()) if usable_gpus() else torch.device("cpu")
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    """The device that the caller names, if PyTorch can use it; or else the default."""
+    if device is None:
+        return default_device()
+    device = torch.device(device)
+    if device.type == "cuda":
+        index = device.index or 0
+        if index >= _visible_gpus() or not _has_kernels(index):
+            raise TernError(f"`device` is {device}, but PyTorch cannot use that GPU. {_why_no_gpu(index)}")
+    return device
 
 
 def device_of(module: torch.nn.Module) -> torch.device:
@@ -34,12 +48,12 @@ def usable_gpus(accelerator: str = "auto") -> int:
     """How many GPUs this process may use. Warns if the machine has one that torch cannot use."""
     if accelerator == "cpu":
         return 0
-    with warnings.catch_warnings(action="ignore"):  # the same cause follows, in tern's words
-        if torch.cuda.is_available():
-            return torch.cuda.device_count()
+    gpus = _working_gpus()
+    if gpus:
+        return gpus
     if accelerator != "auto":
-        raise TernError(f"trainer.accelerator is {accelerator}, but PyTorch has no GPU: {_why_no_gpu()}")
-    if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and any(_DEVICE_FILES.glob("nvidia[0-9]*")):
+        raise TernError(f"trainer.accelerator is {accelerator}, but PyTorch can use no GPU. {_why_no_gpu(0)}")
+    if _has_visible_gpu():
         _warn_of_unused_gpu()
     return 0
 
@@ -72,22 +86,6 @@ def log_devices(device: torch.device, precision: str | None = "32-true", ranks: 
     log.info("%s.", line)
 
 
-def allow_tf32(allowed: bool) -> None:
-    """Switch TF32, which rounds the inputs of a GPU's fp32 products and convolutions to 10 bits."""
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
-
-
-@contextmanager
-def tf32(allowed: bool) -> Iterator[None]:
-    """`allow_tf32`, for the block only."""
-    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-    allow_tf32(allowed)
-    try:
-        yield
-    finally:
-        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
-
-
 @contextmanager
 def explaining_memory(advice: str) -> Iterator[None]:
     """Turn a GPU's running out of memory into a message that ends with `advice`."""
@@ -98,18 +96,59 @@ def explaining_memory(advice: str) -> Iterator[None]:
         raise TernError(f"{sizes}. {advice}") from error
 
 
+def _visible_gpus() -> int:
+    with warnings.catch_warnings(action="ignore"):  # the same cause follows, in tern's words
+        return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _working_gpus() -> int:
+    """How many GPUs come before the first that torch has no kernels for. CUDA lists the fastest first."""
+    return len(list(takewhile(_has_kernels, range(_visible_gpus()))))
+
+
+def _has_visible_gpu() -> bool:
+    if _visible_gpus():
+        return True
+    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and any(_DEVICE_FILES.glob("nvidia[0-9]*"))
+
+
+def _has_kernels(index: int) -> bool:
+    """Whether this build of torch runs on that GPU. It finds even those on which its first operation would fail.
+
+    Code for `sm_86` runs on compute capabilities 8.6 to 8.9. Code for `compute_86` is compiled anew for any later one.
+    """
+    with warnings.catch_warnings(action="ignore"):  # the same cause follows, in tern's words
+        major, minor = torch.cuda.get_device_capability(index)
+    targets = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    for kind, target_major, target_minor in targets:
+        is_late_enough = (major, minor) >= (int(target_major), int(target_minor))
+        if is_late_enough and (kind == "compute" or major == int(target_major)):
+            return True
+    return not targets  # a build for AMD's GPUs names none of these
+
+
 @cache  # so once
 def _warn_of_unused_gpu() -> None:
     log.warning(
-        "THIS MACHINE'S GPU IS NOT USED, so the work will take many times as long. PyTorch says: %s\n"
-        "Install a build of PyTorch that fits the driver, or set CUDA_VISIBLE_DEVICES= if the CPU is meant.",
-        _why_no_gpu(),
+        "THIS MACHINE'S GPU IS NOT USED, so the work will take many times as long. %s\n"
+        "If the CPU is meant, set CUDA_VISIBLE_DEVICES= to silence this.",
+        _why_no_gpu(0),
     )
 
 
-def _why_no_gpu() -> str:
+def _why_no_gpu(index: int) -> str:
+    """Why torch cannot use the GPU of this number, and what to install."""
+    if index < _visible_gpus():
+        major, minor = torch.cuda.get_device_capability(index)
+        is_old = (major, minor) < _OLDEST_FOR_CUDA_13
+        build = "for CUDA 12.6 (cu126), which PyTorch has up to version 2.14" if is_old else "for a later CUDA"
+        return (
+            f"PyTorch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)}, of compute "
+            f"capability {major}.{minor}. Install the builds of torch and torchvision {build}."
+        )
     try:
         torch.cuda.init()
     except (AssertionError, RuntimeError) as error:  # a build without CUDA, or the driver's answer
-        return " ".join(str(error).split())
-    return "it finds none."
+        cause = " ".join(str(error).split()).removesuffix(".")
+        return f"PyTorch says: {cause}. Install a build of PyTorch that fits the driver."
+    return f"It finds {counted(_visible_gpus(), 'GPU')}."

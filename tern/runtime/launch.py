@@ -20,9 +20,10 @@ import torch
 import torch.distributed as dist
 
 from tern.errors import Interrupted, TernError
-from tern.runtime.devices import explaining_memory, log_devices, resolve_precision, tf32, usable_gpus
+from tern.runtime.devices import explaining_memory, log_devices, resolve_precision, usable_gpus
 from tern.runtime.placement import Placement, read_placement, warn_of_idle_nodes
 from tern.runtime.settings import Hardware
+from tern.runtime.tf32 import without_tf32
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ def process_group(
         warn_of_idle_nodes()
     advice = memory_advice(placement.world_size) if memory_advice else _MEMORY_ADVICE
     group = _joined(placement, device) if placement.world_size > 1 else nullcontext()
-    with group, explaining_memory(advice), tf32(False):
+    with group, explaining_memory(advice), without_tf32():
         yield device
 
 
@@ -136,9 +137,10 @@ def _init_process_group(placement: Placement, device: torch.device) -> None:
     gpu = device if device.type == "cuda" else None
     if gpu and _store().add(f"gpu/{torch.cuda.get_device_properties(gpu).uuid}", 1) > 1:
         raise TernError("Two ranks have the same GPU. Start no more tasks on a node than it has GPUs for this job.")
-    backend = "nccl" if gpu else "gloo"
+    # PyTorch has NCCL only on Linux. gloo also takes tensors on a GPU, and passes them through the host.
+    backend, bound_gpu = ("nccl", gpu) if gpu and dist.is_nccl_available() else ("gloo", None)
     dist.init_process_group(
-        backend, None, _COLLECTIVE_TIMEOUT, placement.world_size, placement.rank, _store(), device_id=gpu
+        backend, None, _COLLECTIVE_TIMEOUT, placement.world_size, placement.rank, _store(), device_id=bound_gpu
     )
 
 

@@ -107,7 +107,8 @@ def _meet_other_tasks(task: Placement, ranks: int, seconds: float) -> tuple[Plac
 
 @cache  # so that it stays up between a sweep's jobs, since another task may begin the next one first
 def _host_store(address: str, port: int) -> dist.TCPStore:
-    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False)
+    has_libuv = sys.platform != "win32"  # PyTorch is built without it there
+    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, use_libuv=has_libuv)
 
 
 def _connect(address: str, port: int, seconds: float) -> dist.TCPStore:

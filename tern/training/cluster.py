@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from lightning_fabric.plugins.environments import LightningEnvironment
+from pytorch_lightning.accelerators import CUDAAccelerator
 
 from tern.runtime.distributed import rank, world_size
 
@@ -28,10 +29,16 @@ class ExistingProcessGroup(LightningEnvironment):
         """The group outlives the trainer."""
 
 
+class ExistingGpu(CUDAAccelerator):
+    def setup_device(self, device: torch.device) -> None:
+        """The GPU is already set. Lightning would also read TF32's older switch, which raises if the two disagree."""
+
+
 def hardware_arguments(device: torch.device) -> dict[str, Any]:
     """The `Trainer`'s arguments for this rank's device, to go with the plugin `ExistingProcessGroup`."""
-    devices = [device.index] if device.type == "cuda" else 1
-    return {"accelerator": device.type, "devices": devices, "num_nodes": world_size()}
+    if device.type == "cuda":
+        return {"accelerator": ExistingGpu(), "devices": [device.index], "num_nodes": world_size()}
+    return {"accelerator": "cpu", "devices": 1, "num_nodes": world_size()}
 
 
 def quieten_lightning() -> None:
@@ -44,4 +51,5 @@ def quieten_lightning() -> None:
     for notice in ("in eval mode at the start", "many workers", "logging interval"):
         warnings.filterwarnings("ignore", f".*{notice}")
     warnings.filterwarnings("ignore", "GPU available but not used|The `srun` command")
+    warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")  # when fp16 skips the first step
     warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # older PyTorch lacks its successor

@@ -1,5 +1,6 @@
 """The Lightning module: a model with its loss, its optimiser and its validation."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from tern.evaluation.metrics import mean_metrics, rank_folds
 from tern.evaluation.relevance import Relevance, relevance
 from tern.models.dual_encoder import DualEncoder
 from tern.models.layers import EncoderLayer
-from tern.runtime.devices import allow_tf32
 from tern.runtime.distributed import from_leader
+from tern.runtime.tf32 import with_tf32
 from tern.training.batch import Batch
 from tern.training.data import RetrievalData
 from tern.training.loggers import log_retrievals
@@ -52,23 +53,21 @@ class RetrievalModule(pl.LightningModule):
         names = self.settings.validation.needed_relevances
         self.relevances = {name: relevance(name, self.data.source.val).matrix for name in names}
 
-    def on_train_batch_start(self, *_: Any) -> None:
-        """Allow TF32 only in the training steps of a mixed-precision run: validation and the text cache stay exact."""
-        allow_tf32(self.trainer.precision != "32-true")
-
-    def on_train_batch_end(self, *_: Any) -> None:
-        allow_tf32(False)
-
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         self._seed_dropout(batch.step)
         settings, loader = self.settings, self.data.loader
         epoch = batch.step / len(loader)
-        loss, figures = batch_loss(
-            self.model, batch, self.loss, settings.trainer.chunk_size, settings.matryoshka.dimensions, epoch
-        )
+        with self._step_precision():
+            loss, figures = batch_loss(
+                self.model, batch, self.loss, settings.trainer.chunk_size, settings.matryoshka.dimensions, epoch
+            )
         loader.mark_done(batch.step, ends_epoch=batch_idx + 1 == self.trainer.num_training_batches)
         # The ranks' losses add up to the batch's, but DDP averages their gradients.
         return {"loss": loss * batch.pairs.ranks, "figures": figures}
+
+    def backward(self, loss: torch.Tensor, *arguments: Any, **keywords: Any) -> None:
+        with self._step_precision():
+            super().backward(loss, *arguments, **keywords)
 
     def calibrate(self) -> None:
         """Update the model's statistics of the training data for its weights as they are now."""
@@ -132,6 +131,11 @@ class RetrievalModule(pl.LightningModule):
         if limit:
             clip = clip_grad_value_ if gradient_clip_algorithm == "value" else clip_grad_norm_
             clip(self.parameters(), limit, foreach=True)
+
+    def _step_precision(self) -> AbstractContextManager[None]:
+        """TF32 for the steps of a mixed-precision run. Parts of `torch.compile` read its older switch, and raise."""
+        allows_tf32 = self.on_gpu and self.trainer.precision != "32-true" and not self.settings.trainer.compile
+        return with_tf32() if allows_tf32 else nullcontext()
 
     def _seed_dropout(self, step: int) -> None:
         seed = np.random.SeedSequence([self.settings.seed, self.global_rank, step]).generate_state(1)

@@ -111,10 +111,10 @@ class LossMonitor(pl.Callback):
     def _refuse(self, step: _PendingStep, loss: float) -> None:
         """Raise for a non-finite loss. The error names a damaged image if there is one, and else the learning rate."""
         self.module.data.source.check_images(step.image_ids)
-        raise TernError(
-            f"The loss is {loss} at step {step.step + 1}. The last good checkpoint is kept. "
-            "Train into a new folder with a lower optim.lr."
-        )
+        advice = "Train into a new folder with a lower optim.lr."
+        if self.module.trainer.precision == "16-mixed":
+            advice += " Or, since the model may overflow in fp16, continue with trainer.precision=32-true."
+        raise TernError(f"The loss is {loss} at step {step.step + 1}. The last good checkpoint is kept. {advice}")
 
     def _watch_for_collapse(self, loss: float, epoch: float) -> None:
         stuck_at = (self.module.loss.when_collapsed(epoch) or 0) * len(self.module.model.scorer.terms())

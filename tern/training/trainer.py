@@ -18,6 +18,7 @@ from tern.training.best_weights import BestWeights
 from tern.training.checkpoints import Checkpoints
 from tern.training.cluster import ExistingProcessGroup, hardware_arguments
 from tern.training.early_stopping import EarlyStopping
+from tern.training.fp16 import Fp16Precision
 from tern.training.losses.custom import WholeMatrixLoss
 from tern.training.module import RetrievalModule
 from tern.training.monitor import LossMonitor
@@ -45,13 +46,15 @@ def make_trainer(
     def has_callback(kind: type) -> bool:
         return any(isinstance(callback, kind) for callback in custom_callbacks)
 
+    precision = resolve_precision(settings.precision, device)
+    fp16_plugins = [Fp16Precision(device, module.settings.data.batch_size)] if precision == "16-mixed" else []
     monitor = LossMonitor(module)
     early_stopping = EarlyStopping(module)
     checkpoints = Checkpoints(module, monitor, early_stopping)
     arguments = {
         **hardware_arguments(device),
         "strategy": _ddp_strategy(module) if world_size() > 1 else "auto",
-        "precision": resolve_precision(settings.precision, device),
+        "precision": None if fp16_plugins else precision,  # Lightning refuses to be told twice
         "max_epochs": module.plan.epochs,
         **_validation_arguments(module),
         "log_every_n_steps": module.plan.log_interval,
@@ -59,7 +62,7 @@ def make_trainer(
         "default_root_dir": out,
         "logger": logger,
         "callbacks": [WiseFT(best), checkpoints, monitor, best, early_stopping, *custom_callbacks],
-        "plugins": [ExistingProcessGroup(), checkpoints.writer, *custom_plugins],
+        "plugins": [ExistingProcessGroup(), checkpoints.writer, *fp16_plugins, *custom_plugins],
         "use_distributed_sampler": False,
         # Lightning's versions of these run only where the user asks for them.
         "enable_checkpointing": has_callback(ModelCheckpoint),

@@ -16,6 +16,7 @@ from tern.data.store import STORE
 from tern.index.queries import Query, SearchOptions
 from tern.io.photo_workers import InputSize
 from tern.runtime import devices
+from tern.runtime.tf32 import with_tf32
 from tests.simulated_cuda import simulated_gpus
 from tests.support import assert_same_first_step, logged, save_dual_encoder
 from tests.training.test_distributed import EXACT, STEPS
@@ -175,11 +176,11 @@ def test_every_command_gives_the_cpus_answers(scenes, tern, train, tmp_path, mon
 
 def test_evaluation_turns_tf32_off(gpu, train, tern, store, tmp_path):
     train("trainer.max_steps=1")
-    with devices.tf32(True):
+    with with_tf32():
         tern(
             "evaluate", f"checkpoint={tmp_path / 'run'}", f"data.path={store.folder}", f"out={tmp_path}", "relevance=[]"
         )
-        assert torch.backends.cuda.matmul.allow_tf32
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
     assert "mm" in gpu.used - gpu.with_tf32
 
 

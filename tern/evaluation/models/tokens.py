@@ -13,7 +13,8 @@ from tern.data.scores import Scores
 from tern.models.encoding import Encoding
 from tern.models.formulas import token_scorer
 from tern.models.inference import score_among
-from tern.runtime.devices import default_device, tf32
+from tern.runtime.devices import default_device
+from tern.runtime.tf32 import without_tf32
 
 
 class TokenEmbeddings(NamedTuple):
@@ -47,14 +48,14 @@ class TokenScores(Scores):
     @torch.no_grad()
     def cells(self, rows: np.ndarray, columns: np.ndarray | None = None) -> np.ndarray:
         images = self.images if columns is None else self.images[columns]
-        with tf32(False):
+        with without_tf32():
             return self.scorer.score(self.captions[rows].to(self.device), images).cpu().numpy()
 
 
 @torch.no_grad()
 def score_images(images: TokenEmbeddings, pooling: str) -> np.ndarray:
     """[query images, images]"""
-    with tf32(False):
+    with without_tf32():
         return score_among(token_scorer(pooling, False), images.encoding().to(default_device()))
 
 
