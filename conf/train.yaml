@@ -14,6 +14,9 @@ seed: 0
 init_from: null  # start from this run's model and weights
 trust_code: false  # let that run import the classes outside tern that it names
 
+model:
+  pretrained: null  # the pretrained model that reads the photos; by default the store's or init_from's, else siglip2
+
 validation:
   images: 1000  # the first so many of the val split; null for all
   relevance: []  # also log nDCG by these: rouge_l, spice

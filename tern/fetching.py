@@ -36,6 +36,10 @@ def fetch(model: dict[str, Any] | None, extractor: str | None, folders: Sequence
     """
     commits = [ask_for_commit(folder.as_posix()) for folder in folders if is_hub_name(folder)]
     local_folders = [folder for folder in folders if not is_hub_name(folder)]
+    if model:
+        model = dict(model)
+        pretrained = model.pop("pretrained", None)
+        extractor = extractor or pretrained
     if not extractor and not folders:
         extractor = DEFAULT_MODEL
 

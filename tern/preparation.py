@@ -19,15 +19,13 @@ from tern.data.collection import CaptionedImage, Collection
 from tern.data.digests import COPIES, find_copied_photos
 from tern.data.features import find_features, open_features
 from tern.data.layout import Contents, Overrides
-from tern.data.layout.field_names import is_url
 from tern.data.loaded_source import LoadedSource
-from tern.data.photos import photo_path, photo_stamp
+from tern.data.photos import MISSING, missing_photos, photo_path, photo_stamp
 from tern.data.precision import recorded_precision
 from tern.data.regions import Regions, RegionSource, Unreadable
 from tern.data.reranker_data import origins_in
 from tern.data.store import STORE
-from tern.errors import TernError, abridge
-from tern.io.packed import is_present
+from tern.errors import TernError
 from tern.rerank.extraction import ExtractorOptions, RerankerExtraction, extractors_to_run
 
 if TYPE_CHECKING:  # torch is imported only once the input has been read, so that a mistake is refused at once
@@ -69,28 +67,8 @@ def plan(
         return Plan(loaded.with_note("regions", note), open_features(features, collection))
     backbone = canonical_name(extractor or DEFAULT_MODEL)
     loaded = loaded.with_note("regions", f"{backbone}, from the photos in {collection.photo_folder}")
-    loaded = loaded.with_skipped("images whose photo is missing", _missing_photos(source, collection))
+    loaded = loaded.with_skipped(MISSING, list(missing_photos(source, collection).values()))
     return Plan(loaded.without_images(COPIES, find_copied_photos(collection)), backbone)
-
-
-def _missing_photos(source: Path, collection: Collection) -> list[str]:
-    """The names of the missing photos. Refuses a collection that has no photo at all."""
-    missing = []
-    for image in collection.images:
-        photo = collection.photo(image)
-        if photo is None or not is_present(photo):
-            missing.append(image.file or image.id)
-    if len(missing) < len(collection):
-        return missing
-    if is_url(missing[0]):
-        raise TernError(
-            f"{source} gives URLs, such as {missing[0]:.200}, and tern downloads no photos. Fetch them with "
-            "img2dataset and give its output folder; or point `images` at them."
-        )
-    raise TernError(
-        f"None of the {len(collection):,} images could be read: found no photo of {abridge(missing, 3)}. "
-        "Point `images` or `features` at them, or choose the field that names them with `image_field`."
-    )
 
 
 def prepare(

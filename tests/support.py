@@ -28,7 +28,7 @@ from tern.models.settings import REASONING
 from tern.training.batch import Pairs
 from tern.training.losses.hinge import HingeLoss
 from tern.training.settings import DataSettings
-from tern.training.sources.store_batches import StoreBatches
+from tern.training.sources.collection_batches import CollectionBatches
 from tern.training.step import batch_loss
 
 ROOT = Path(__file__).parents[1]
@@ -270,7 +270,7 @@ def free_port():
 
 def batches_for(model, store, seed=0, **changes):
     settings = DataSettings(path="", **{"batch_size": 8} | changes)
-    return StoreBatches(model, store, store.collection.split("train"), settings, seed)
+    return CollectionBatches(model, store, store.collection.split("train"), settings, seed)
 
 
 def pairs_of(image_ids, caption_counts=None, **changes):

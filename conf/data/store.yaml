@@ -1,5 +1,12 @@
-_target_: tern.training.sources.store.StoreSource
-path: ???  # a folder made by `tern prepare`, or several as [A,B]
+_target_: tern.training.sources.built_in.built_in_source
+path: ???  # a caption file, a data set's folder or a store; or several, as [A,B]
+images: null  # the photos' folder, if it is not beside the captions
+image_field: null  # for a caption file: a field's name, or a path into a record
+caption_field: null
+split_field: null
+negative_field: null  # the field with wrong captions for the photo
+catalogue: null  # for a table of pairs that names its images by id: the table of those images
+id_field: null  # the catalogue's field with the ids
 batch_size: 40  # image-caption pairs a step, over all devices together
 captions_per_image: 1  # above 1, an image is encoded once for so many of its captions
 region_dropout: 0.0  # the fraction of each image's regions left out of a step

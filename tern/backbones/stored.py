@@ -1,5 +1,6 @@
 """The image backbone of a model that was trained on a store's precomputed region features."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
@@ -35,6 +36,10 @@ class StoredBackbone(ImageBackbone):
     def network(self) -> ImageBackbone:
         """The real network. It is not a submodule, since several models may share it and no run saves it."""
         return load_backbone(extractor_source(self.features), device_of(self))
+
+    @torch.no_grad()
+    def forward(self, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
+        return self.as_stored(self.network(photos))
 
     def as_stored(self, images: ImageBatch) -> ImageBatch:
         """Round the network's output to fp16 as a store does, so that a new photo scores the same as a stored one."""

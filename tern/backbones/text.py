@@ -49,7 +49,7 @@ class HiddenStates:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, rows: slice) -> "HiddenStates":
+    def __getitem__(self, rows: slice | np.ndarray) -> "HiddenStates":
         return HiddenStates(self.states[rows], self.lengths[rows])
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "HiddenStates":

@@ -3,13 +3,14 @@
 A caption's cache key is its token ids, and its states are stored in fp16.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tern.backbones.cached_outputs import CachedOutputs
+from tern.backbones.cached_outputs import CachedOutputs, Output, custom_arguments
 from tern.backbones.deferred import full_network
 from tern.backbones.frozen import fingerprint
 from tern.backbones.text import HiddenStates, TextBackbone
@@ -21,7 +22,7 @@ from tern.runtime.devices import device_of
 _BATCH_SIZE = 32
 
 
-class _CachedCaptions(CachedOutputs):
+class _CachedCaptions(CachedOutputs[Output]):
     """Caches the states of the tokenized captions `ids`. Those of caption i have the shape [lengths[i], width]."""
 
     noun = "captions"
@@ -32,16 +33,12 @@ class _CachedCaptions(CachedOutputs):
         self.lengths = lengths
         self.width = width
 
-    def size(self, rows: np.ndarray) -> int:
+    def _size(self, rows: np.ndarray) -> int:
         return 2 * self.width * int(self.lengths[rows].sum())  # 2 bytes per fp16 value
 
     def _run(self, ids: Ragged) -> Ragged:
         """[tokens] ids on the CPU -> [positions, width] states"""
         raise NotImplementedError
-
-    def _read_states(self, rows: np.ndarray) -> Ragged:
-        states = torch.frombuffer(bytearray().join(self._read(rows)), dtype=torch.float16)
-        return Ragged(states.view(-1, self.width), self.lengths[rows])
 
     def _item_keys(self, rows: np.ndarray) -> list[bytes]:
         return _bytes_of_each(self.ids[rows].map(Tensor.int))
@@ -51,7 +48,7 @@ class _CachedCaptions(CachedOutputs):
             yield _bytes_of_each(self._run(self.ids[batch]).map(Tensor.half))
 
 
-class CachedStates(_CachedCaptions):
+class CachedStates(_CachedCaptions[Ragged]):
     """The output of a frozen `backbone` for the tokenized captions `ids`."""
 
     kind = "text"
@@ -65,18 +62,22 @@ class CachedStates(_CachedCaptions):
 
     def __getitem__(self, rows: np.ndarray | slice) -> Ragged:
         """[tokens, width] of these captions."""
-        return self._read_states(np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows)
+        return super().__getitem__(np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows)
+
+    def _decoder(self, rows: np.ndarray) -> Callable[[list[bytes]], Ragged]:
+        return partial(_decode_states, self.lengths[rows])
 
     def _network_key(self) -> str:
         # Buffers are included because a deferred backbone has no parameters, only a `fingerprint` buffer.
         tensors = [*self.backbone.parameters(), *self.backbone.buffers()]
-        return fingerprint(tensors, f"{type(self.backbone).__module__}.{type(self.backbone).__qualname__}").hex()
+        name = f"{type(self.backbone).__module__}.{type(self.backbone).__qualname__}"
+        return fingerprint(tensors, name + custom_arguments(self.backbone)).hex()
 
     def _run(self, ids: Ragged) -> Ragged:
         return full_network(self.backbone)(ids.to(device_of(self.backbone)))
 
 
-class CachedTextActivations(_CachedCaptions):
+class CachedTextActivations(_CachedCaptions[HiddenStates]):
     """The output of `backbone.frozen_part` for the tokenized captions `ids`."""
 
     kind = "activations"
@@ -85,14 +86,24 @@ class CachedTextActivations(_CachedCaptions):
         super().__init__(ids, backbone.positions(ids.lengths), backbone.hidden_width())
         self.backbone = backbone
 
-    def __getitem__(self, rows: np.ndarray) -> HiddenStates:
-        return HiddenStates(self._read_states(rows), self.ids.lengths[rows])
+    def _decoder(self, rows: np.ndarray) -> Callable[[list[bytes]], HiddenStates]:
+        return partial(_decode_hidden_states, self.lengths[rows], self.ids.lengths[rows])
 
     def _network_key(self) -> str:
-        return self.backbone.frozen_part_key
+        return self.backbone.frozen_part_key + custom_arguments(self.backbone)
 
     def _run(self, ids: Ragged) -> Ragged:
         return self.backbone.frozen_part(ids.to(device_of(self.backbone))).states
+
+
+def _decode_states(positions: np.ndarray, outputs: list[bytes]) -> Ragged:
+    """`positions`, [captions], counts each caption's states."""
+    states = torch.frombuffer(bytearray().join(outputs), dtype=torch.float16)
+    return Ragged(states.view(int(positions.sum()), -1), positions)
+
+
+def _decode_hidden_states(positions: np.ndarray, lengths: np.ndarray, outputs: list[bytes]) -> HiddenStates:
+    return HiddenStates(_decode_states(positions, outputs), lengths)
 
 
 def _bytes_of_each(sequences: Ragged) -> list[bytes]:

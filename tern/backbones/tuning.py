@@ -82,7 +82,7 @@ class Tunable(nn.Module):
         Their matrix products are in `dtype`. `checkpoints` turns on gradient checkpointing.
         """
         self.is_being_trained = True
-        self._autocast_dtype = dtype
+        self.autocast_dtype = dtype
         self._checkpoints = checkpoints
         after_the_cut = set(nn.ModuleList([*self._trained_blocks(), *self.final_layers()]).parameters())
         before_the_cut = [weight for weight in self.parameters() if weight not in after_the_cut]
@@ -103,7 +103,7 @@ class Tunable(nn.Module):
 
     def _autocast(self) -> torch.autocast:
         """Use training's precision also for validation and caching: on a CPU, fp32 can take five times as long."""
-        dtype = self._autocast_dtype
+        dtype = self.autocast_dtype
         return torch.autocast(device_of(self).type, dtype, enabled=dtype != torch.float32)
 
     def _run_frozen_blocks(self, states: Tensor, *arguments: Tensor) -> Tensor:

@@ -142,15 +142,7 @@ class PixelBatch:
 
     def drop_regions(self, images: ImageBatch) -> ImageBatch:
         """Apply region dropout to `images`, the backbone's output for these photos."""
-        if not self.region_dropout:
-            return images
-        masks = [
-            sample_regions(np.array([count]), self.region_dropout, np.random.default_rng(seed))
-            for count, seed in zip(images.features.lengths, self.seeds, strict=True)
-        ]
-        keep = np.concatenate(masks)
-        boxes = None if images.boxes is None else images.boxes.select(keep)
-        return ImageBatch(images.features.select(keep), boxes, images.whole)
+        return drop_regions(images, self.region_dropout, self.seeds)
 
 
 class ActivationBatch(PixelBatch):
@@ -160,6 +152,19 @@ class ActivationBatch(PixelBatch):
 def _total_size(specs: Sequence[Mapping[str, _TensorSpec]]) -> int:
     """The bytes that these photos take in a `PixelBatch`."""
     return sum(spec.aligned_size for photo in specs for spec in photo.values())
+
+
+def drop_regions(images: ImageBatch, dropout: float, seeds: Sequence[int]) -> ImageBatch:
+    """Leave out the fraction `dropout` of each image's regions, as its seed decides."""
+    if not dropout:
+        return images
+    masks = [
+        sample_regions(np.array([count]), dropout, np.random.default_rng(seed))
+        for count, seed in zip(images.features.lengths, seeds, strict=True)
+    ]
+    keep = np.concatenate(masks)
+    boxes = None if images.boxes is None else images.boxes.select(keep)
+    return ImageBatch(images.features.select(keep), boxes, images.whole)
 
 
 def sample_regions(counts: np.ndarray, dropout: float, random: np.random.Generator) -> np.ndarray:

@@ -5,10 +5,13 @@ from pathlib import Path
 from PIL import Image
 
 from tern.data.collection import CaptionedImage, Collection
-from tern.errors import TernError
+from tern.data.layout.field_names import is_url
+from tern.errors import TernError, abridge
 from tern.io.packed import file_on_disk, is_present
 from tern.io.photo_files import stamp_of
 from tern.io.photos import load_photo
+
+MISSING = "images whose photo is missing"
 
 
 def photo_path(collection: Collection, image: CaptionedImage) -> Path:
@@ -29,3 +32,25 @@ def photo_stamp(collection: Collection, image: CaptionedImage) -> str:
     if path is None or not is_present(path):
         return "missing"
     return stamp_of(file_on_disk(path).stat())
+
+
+def missing_photos(source: object, collection: Collection) -> dict[str, str]:
+    """The names of the missing photos, by image id. Refuses a collection that has no photo at all."""
+    missing = {}
+    for image in collection.images:
+        photo = collection.photo(image)
+        if photo is None or not is_present(photo):
+            missing[image.id] = image.file or image.id
+    if len(missing) < len(collection):
+        return missing
+    names = list(missing.values())
+    if is_url(names[0]):
+        raise TernError(
+            f"{source} gives URLs, such as {names[0]:.200}, and tern downloads no photos. Fetch them with "
+            "img2dataset and give its output folder; or point `images` at them."
+        )
+    raise TernError(
+        f"None of the {len(collection):,} images could be read: found no photo of {abridge(names, 3)}. "
+        "Point `images` at them, or choose the field that names them with `image_field`. "
+        "Ready features in their place go through `tern prepare`, with `features`."
+    )

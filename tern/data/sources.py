@@ -1,24 +1,53 @@
 """Opens the source that a command is given, which may be a store, a caption file or a data set's folder."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
-from tern.data.captions import CatalogueTable, read_captions
+from tern.data.captions import CatalogueTable, load_source, read_captions
 from tern.data.collection import Collection
-from tern.data.field_roles import with_roles
+from tern.data.image_set import ImageSet
 from tern.data.layout.overrides import NO_OVERRIDES, Overrides
+from tern.data.loaded_source import LoadedSource, warn_of_skipped
+from tern.data.photos import MISSING, missing_photos
 from tern.data.store import STORE, Store
 from tern.errors import TernError
+
+log = logging.getLogger(__name__)
 
 
 def open_source(
     source: Path, overrides: Overrides = NO_OVERRIDES, catalogue: CatalogueTable | None = None
 ) -> tuple[Collection, Store | None]:
-    """The source's collection, and the open store if the source is a store."""
-    if not STORE.holds(source):
+    """The source's collection, and the open store if the source is a store. The photos need not be there."""
+    if not is_store(source):
         return read_captions(source, overrides, catalogue), None
+    store = _open_store(source, overrides, catalogue)
+    return store.collection, store
+
+
+def open_images(source: Path, overrides: Overrides = NO_OVERRIDES, catalogue: CatalogueTable | None = None) -> ImageSet:
+    """The source's images, for a model to read: a store, or else those whose photos are there."""
+    if is_store(source):
+        return _open_store(source, overrides, catalogue)
+    loaded = load_source(source, overrides, catalogue)
+    loaded = loaded.without_images(MISSING, missing_photos(source, loaded.collection))
+    log_summary(loaded)
+    return ImageSet(str(source), loaded.collection)
+
+
+def is_store(source: Path) -> bool:
+    """Judges by the manifest's name too, so that a damaged store is reported as that."""
+    return STORE.holds(source) or (source / "store.json").is_file()
+
+
+def log_summary(loaded: LoadedSource) -> None:
+    """Say what was understood. What was skipped is a warning, so that a caller in Python sees it too."""
+    log.info("%s", replace(loaded, skipped={}))
+    warn_of_skipped(loaded.skipped)
+
+
+def _open_store(folder: Path, overrides: Overrides, catalogue: CatalogueTable | None) -> Store:
     if overrides.chooses_roles or catalogue:
-        raise TernError(f"{source} is a store, whose fields were chosen when it was prepared. Leave out their names.")
-    store = Store(source)
-    collection = with_roles(store.collection, overrides.group_field, overrides.weight_field)
-    return replace(collection, photo_folder=overrides.images or collection.photo_folder), store
+        raise TernError(f"{folder} is a store, whose fields were chosen when it was prepared. Leave out their names.")
+    return Store(folder, overrides.group_field, overrides.weight_field, overrides.images)

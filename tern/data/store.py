@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tern.data.collection import CaptionedImage, Collection
-from tern.data.digests import UNKNOWN, photo_digests, short_digest
+from tern.data.digests import UNKNOWN, short_digest
 from tern.data.field_roles import with_roles
+from tern.data.image_set import ImageSet
 from tern.data.provenance import Weights, recorded_weights
 from tern.data.regions import READY_FEATURES
 from tern.data.reranker_data import FILE_PATTERNS, RerankerData, read_origins
@@ -65,10 +66,16 @@ class FeatureSpec:
         return f"{self.extractor or 'any extractor'} (width {self.width}{weights})"
 
 
-class Store:
+class _FeatureHashes(NamedTuple):
+    files: str  # a SHA-256 of the files of features, boxes and whole-image vectors
+    images: np.ndarray  # uint64 [images]: each image's shortened `rows_digest`
+
+
+class Store(ImageSet):
     """An open store. Features stay on disk until their rows are asked for.
 
     It has the groups and weights that it was prepared with, unless `group_field` or `weight_field` names a field.
+    `photo_folder` says where its photos are, if they have moved.
 
     Attributes:
         counts: [images], the number of regions in each image.
@@ -78,14 +85,24 @@ class Store:
         reranker_data: the arrays that rerankers keep for each image. `reranker_origins` says what made them.
     """
 
-    def __init__(self, folder: Path, group_field: str | None = None, weight_field: str | None = None) -> None:
+    since = "the store was prepared"
+    remedy = "Put it back, or prepare the store again."
+
+    def __init__(
+        self,
+        folder: Path,
+        group_field: str | None = None,
+        weight_field: str | None = None,
+        photo_folder: Path | None = None,
+    ) -> None:
         self.folder = folder
+        self._arguments: tuple[Any, ...] = (folder, group_field, weight_field, photo_folder)
         with STORE.opening(folder) as stored:
             manifest = _upgrade_version_1(stored) if stored["version"] == 1 else stored
             self.spec = FeatureSpec.of(manifest, folder)
             collection = Collection(
                 images=_read_images(folder / "images.jsonl"),
-                photo_folder=locate_path(manifest["photo_folder"], folder),
+                photo_folder=photo_folder or locate_path(manifest["photo_folder"], folder),
                 kinds=manifest["fields"],
                 group_field=manifest["group_field"],
                 weight_field=manifest["weight_field"],
@@ -104,20 +121,16 @@ class Store:
             if self.reranker_data.arrays.keys() != self.reranker_origins.keys():
                 raise ValueError("its rerankers' arrays are not those that store.json lists")
             self.digests = self._map("digests", (images,)) if manifest["has_digests"] else None
-        self.collection = with_roles(collection, group_field, weight_field)
+        super().__init__(str(folder), with_roles(collection, group_field, weight_field), self.digests)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the store itself, since pickling the memory maps would copy all features."""
+        return type(self), self._arguments
 
     @cached_property
     def starts(self) -> np.ndarray:
         """[images]: the row of each image's first region."""
         return np.cumsum(self.counts) - self.counts
-
-    @cached_property
-    def _rows(self) -> dict[str, int]:
-        return {image_id: row for row, image_id in enumerate(self.collection.image_ids)}
-
-    def rows(self, images: Iterable[CaptionedImage]) -> np.ndarray:
-        """[images]: the rows of these images in the store."""
-        return np.array([self._rows[image.id] for image in images], dtype=np.int64)
 
     def region_rows(self, rows: np.ndarray) -> np.ndarray:
         """[regions]: the rows of `features` and `boxes` that belong to these images, image by image."""
@@ -135,25 +148,21 @@ class Store:
 
     def features_digest(self) -> str:
         """A SHA-256 that changes when any feature or box does. Computing it reads them all."""
-        digest = hashlib.sha256(self.counts.tobytes())
-        for name in ("features", "boxes", "whole"):
-            if getattr(self, name) is not None:
-                with (self.folder / f"{name}.npy").open("rb") as stream:
-                    hashlib.file_digest(stream, lambda: digest)
-        return digest.hexdigest()
+        return self._feature_hashes.files
 
     def rows_digest(self, rows: np.ndarray) -> str:
         """A SHA-256 that changes when any feature or box of these images does."""
         digest = hashlib.sha256(self.counts[rows].tobytes())
         for batch in batches_of(rows, _IMAGES_HASHED_AT_ONCE):
-            digest.update(self._bytes(batch))
+            digest.update(self.features[self.region_rows(batch)].tobytes())
+            digest.update(self._boxes_and_whole(batch))
             self.release()
         return digest.hexdigest()
 
-    def all_digests(self, rows: np.ndarray, *, reads_photos: bool = False) -> np.ndarray:
+    def all_digests(self, rows: np.ndarray, *, reads_photos: bool = True) -> np.ndarray:
         """uint64 [images, 2]: each image's photo digest and feature digest.
 
-        A store of ready features seldom needs its photos, which may be many, so only `reads_photos` hashes them.
+        Ready features seldom need their photos, which may be many. Without `reads_photos`, those are not hashed.
         """
         if self.spec.extractor == READY_FEATURES and not reads_photos:
             photos = np.full(len(rows), UNKNOWN, np.uint64)
@@ -161,35 +170,48 @@ class Store:
             photos = self.photo_digests(rows)
         return np.stack([photos, self.feature_digests(rows)], axis=1)
 
-    def photo_digests(self, rows: np.ndarray) -> np.ndarray:
-        """uint64 [images]: the photos' digests as the store recorded them, or else hashed from their files now."""
-        if self.digests is not None:
-            return self.digests[rows]
-        return photo_digests([self.collection.photo(self.collection.images[row]) for row in rows])
-
     def feature_digests(self, rows: np.ndarray) -> np.ndarray:
         """uint64 [images]: each image's shortened `rows_digest`, which recognises it without its photo."""
+        if len(rows) == len(self):  # as in training, which then gets `features_digest` without reading them again
+            return self._feature_hashes.images[rows]
         digests = []
         for batch in batches_of(rows, _IMAGES_HASHED_AT_ONCE):
-            for row in batch:
-                content = self.counts[row].tobytes() + self._bytes(np.array([row]))
-                digests.append(short_digest(hashlib.sha256(content).hexdigest()))
+            digests += [self._image_digest(row, self.features[self.region_rows(row[None])].tobytes()) for row in batch]
             self.release()
         return np.array(digests, np.uint64)
+
+    @cached_property
+    def _feature_hashes(self) -> _FeatureHashes:
+        """Both kinds of hash, from one pass over the features."""
+        of_files = hashlib.sha256(self.counts.tobytes())
+        of_images = np.empty(len(self), np.uint64)
+        file = self.folder / "features.npy"
+        with file.open("rb") as stream:
+            of_files.update(stream.read(file.stat().st_size - self.features.nbytes))  # the header
+            for row in np.arange(len(self)):
+                features = stream.read(int(self.counts[row]) * self.features[0].nbytes)
+                of_files.update(features)
+                of_images[row] = self._image_digest(row, features)
+        for name in ("boxes", "whole"):
+            if getattr(self, name) is not None:
+                with (self.folder / f"{name}.npy").open("rb") as stream:
+                    hashlib.file_digest(stream, lambda: of_files)
+        self.release()
+        return _FeatureHashes(of_files.hexdigest(), of_images)
+
+    def _image_digest(self, row: np.int64, features: bytes) -> int:
+        content = self.counts[row].tobytes() + features + self._boxes_and_whole(np.array([row]))
+        return short_digest(hashlib.sha256(content).hexdigest())
 
     def release(self) -> None:
         """Free the memory-mapped pages that have been read, so that a pass over a large store uses little RAM."""
         release_pages(self.features, self.boxes, self.whole)
 
-    def _bytes(self, rows: np.ndarray) -> bytes:
-        """The features, boxes and whole-image vectors of these images."""
-        regions = self.region_rows(rows)
-        arrays = [self.features[regions]]
-        if self.boxes is not None:
-            arrays.append(self.boxes[regions])
-        if self.whole is not None:
-            arrays.append(self.whole[rows])
-        return b"".join(array.tobytes() for array in arrays)
+    def _boxes_and_whole(self, rows: np.ndarray) -> bytes:
+        """The bytes of these images' boxes and whole-image vectors."""
+        boxes = b"" if self.boxes is None else self.boxes[self.region_rows(rows)].tobytes()
+        whole = b"" if self.whole is None else self.whole[rows].tobytes()
+        return boxes + whole
 
     def _map(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         array = map_array(self.folder / f"{name}.npy")

@@ -70,4 +70,4 @@ class EvaluatedData:
         if self.index:
             return self.index.digests(collection)
         assert self.store is not None
-        return self.store.all_digests(self.store.rows(collection.images), reads_photos=True)
+        return self.store.all_digests(self.store.rows(collection.images))

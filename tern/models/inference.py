@@ -8,16 +8,15 @@ import numpy as np
 import torch
 
 from tern.backbones.feed import PhotoBatch
-from tern.data.collection import CaptionedImage, Collection
-from tern.data.photos import photo_path
+from tern.data.collection import Collection
+from tern.data.image_set import ImageSet
 from tern.data.ragged import Ragged
-from tern.data.relation import first_occurrences
 from tern.data.scores import ROWS_AT_ONCE, Scores
 from tern.data.store import Store
 from tern.io.arrays import release_heap
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
-from tern.models.inputs import ImageInputs, TextInputs, encode_images, encode_texts, missing_photo
+from tern.models.inputs import ImageInputs, TextInputs, encode_images, encode_texts
 from tern.models.scorer import Scorer
 from tern.runtime.batching import batches_of
 from tern.runtime.distributed import sharded_map
@@ -27,26 +26,27 @@ _CPU = torch.device("cpu")
 _IMAGE_BATCH = 56  # at 36 regions per image, a batch just fits one block of `Pooling`'s cosines on a CPU
 
 
-def encode_store(model: DualEncoder, store: Store, collection: Collection) -> Iterator[Encoding]:
-    """The encodings of the collection's images, read from `store`: batch by batch, on the CPU."""
-    inputs = ImageInputs(model, store)
-    if inputs.are_stored or inputs.activations is not None:
-        batches = batches_of(store.rows(collection.images), _IMAGE_BATCH)
-        encodings = sharded_map(partial(encode_rows, inputs), batches)
+def encode_store(model: DualEncoder, images: ImageSet, collection: Collection) -> Iterator[Encoding]:
+    """The encodings of the collection's images, which are among `images`: batch by batch, on the CPU."""
+    inputs = ImageInputs(model, images)
+    rows = images.rows(collection.images)
+    inputs.fill_cache(rows)
+    if inputs.store is not None or inputs.cache is not None:
+        encodings = sharded_map(partial(encode_rows, inputs), batches_of(rows, _IMAGE_BATCH))
     else:
-        encodings = model.photo_feed("fp32").sharded_map(
-            partial(_encode_photos, model), collection.images, partial(photo_path, store.collection)
-        )
+        feed = model.photo_feed("fp32")
+        encodings = feed.sharded_map(partial(_encode_photos, model, images), rows.tolist(), images.photo)
     return _with_progress("Encoding images", encodings, len(collection))
 
 
 @torch.no_grad()
-def encode_rows(images: ImageInputs, rows: np.ndarray) -> Encoding:
-    """The encodings of the images in these rows of a store, on the CPU."""
-    encoding = encode_images(images.model, images.read(rows)).to(_CPU)
-    if not encoding.vectors.isfinite().all():
-        images.store.check_finite(rows)
-    images.store.release()
+def encode_rows(inputs: ImageInputs, rows: np.ndarray) -> Encoding:
+    """The encodings of the images in these rows of an image set, on the CPU."""
+    encoding = encode_images(inputs.model, inputs.read(rows)).to(_CPU)
+    if inputs.store is not None:
+        if not encoding.vectors.isfinite().all():
+            inputs.store.check_finite(rows)
+        inputs.store.release()
     release_heap()
     return encoding
 
@@ -60,8 +60,9 @@ def encode_captions(model: DualEncoder, captions: Sequence[str]) -> Iterator[Enc
     if not captions:
         return
     inputs = TextInputs(model, list(captions))
-    originals = _first_rows_with_same_tokens(inputs.ids)
+    originals = inputs.originals
     distinct = np.unique(originals)
+    inputs.limit_cache(distinct)
     last_repeat = np.zeros_like(originals)
     np.maximum.at(last_repeat, originals, np.arange(len(originals)))
 
@@ -96,11 +97,12 @@ class CaptionScores(Scores):
         self.collection = collection
         self.texts = TextInputs(model, texts or collection.captions)
         self.shape = (len(self.texts.ids), len(collection))
-        self.originals = _first_rows_with_same_tokens(self.texts.ids)
+        self.originals = self.texts.originals
+        self.texts.limit_cache(np.unique(self.originals))
 
-    def start(self, store: Store) -> Self:
-        """Encode the collection's images, read from `store`, with the model's current weights."""
-        self.images = _encode_whole_store(self.model, store, self.collection)
+    def start(self, images: ImageSet) -> Self:
+        """Encode the collection's images, which are among `images`, with the model's current weights."""
+        self.images = _encode_all(self.model, images, self.collection)
         return self
 
     def with_images(self, encodings: Iterable[Encoding]) -> Self:
@@ -119,15 +121,15 @@ class CaptionScores(Scores):
         return sharded_map(function, batches)
 
 
-def score_collection(model: DualEncoder, store: Store, collection: Collection) -> np.ndarray:
+def score_collection(model: DualEncoder, images: ImageSet, collection: Collection) -> np.ndarray:
     """[captions, images]: the model's score for every pair."""
-    return CaptionScores(model, collection).start(store).held().values
+    return CaptionScores(model, collection).start(images).held().values
 
 
 @torch.no_grad()
-def score_images(model: DualEncoder, store: Store, collection: Collection) -> np.ndarray:
+def score_images(model: DualEncoder, images: ImageSet, collection: Collection) -> np.ndarray:
     """[query images, images]: the model's image-to-image scores."""
-    return score_among(model.scorer, _encode_whole_store(model, store, collection))
+    return score_among(model.scorer, _encode_all(model, images, collection))
 
 
 def score_among(scorer: Scorer, images: Encoding) -> np.ndarray:
@@ -140,9 +142,10 @@ def score_among(scorer: Scorer, images: Encoding) -> np.ndarray:
 
 
 @torch.no_grad()
-def _encode_photos(model: DualEncoder, batch: PhotoBatch[CaptionedImage]) -> Encoding:
+def _encode_photos(model: DualEncoder, images: ImageSet, batch: PhotoBatch[int]) -> Encoding:
     for error in batch.failures.values():
-        raise missing_photo(error)
+        raise images.photo_error(error)
+    images.check_photos(np.array(batch.keys))
     return model.encode_photos(batch.photos).to(_CPU)
 
 
@@ -158,10 +161,10 @@ def _with_progress(label: str, encodings: Iterator[Encoding], total: int) -> Ite
             advance(len(encoding))
 
 
-def _encode_whole_store(model: DualEncoder, store: Store, collection: Collection) -> Encoding:
+def _encode_all(model: DualEncoder, images: ImageSet, collection: Collection) -> Encoding:
     """One encoding of all the collection's images, on the model's device."""
-    stored_regions = int(store.counts[store.rows(collection.images)].sum())
-    return _concatenate(encode_store(model, store, collection), stored_regions).to(model.device)
+    stored_regions = int(images.counts[images.rows(collection.images)].sum()) if isinstance(images, Store) else 0
+    return _concatenate(encode_store(model, images, collection), stored_regions).to(model.device)
 
 
 def _concatenate(encodings: Iterable[Encoding], expected_regions: int = 0) -> Encoding:
@@ -185,8 +188,3 @@ def _concatenate(encodings: Iterable[Encoding], expected_regions: int = 0) -> En
         lengths.append(encoding.tokens.lengths)
     tokens = Ragged(regions[:filled], np.concatenate(lengths)) if lengths else None
     return Encoding(torch.cat(vectors), tokens)
-
-
-def _first_rows_with_same_tokens(ids: Ragged) -> np.ndarray:
-    """[texts]: for each text, the first one that has the same token ids."""
-    return first_occurrences(tokens.tobytes() for tokens in np.split(ids.values.numpy(), ids.starts[1:]))

@@ -52,7 +52,7 @@ def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
     """config.yaml as version 3 has it."""
     if "_target_" in config["data"]:
         return config
-    data = {"_target_": "tern.training.sources.store.StoreSource"} | _FIXED_DATA_SETTINGS | config["data"]
+    data = {"_target_": "tern.training.sources.built_in.built_in_source"} | _FIXED_DATA_SETTINGS | config["data"]
     return config | {"data": data, "model": _upgrade_model(config["model"])}
 
 
@@ -111,4 +111,4 @@ def _seen_in(store: Store, config: dict[str, Any]) -> SeenPhotos:
     else:
         divided = hold_out(train, config.get("data", {}).get("val_share", 0.1), 0, np.arange(len(train)))
         train, val = divided.split("train"), divided.split("val")
-    return SeenPhotos.of(store.all_digests(store.rows(train.images)), store.all_digests(store.rows(val.images)))
+    return SeenPhotos.of(*(store.all_digests(store.rows(split.images), reads_photos=False) for split in (train, val)))

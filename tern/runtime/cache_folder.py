@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 
 # Each kind of cached result has a subfolder.
 KINDS = {
-    "activations": "what frozen blocks gave for the photos and captions of a fine-tuning",
+    "activations": "what frozen blocks gave for photos and captions",
+    "photos": "which photos have been found undamaged",
     "text": "what frozen text encoders gave for captions",
     "relevance": "the matrices behind nDCG",
     "models": "the settings, tokenizers and hashes of pretrained models, ready to open",

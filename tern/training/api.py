@@ -78,6 +78,7 @@ def training_settings(config: DictConfig, overrides: Sequence[str], given: Mappi
 
     values = resolved(config)
     values.pop("loss_defaults", None)
+    values["pretrained"] = values["model"].pop("pretrained", None)
     dimensions = values["loss"].pop("dimensions", None) if values.get("loss") else None
     values["matryoshka"] = MatryoshkaSettings.of({} if dimensions is None else {"dimensions": dimensions}, "loss")
     _clear_removed_groups(values, user_keys)
@@ -101,7 +102,7 @@ def training_settings(config: DictConfig, overrides: Sequence[str], given: Mappi
 def model_settings(overrides: Sequence[str], config_dir: PathLike | None) -> dict[str, Any]:
     """The config group `model` that `tern train` would compose from these `overrides`."""
     model: dict[str, Any] = resolved(_compose(overrides, [_ANY_OUT, _ANY_STORE], config_dir))["model"]
-    architecture_settings(model)
+    architecture_settings({key: value for key, value in model.items() if key != "pretrained"})
     return model
 
 

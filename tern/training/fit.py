@@ -32,6 +32,7 @@ from tern.training.result import TrainedRun
 from tern.training.resume import RunState, mark_finished, open_run, read_run_state
 from tern.training.settings import TrainSettings
 from tern.training.sources.base import BatchSource
+from tern.training.sources.prefetch import check_workers
 from tern.training.trainer import make_trainer
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ def fit(settings: TrainSettings) -> TrainedRun:
     with group as device, ExitStack() as stack:
         from_leader(lambda: stack.enter_context(sole_writer(out)))
         model = initial_model(settings, source.features, device)
+        stack.callback(source.close)
         source.setup(model)
         _check_attributes(source, _SET_BY_SETUP)
         if not (isinstance(source.train, Collection) and isinstance(source.val, Collection)):
@@ -95,6 +97,9 @@ def _train(module: RetrievalModule, state: RunState, device: torch.device, stack
         trainer.fit(module, datamodule=module.data, ckpt_path=checkpoint, weights_only=True)
     except MisconfigurationException as error:
         raise TernError(f"Lightning refuses these settings: {error}") from error
+    except RuntimeError as error:
+        check_workers(error)
+        raise
     except SystemExit as stop:
         if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning answers Ctrl-C by ending the program
             raise stop.__context__ from None

@@ -27,6 +27,8 @@ _MAY_CHANGE = (
     "out",
     "trust_code",
     "data.path",
+    "data.images",
+    "data.catalogue",
     "data.workers",
     "model.kind",
     "trainer.",

@@ -8,8 +8,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tern.backbones.pretrained import canonical_name
+from tern.data.settings import SourceSettings
+from tern.data.sources import is_store
 from tern.data.store import STORE
-from tern.errors import TernError, check_at_least
+from tern.errors import TernError, check_at_least, check_exists
 from tern.models.settings import architecture_settings
 from tern.runtime.settings import (
     Amount,
@@ -27,17 +29,17 @@ from tern.runtime.targets import TARGET, check_findable, describe, targets_in
 
 log = logging.getLogger(__name__)
 
-STORE_SOURCE = "tern.training.sources.store.StoreSource"
+BUILT_IN_SOURCE = "tern.training.sources.built_in.built_in_source"
 HINGE = "tern.training.losses.hinge.HingeLoss"
 INFONCE = "tern.training.losses.infonce.InfoNCE"
 SIGMOID = "tern.training.losses.sigmoid.SigmoidLoss"
 VALIDATION_ARGUMENTS = ("val_check_interval", "check_val_every_n_epoch")  # Lightning's own way to say when to validate
 
 
-class DataSettings(Settings, extra="allow"):
+class DataSettings(SourceSettings, extra="allow"):
     """With a custom batch source as `_target_`, any further keys go to its constructor."""
 
-    target: str = Field(STORE_SOURCE, alias="_target_")
+    target: str = Field(BUILT_IN_SOURCE, alias="_target_")
     path: list[str] = Field(default_factory=list)
     batch_size: Count
     captions_per_image: Count = 1
@@ -45,8 +47,6 @@ class DataSettings(Settings, extra="allow"):
     word_masking: Fraction = 0.0
     crop: Annotated[Amount, Field(gt=0, le=1)] | None = None
     similar_images: Annotated[Count, Field(ge=2)] | None = None
-    group_field: str | None = None
-    weight_field: str | None = None
     positives: Literal["all", "paired"] = "all"
     val_share: Fraction = 0.1
     test_share: Fraction = 0.1
@@ -64,17 +64,17 @@ class DataSettings(Settings, extra="allow"):
         return path if isinstance(path, list) else [path]
 
     @model_validator(mode="after")
-    def _check_for_stores(self) -> Self:
-        if self.target != STORE_SOURCE:
+    def _check_built_in(self) -> Self:
+        if self.target != BUILT_IN_SOURCE:
             return self
         if self.model_extra:
             raise unknown_setting(f"data.{min(self.model_extra)}", self.keys_under("data"))
-        if not self.path:
+        if not self.path and self.dataset is None:
             raise TernError("Give data.path=... . See --help.")
         if self.batch_size < 2 * self.captions_per_image:
             raise TernError(f"data.batch_size must be at least {2 * self.captions_per_image}, to hold two images.")
         if len({Path(path).resolve() for path in self.path}) < len(self.path):
-            raise TernError("data.path names a store twice.")
+            raise TernError("data.path names the same data twice.")
         return self
 
 
@@ -219,6 +219,7 @@ class TrainSettings(Settings):
     trust_code: Flag = False
     data: DataSettings
     model: dict[str, Any]
+    pretrained: str | None = Field(None, exclude=True)  # `model.pretrained`, which no architecture takes
     loss: Any
     matryoshka: MatryoshkaSettings = Field(MatryoshkaSettings(), exclude=True)
     optim: OptimSettings
@@ -262,13 +263,18 @@ class TrainSettings(Settings):
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
-        """Refuse a class, a store or a text model that cannot be found."""
+        """Refuse a class, a path or a pretrained model that cannot be found."""
         for key, name in targets_in(self.model_dump(by_alias=True)):
             if isinstance(name, str):
                 check_findable(name, key)
-        if self.data.target == STORE_SOURCE:
-            for path in self.data.path:
-                STORE.check(Path(path))
+        if self.data.target == BUILT_IN_SOURCE:
+            self.data.check_paths()
+            for path in map(Path, self.data.path):
+                check_exists("data.path", path)
+                if is_store(path):
+                    STORE.check(path)
+        if self.pretrained:
+            canonical_name(self.pretrained)
         if "text_model" in self.model and not (self.init_from or self.model.get("text_backbone")):
             canonical_name(str(self.model["text_model"]))
         return self
@@ -285,6 +291,8 @@ class TrainSettings(Settings):
         config: dict[str, Any] = describe(self.model_dump(by_alias=True))
         if len(self.data.path) == 1:
             config["data"]["path"] = self.data.path[0]
+        if self.pretrained:
+            config["model"]["pretrained"] = self.pretrained
         if self.matryoshka.dimensions:
             config["loss"]["dimensions"] = self.matryoshka.dimensions
         return config

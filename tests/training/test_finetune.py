@@ -184,7 +184,7 @@ def test_the_frozen_blocks_read_each_item_once(tune, scenes, tmp_path, monkeypat
     err = tune("trainer.max_epochs=2").err
     images = [image for image in scenes.collection.images if image.split != "test"]
     captions = [caption for image in images for caption in image.captions]
-    assert len(images) + len(set(captions)) <= sum(read) <= len(images) + len(captions)
+    assert sum(read) == len(images) + len(set(captions))
     assert f"12 photos take 75 kB in the cache {tmp_path / 'cache/activations'}" in err  # 196 x 16 x 2 bytes each
 
     read.clear()
@@ -192,8 +192,8 @@ def test_the_frozen_blocks_read_each_item_once(tune, scenes, tmp_path, monkeypat
     assert not read
     photo = scenes.collection.photo(images[0])
     os.utime(photo, (0, photo.stat().st_mtime + 5))
-    tune(out="changed")
-    assert read == [1]
+    tune(out="touched")
+    assert not read
 
 
 @pytest.mark.slow
@@ -231,7 +231,7 @@ def test_crops_follow_from_the_step_and_keep_their_share_of_the_photo(scenes):
     assert boxes.min() >= 0 and boxes.max() <= 1 and 0.5 <= areas.min() < 0.52 and areas.max() > 0.98
     first, again = (batches[0].images.photos[0]["pixels"] for _ in range(2))
     assert torch.equal(first, again)
-    row = batches.store_rows(0)[:1]
+    row = batches.step_rows(0)[:1]
     photo = read_photo(scenes.collection, scenes.collection.images[row[0]])
     half = batches.model.image.backbone.preprocess(photo.crop((photo.width // 2, 0, *photo.size)))["pixels"]
     assert torch.equal(batches.images.read(row, crops=np.array([[0.5, 0, 1, 1]])).photos[0]["pixels"], half)
@@ -239,20 +239,16 @@ def test_crops_follow_from_the_step_and_keep_their_share_of_the_photo(scenes):
 
 
 def test_similar_images_come_in_runs(scenes):
-    class Clusters:
-        whole = np.repeat(np.eye(5), 3, axis=0) + np.random.default_rng(0).normal(0, 0.05, (15, 5))
-
     random = np.random.default_rng(0)
+    clusters = np.repeat(np.eye(5), 3, axis=0) + random.normal(0, 0.05, (15, 5))
     rows = random.permutation(15)
-    runs = rows[beside_neighbours(Clusters, rows, lambda some: np.eye(len(some), dtype=bool), 3, random)].reshape(5, 3)
+    runs = rows[beside_neighbours(clusters[rows], np.eye(15, dtype=bool), 3, random)].reshape(5, 3)
     assert sorted(map(sorted, runs.tolist())) == np.arange(15).reshape(5, 3).tolist()
     twice = np.array([0, 0, 1, 1])
-    assert sorted(
-        twice[beside_neighbours(Clusters, twice, lambda some: twice[some, None] == twice[some], 2, random)][:2]
-    ) == [0, 1]
+    assert sorted(twice[beside_neighbours(clusters[twice], twice[:, None] == twice, 2, random)][:2]) == [0, 1]
 
     batches = batches_for(plain_model(scenes), scenes, batch_size=20, captions_per_image=5, similar_images=2)
-    epoch = np.concatenate([batches.store_rows(step) for step in range(3)])
+    epoch = np.concatenate([batches.step_rows(step) for step in range(3)])
     assert sorted(epoch) == sorted(scenes.rows(batches.collection.images))
     cosines = torch.cosine_similarity(*(torch.tensor(scenes.whole[at]).float() for at in (epoch[:, None], epoch)), -1)
     assert cosines.diagonal(1)[::2].mean() > cosines.diagonal(1)[1::2].mean()

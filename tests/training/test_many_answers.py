@@ -139,7 +139,7 @@ def test_similar_images_are_none_that_share_a_text(text_model, tmp_path):
 
     def runs_of_one_title(positives):
         batches = batches_for(model, Store(tmp_path / "store"), batch_size=2, similar_images=2, positives=positives)
-        return sum(len(set(batches.store_rows(step) // 2)) == 1 for step in range(20))
+        return sum(len(set(batches.step_rows(step) // 2)) == 1 for step in range(20))
 
     assert runs_of_one_title("paired") == 20
     assert runs_of_one_title("all") <= 1

@@ -19,7 +19,7 @@ def test_an_epoch_pairs_each_caption_once_with_its_own_image(captions_per_image,
     batches = batches_for(model, store, batch_size=2 * captions_per_image, captions_per_image=captions_per_image)
     seen = []
     for batch in map(batches.__getitem__, range(batches.steps_per_epoch)):
-        rows = batches.store_rows(batch.step)
+        rows = batches.step_rows(batch.step)
         assert batch.pairs.caption_counts.max() <= captions_per_image
         assert np.array_equal(batch.images.features.values, store.features[store.region_rows(rows)])
         seen += zip(
@@ -33,10 +33,10 @@ def test_an_epoch_pairs_each_caption_once_with_its_own_image(captions_per_image,
 def test_the_order_changes_with_epoch_and_seed_alone(text_model, store):
     model = tiny_model(text_model)
     batches, again, other = (batches_for(model, store, seed=seed) for seed in (0, 0, 1))
-    first = batches.store_rows(1).tolist()
-    assert first == again.store_rows(1).tolist()
-    assert first != other.store_rows(1).tolist()
-    assert first != batches.store_rows(1 + batches.steps_per_epoch).tolist()
+    first = batches.step_rows(1).tolist()
+    assert first == again.step_rows(1).tolist()
+    assert first != other.step_rows(1).tolist()
+    assert first != batches.step_rows(1 + batches.steps_per_epoch).tolist()
 
 
 def test_region_dropout_keeps_features_with_their_boxes(text_model, store):

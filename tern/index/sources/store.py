@@ -20,7 +20,7 @@ from tern.index.stamps import FeatureStamp
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
 from tern.models.inference import encode_rows, encode_store
-from tern.models.inputs import ImageInputs, missing_photo
+from tern.models.inputs import ImageInputs
 from tern.rerank.extraction import RerankerExtraction
 from tern.runtime.progress import progress
 
@@ -110,7 +110,7 @@ class StoreIndexSource(IndexSource):
                     f"A reranker's data is made from each photo. {error} "
                     "Prepare the store again with that data, and with the folder of its photos."
                 )
-            raise missing_photo(error)
+            raise self._store.photo_error(error)
         if self.model.reads_stored_regions:
             encoding = encode_rows(ImageInputs(self.model, self._store), self._store.rows(batch.keys))
         else:

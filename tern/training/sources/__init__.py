@@ -1,1 +1,1 @@
-"""Where training batches come from: the base class `BatchSource`, and the source that reads stores."""
+"""Where training batches come from: the base class `BatchSource`, and the built-in sources."""

@@ -77,5 +77,8 @@ class BatchSource(ABC):
     def fill_caches(self) -> None:
         """Do any slow preparation before the first batch. Called only if the run has steps left to take."""
 
+    def close(self) -> None:
+        """Stop any workers. Called when training ends, however it ends."""
+
     def check_images(self, image_ids: Sequence[str]) -> None:
         """Raise a `TernError` that names any of these images whose data is damaged. Called to explain a failure."""

@@ -4,12 +4,8 @@ In a small random batch, a pretrained model tells nearly all pairs apart already
 """
 
 import math
-from collections.abc import Callable
 
 import numpy as np
-
-from tern.data.store import Store
-from tern.runtime.batching import batches_of
 
 # Neighbours are found within pools of this many images. A larger pool would give more false negatives.
 _POOL = 2048
@@ -18,29 +14,24 @@ _POOL = 2048
 _GRID = 1024
 
 
-def beside_neighbours(
-    store: Store,
-    rows: np.ndarray,
-    are_right: Callable[[np.ndarray], np.ndarray],
-    size: int,
-    random: np.random.Generator,
-) -> np.ndarray:
-    """[rows]: a permutation that arranges the store's `rows`, already shuffled, in groups of `size` similar images.
+def pool_size(group_size: int) -> int:
+    """How many images are grouped at once. Pools do not mix, so a short run needs only the first ones."""
+    return math.ceil(_POOL / group_size) * group_size
 
-    `are_right` takes positions in `rows`, and returns [positions, positions]: True where the caption at the first
-    position is right for the image at the second.
+
+def beside_neighbours(vectors: np.ndarray, is_right: np.ndarray, size: int, random: np.random.Generator) -> np.ndarray:
+    """[images]: a permutation that arranges a shuffled pool in groups of `size` similar images.
+
+    Args:
+        vectors: [images, width].
+        is_right: [images, images], True where the caption at the first position is right for the image at the second.
     """
-    assert store.whole is not None
-    groups = []
-    for pool in batches_of(np.arange(len(rows)), math.ceil(_POOL / size) * size):
-        vectors = store.whole[rows[pool]].astype(np.float64)
-        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
-        rounded = np.round(_GRID * vectors).astype(np.float32)
-        similarities = rounded @ rounded.T
-        is_right = are_right(pool)
-        similarities[is_right | is_right.T] = -2 * _GRID**2  # below any cosine, since these pairs are not negatives
-        groups += [pool[group] for group in _greedy_groups(similarities, size)]
-    *full, last = groups  # only the last can be short
+    vectors = vectors.astype(np.float64)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+    rounded = np.round(_GRID * vectors).astype(np.float32)
+    similarities = rounded @ rounded.T
+    similarities[is_right | is_right.T] = -2 * _GRID**2  # below any cosine, since these pairs are not negatives
+    *full, last = _greedy_groups(similarities, size)  # only the last can be short
     return np.concatenate([*(full[place] for place in random.permutation(len(full))), last])
 
 

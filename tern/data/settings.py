@@ -1,0 +1,53 @@
+"""The keys under `data` that say how to read a source. `tern train` and `tern evaluate` share them."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from tern.data.captions import CatalogueTable
+from tern.data.layout import Overrides
+from tern.errors import TernError, check_exists
+from tern.runtime.settings import Settings
+
+
+class SourceSettings(Settings):
+    """The options of `tern prepare`, under the same names."""
+
+    images: str | None = None
+    image_field: str | None = None
+    caption_field: str | None = None
+    split_field: str | None = None
+    negative_field: str | None = None
+    group_field: str | None = None
+    weight_field: str | None = None
+    catalogue: str | None = None
+    id_field: str | None = None
+    dataset: Any = Field(None, exclude=True)  # from Python: a Hugging Face or PyTorch data set, in place of a path
+
+    @model_validator(mode="after")
+    def _check_catalogue(self) -> Self:
+        if self.id_field and not self.catalogue:
+            raise TernError("`id_field` names a field of `catalogue`. Give that too, or leave it out.")
+        return self
+
+    def check_paths(self) -> None:
+        for name in ("images", "catalogue"):
+            path = getattr(self, name)
+            check_exists(f"`{name}`", Path(path) if path else None)
+
+    @property
+    def overrides(self) -> Overrides:
+        return Overrides(
+            images=Path(self.images) if self.images else None,
+            image_field=self.image_field,
+            caption_field=self.caption_field,
+            split_field=self.split_field,
+            negative_field=self.negative_field,
+            group_field=self.group_field,
+            weight_field=self.weight_field,
+        )
+
+    @property
+    def catalogue_table(self) -> CatalogueTable | None:
+        return CatalogueTable(Path(self.catalogue), self.id_field) if self.catalogue else None

@@ -1,0 +1,143 @@
+"""The batch source for data that can be read in any order: stores, and captions with their photos."""
+
+import hashlib
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+
+import numpy as np
+
+from tern.backbones.readable import find_readable
+from tern.data.collection import Collection
+from tern.data.image_set import ImageSet
+from tern.data.store import Store
+from tern.errors import TernError, abridge
+from tern.models.dual_encoder import DualEncoder
+from tern.models.encoding import Encoding
+from tern.models.inference import encode_store
+from tern.runtime.distributed import from_leader
+from tern.training.batch import Batch
+from tern.training.plan import Plan
+from tern.training.settings import TrainSettings
+from tern.training.sources.base import BatchSource
+from tern.training.sources.collection_batches import CollectionBatches
+from tern.training.sources.features import features_for
+from tern.training.sources.prefetch import prefetched
+from tern.training.sources.splits import seen_earlier, split_image_sets
+from tern.training.starting_run import continued_run
+
+
+class CollectionSource(BatchSource):
+    """Splits the image sets into train and val, and reads the batches of `CollectionBatches` ahead of the model."""
+
+    def __init__(self, settings: TrainSettings, parts: Sequence[ImageSet]) -> None:
+        super().__init__(settings)
+        self.parts = parts
+        self.stores = [part for part in parts if isinstance(part, Store)]
+        self.features = features_for(settings, self.stores)
+        self._ahead: Generator[Batch, None, None] | None = None  # the workers' batches
+        self._steps_ahead = range(0)  # the steps that `_ahead` has yet to give
+
+    def setup(self, model: DualEncoder) -> None:
+        super().setup(model)
+        settings = self.settings
+        self.reads_features = model.reads_stored_regions and len(self.stores) == len(self.parts)
+        if not self.reads_features:
+            model.check_reads_photos()
+            self.parts = [_with_usable_photos(part) for part in self.parts]
+        splits = split_image_sets(
+            self.parts,
+            settings.data,
+            settings.validation.images,
+            from_leader(lambda: seen_earlier(settings, self.stores)),
+            by_features=self.reads_features,
+        )
+        self.images = splits.images
+        self.train = splits.train
+        self.val = splits.val
+        self.seen_photos = splits.seen
+        self.field_names = list(splits.train.kinds)
+        if not self.reads_features:
+            from_leader(self._check_photos)
+        self.dataset = CollectionBatches(model, self.images, self.train, settings.data, settings.seed)
+        self.steps_per_epoch = self.dataset.steps_per_epoch
+
+    def batches(self, step: int) -> Iterator[Batch]:
+        """The workers read on into the next epoch, so they are started again only if the trainer skips steps."""
+        end_of_epoch = (step // self.steps_per_epoch + 1) * self.steps_per_epoch
+        for wanted in range(step, end_of_epoch):
+            if not self._steps_ahead or self._steps_ahead[0] != wanted:
+                self.close()
+                planned = self._planned_steps()
+                self._steps_ahead = range(wanted, planned.stop if wanted in planned else end_of_epoch)
+                self._ahead = self._read_ahead(self._steps_ahead)
+            assert self._ahead is not None
+            self._steps_ahead = self._steps_ahead[1:]
+            yield next(self._ahead)
+
+    def close(self) -> None:
+        if self._ahead is not None:
+            self._ahead.close()
+        self._steps_ahead = range(0)
+
+    def fingerprint(self) -> dict[str, str]:
+        fingerprint = {"data": " ".join(part.collection.digest for part in self.parts)}
+        if self.reads_features:
+            return fingerprint | {"features": " ".join(store.features_digest() for store in self.stores)}
+        digests = self.images.photo_digests(self._used_rows())
+        return fingerprint | {"photos": hashlib.sha256(digests.tobytes()).hexdigest()}
+
+    def encode_images(self, collection: Collection) -> Iterator[Encoding]:
+        """Overridden instead of `read_images`, so that photos are decoded ahead for a model that reads pixels."""
+        return encode_store(self.model, self.images, collection)
+
+    def fill_caches(self) -> None:
+        self.dataset.fill_caches(self._planned_steps())
+
+    def check_images(self, image_ids: Sequence[str]) -> None:
+        if self.reads_features and isinstance(self.images, Store):
+            self.images.check_finite(np.flatnonzero(np.isin(self.images.collection.image_ids, image_ids)))
+
+    def _planned_steps(self) -> range:
+        """The numbers of the batches that this command may read, unless the trainer cuts its epochs short."""
+        trainer = self.settings.trainer
+        batches = Plan.of(self.settings, self.steps_per_epoch).batches
+        if trainer.max_steps:
+            batches = min(batches, trainer.max_steps * trainer.accumulate_grad_batches)
+        return range(batches)
+
+    def _read_ahead(self, steps: range) -> Generator[Batch, None, None]:
+        plans, sent = itertools.tee(map(self.dataset.plan, steps))
+        batches = prefetched(self.dataset.reader, sent, self.settings.data.workers, self.model.device)
+        with closing(batches):
+            for batch, plan in zip(batches, plans, strict=True):
+                if not self.reads_features:  # also where only its cached states were read
+                    self.images.check_photos(plan.images.rows)
+                yield self.dataset.read(plan) if batch is None else batch
+
+    def _used_rows(self) -> np.ndarray:
+        return self.images.rows(self.train.images + self.val.images)
+
+    def _check_photos(self) -> None:
+        """Refuse a photo that has been replaced since its store was prepared, or since the run began."""
+        rows = self._used_rows()
+        self.images.check_photos(rows)
+        run = continued_run(self.settings.out)
+        now = self.fingerprint()
+        if run is None or run.origin.get("data") != now["data"] or run.origin.get("photos") in (None, now["photos"]):
+            return
+        seen = run.seen_photos()
+        new_rows = rows[seen.splits(self.images.photo_digests(rows)[:, None]) == ""] if seen else rows[:0]
+        if len(new_rows):  # otherwise photos have changed places, which resuming refuses in general terms
+            names = abridge([self.images.collection.image_ids[row] for row in new_rows])
+            raise TernError(
+                f"The photo of {names} has been replaced since {run.folder} was started. Put it back to continue the "
+                "run, or choose a new folder."
+            )
+
+
+def _with_usable_photos(images: ImageSet) -> ImageSet:
+    """Skip the damaged photos, as `tern prepare` has done for a store."""
+    if isinstance(images, Store):
+        return images
+    return images.where(from_leader(lambda: find_readable(images, np.arange(len(images)))))
