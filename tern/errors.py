@@ -32,10 +32,11 @@ def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
         raise TernError(f"{name} must be one of {', '.join(map(str, choices))}; got {value!r}.")
 
 
-def abridge(names: Sequence[object], most: int = 5) -> str:
-    """List the first few names for a message, and count the rest."""
+def abridge(names: Sequence[object], most: int = 5, total: int | None = None) -> str:
+    """List the first few names for a message, and count the rest. `total` is needed if `names` lacks some."""
+    total = len(names) if total is None else total
     shown = ", ".join(map(str, names[:most]))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+    return shown if total <= most else f"{shown} and {total - most:,} more"
 
 
 def counted(count: int, noun: str) -> str:

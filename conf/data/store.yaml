@@ -1,5 +1,5 @@
 _target_: tern.training.sources.built_in.built_in_source
-path: ???  # a caption file, a data set's folder or a store; or several, as [A,B]
+path: ???  # a caption file, a data set's folder, shards or a store; or several, as [A,B]
 images: null  # the photos' folder, if it is not beside the captions
 image_field: null  # for a caption file: a field's name, or a path into a record
 caption_field: null
@@ -13,6 +13,7 @@ region_dropout: 0.0  # the fraction of each image's regions left out of a step
 word_masking: 0.0  # the chance that a word is hidden in a step
 crop: null  # a backbone that trains sees a random part of each photo, with at least this fraction of its area
 similar_images: null  # fill batches with groups of so many similar images, which make harder negatives
+shuffle_buffer: null  # for shards: the images that are shuffled together; by default 1 GB of photos, at most 10,000
 group_field: null  # images with the same value in this field are right for each other's texts; by default the store's
 weight_field: null  # each pair's clicks or grade, and 0 for a wrong one; likewise
 positives: all  # all: no right pair is a negative; paired: as in the papers, all but a caption's own image are

@@ -34,9 +34,12 @@ def read_photo_folder(folder: Path) -> Collection:
 
 
 def load_source(
-    source: Path, overrides: Overrides = NO_OVERRIDES, catalogue: CatalogueTable | None = None
+    source: Path,
+    overrides: Overrides = NO_OVERRIDES,
+    catalogue: CatalogueTable | None = None,
+    layout: Layout | None = None,
 ) -> LoadedSource:
-    """Detect the source's layout and read it. The photos need not be there.
+    """Detect the source's layout, unless it is given, and read it. The photos need not be there.
 
     With a `catalogue`, the source names its images by that table's ids.
     """
@@ -44,7 +47,7 @@ def load_source(
         pairs = _load(detect(source, replace(overrides, contents=Contents.PAIRS_BY_ID)))
         loaded = join_catalogue(pairs, catalogue)
     else:
-        loaded = _load(detect(source, overrides))
+        loaded = _load(layout or detect(source, overrides))
     collection = with_roles(loaded.collection, overrides.group_field, overrides.weight_field)
     loaded = replace(loaded, collection=collection)
     if overrides.group_field and not catalogue:

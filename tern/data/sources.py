@@ -7,6 +7,7 @@ from pathlib import Path
 from tern.data.captions import CatalogueTable, load_source, read_captions
 from tern.data.collection import Collection
 from tern.data.image_set import ImageSet
+from tern.data.layout import Layout
 from tern.data.layout.overrides import NO_OVERRIDES, Overrides
 from tern.data.loaded_source import LoadedSource, warn_of_skipped
 from tern.data.photos import MISSING, missing_photos
@@ -26,11 +27,19 @@ def open_source(
     return store.collection, store
 
 
-def open_images(source: Path, overrides: Overrides = NO_OVERRIDES, catalogue: CatalogueTable | None = None) -> ImageSet:
-    """The source's images, for a model to read: a store, or else those whose photos are there."""
+def open_images(
+    source: Path,
+    overrides: Overrides = NO_OVERRIDES,
+    catalogue: CatalogueTable | None = None,
+    layout: Layout | None = None,
+) -> ImageSet:
+    """The source's images, for a model to read: a store, or else those whose photos are there.
+
+    `layout` is the source's, if it has been detected already.
+    """
     if is_store(source):
         return _open_store(source, overrides, catalogue)
-    loaded = load_source(source, overrides, catalogue)
+    loaded = load_source(source, overrides, catalogue, layout)
     loaded = loaded.without_images(MISSING, missing_photos(source, loaded.collection))
     log_summary(loaded)
     return ImageSet(str(source), loaded.collection)

@@ -236,15 +236,18 @@ def write_images(file: Path, images: Iterable[CaptionedImage]) -> None:
     """Write a store's images.jsonl: one line per image, with its captions and fields."""
     with file.open("w", encoding="utf-8") as stream:
         for image in images:
-            values = {key: value for key, value in asdict(image).items() if value or key in _ALWAYS_WRITTEN}
-            stream.write(json.dumps(values) + "\n")
+            stream.write(json.dumps(image_as_json(image)) + "\n")
 
 
 def _read_images(file: Path) -> tuple[CaptionedImage, ...]:
     with file.open(encoding="utf-8") as stream:
-        return tuple(_image_from_json(json.loads(line)) for line in stream)
+        return tuple(image_from_json(json.loads(line)) for line in stream)
 
 
-def _image_from_json(fields: dict[str, Any]) -> CaptionedImage:
+def image_as_json(image: CaptionedImage) -> dict[str, Any]:
+    return {key: value for key, value in asdict(image).items() if value or key in _ALWAYS_WRITTEN}
+
+
+def image_from_json(fields: dict[str, Any]) -> CaptionedImage:
     tuples: dict[str, Any] = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
     return CaptionedImage(**fields | tuples)

@@ -36,9 +36,14 @@ def cell_path(shard: str, column: str, row: int) -> str:
     return f"{shard}/{quote(column, safe='')}/{row}"
 
 
+def container_of(photo: Path) -> Path:
+    """The tar or Parquet file of a packed photo."""
+    return photo.parent.parent
+
+
 def file_on_disk(photo: Path) -> Path:
     """The file on disk that holds a photo: its container, or else itself."""
-    container = photo.parent.parent
+    container = container_of(photo)
     is_container = container.name.lower().endswith(TAR_SUFFIXES + PARQUET_SUFFIXES) and container.is_file()
     return container if is_container else photo
 
@@ -65,7 +70,7 @@ class PackedReader:
         self._version: tuple[Path, int] | None = None  # the open container, and its time of modification
 
     def read(self, photo: Path) -> bytes:
-        container = photo.parent.parent
+        container = container_of(photo)
         try:
             with reading_container(container):
                 version = (container, container.stat().st_mtime_ns)

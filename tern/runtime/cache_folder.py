@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 KINDS = {
     "activations": "what frozen blocks gave for photos and captions",
     "photos": "which photos have been found undamaged",
+    "shards": "the captions, digests and places of the photos in tar and Parquet files",
     "text": "what frozen text encoders gave for captions",
     "relevance": "the matrices behind nDCG",
     "models": "the settings, tokenizers and hashes of pretrained models, ready to open",

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ R = TypeVar("R")
 
 
 def map_ahead(
-    fetch: Callable[[T], F], finish: Callable[[F], R], items: Sequence[T], threads: int, ahead: int
+    fetch: Callable[[T], F], finish: Callable[[F], R], items: Iterable[T], threads: int, ahead: int
 ) -> Generator[Future[R], None, None]:
     """A future of `finish(fetch(item))` for each item, in order. At most `ahead` are begun before they are asked for.
 

@@ -97,8 +97,12 @@ class Pairs:
 
     @property
     def _shard_bounds(self) -> np.ndarray:
-        """[ranks + 1]: the index of each rank's first image, followed by the number of images."""
-        return np.arange(self.ranks + 1) * len(self.caption_counts) // self.ranks
+        return shard_bounds(len(self.caption_counts), self.ranks)
+
+
+def shard_bounds(images: int, ranks: int) -> np.ndarray:
+    """[ranks + 1]: the index of each rank's first image in a batch, followed by the number of images."""
+    return np.arange(ranks + 1) * images // ranks
 
 
 @dataclass(frozen=True)

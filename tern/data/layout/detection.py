@@ -4,6 +4,7 @@ import gc
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -67,7 +68,10 @@ def detect(source: Path, overrides: Overrides = NO_OVERRIDES) -> Layout:
                 found, search = _detect_files({source: Subset()}, source.parent, overrides)
             photos = _find_photo_root(found, search, overrides)
     layout = Layout(source, overrides, tuple(detected.container for detected in found), photos)
-    if overrides.sample_size is None or not any(detected.is_sample for detected in found):
+    is_sample = overrides.sample_size is not None and any(detected.is_sample for detected in found)
+    if is_sample and not photos.is_packed:  # the chosen field names files, which must all be located
+        return detect(source, replace(overrides, sample_size=None))
+    if not is_sample:
         layout.read_ahead.extend(chain.from_iterable(detected.records for detected in found))
     return layout
 

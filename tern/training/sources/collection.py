@@ -1,33 +1,25 @@
 """The batch source for data that can be read in any order: stores, and captions with their photos."""
 
 import hashlib
-import itertools
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Sequence
 
 import numpy as np
 
 from tern.backbones.readable import find_readable
-from tern.data.collection import Collection
 from tern.data.image_set import ImageSet
 from tern.data.store import Store
 from tern.errors import TernError, abridge
 from tern.models.dual_encoder import DualEncoder
-from tern.models.encoding import Encoding
-from tern.models.inference import encode_store
 from tern.runtime.distributed import from_leader
-from tern.training.batch import Batch
-from tern.training.plan import Plan
 from tern.training.settings import TrainSettings
-from tern.training.sources.base import BatchSource
 from tern.training.sources.collection_batches import CollectionBatches
 from tern.training.sources.features import features_for
-from tern.training.sources.prefetch import prefetched
+from tern.training.sources.planned import PlannedSource
 from tern.training.sources.splits import seen_earlier, split_image_sets
 from tern.training.starting_run import continued_run
 
 
-class CollectionSource(BatchSource):
+class CollectionSource(PlannedSource):
     """Splits the image sets into train and val, and reads the batches of `CollectionBatches` ahead of the model."""
 
     def __init__(self, settings: TrainSettings, parts: Sequence[ImageSet]) -> None:
@@ -35,8 +27,6 @@ class CollectionSource(BatchSource):
         self.parts = parts
         self.stores = [part for part in parts if isinstance(part, Store)]
         self.features = features_for(settings, self.stores)
-        self._ahead: Generator[Batch, None, None] | None = None  # the workers' batches
-        self._steps_ahead = range(0)  # the steps that `_ahead` has yet to give
 
     def setup(self, model: DualEncoder) -> None:
         super().setup(model)
@@ -62,24 +52,6 @@ class CollectionSource(BatchSource):
         self.dataset = CollectionBatches(model, self.images, self.train, settings.data, settings.seed)
         self.steps_per_epoch = self.dataset.steps_per_epoch
 
-    def batches(self, step: int) -> Iterator[Batch]:
-        """The workers read on into the next epoch, so they are started again only if the trainer skips steps."""
-        end_of_epoch = (step // self.steps_per_epoch + 1) * self.steps_per_epoch
-        for wanted in range(step, end_of_epoch):
-            if not self._steps_ahead or self._steps_ahead[0] != wanted:
-                self.close()
-                planned = self._planned_steps()
-                self._steps_ahead = range(wanted, planned.stop if wanted in planned else end_of_epoch)
-                self._ahead = self._read_ahead(self._steps_ahead)
-            assert self._ahead is not None
-            self._steps_ahead = self._steps_ahead[1:]
-            yield next(self._ahead)
-
-    def close(self) -> None:
-        if self._ahead is not None:
-            self._ahead.close()
-        self._steps_ahead = range(0)
-
     def fingerprint(self) -> dict[str, str]:
         fingerprint = {"data": " ".join(part.collection.digest for part in self.parts)}
         if self.reads_features:
@@ -87,33 +59,9 @@ class CollectionSource(BatchSource):
         digests = self.images.photo_digests(self._used_rows())
         return fingerprint | {"photos": hashlib.sha256(digests.tobytes()).hexdigest()}
 
-    def encode_images(self, collection: Collection) -> Iterator[Encoding]:
-        """Overridden instead of `read_images`, so that photos are decoded ahead for a model that reads pixels."""
-        return encode_store(self.model, self.images, collection)
-
-    def fill_caches(self) -> None:
-        self.dataset.fill_caches(self._planned_steps())
-
     def check_images(self, image_ids: Sequence[str]) -> None:
         if self.reads_features and isinstance(self.images, Store):
             self.images.check_finite(np.flatnonzero(np.isin(self.images.collection.image_ids, image_ids)))
-
-    def _planned_steps(self) -> range:
-        """The numbers of the batches that this command may read, unless the trainer cuts its epochs short."""
-        trainer = self.settings.trainer
-        batches = Plan.of(self.settings, self.steps_per_epoch).batches
-        if trainer.max_steps:
-            batches = min(batches, trainer.max_steps * trainer.accumulate_grad_batches)
-        return range(batches)
-
-    def _read_ahead(self, steps: range) -> Generator[Batch, None, None]:
-        plans, sent = itertools.tee(map(self.dataset.plan, steps))
-        batches = prefetched(self.dataset.reader, sent, self.settings.data.workers, self.model.device)
-        with closing(batches):
-            for batch, plan in zip(batches, plans, strict=True):
-                if not self.reads_features:  # also where only its cached states were read
-                    self.images.check_photos(plan.images.rows)
-                yield self.dataset.read(plan) if batch is None else batch
 
     def _used_rows(self) -> np.ndarray:
         return self.images.rows(self.train.images + self.val.images)

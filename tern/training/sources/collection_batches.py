@@ -21,7 +21,7 @@ from tern.io.arrays import spans
 from tern.models.dual_encoder import DualEncoder
 from tern.models.inputs import ImageInputs, TextInputs
 from tern.runtime.distributed import rank, world_size
-from tern.training.batch import Batch, Pairs
+from tern.training.batch import Batch, Pairs, shard_bounds
 from tern.training.settings import DataSettings
 from tern.training.sources.batch_reader import BatchPlan, BatchReader, ImagePlan, TextPlan
 from tern.training.sources.epoch_order import EpochOrder
@@ -45,7 +45,8 @@ class CollectionBatches:
     Texts are numbered as the rows of the relation: the captions, and then the hard negatives.
 
     A batch is planned in the training process, and `reader` can then read it in any process. Without `cached`, the
-    frozen blocks of a backbone that trains run at every step.
+    frozen blocks of a backbone that trains run at every step. With `in_order`, a batch's images are in the collection's
+    order, so each rank's come from its own part of the collection.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class CollectionBatches:
         seed: int,
         *,
         cached: bool = True,
+        in_order: bool = False,
     ) -> None:
         is_paired = settings.positives == "paired"
         if not is_paired:
@@ -65,6 +67,7 @@ class CollectionBatches:
         self.collection = collection
         self.settings = settings
         self.seed = seed
+        self.in_order = in_order
         self.rank = rank()
         self.ranks = world_size()
         self.tokenizer = model.text.backbone.tokenizer
@@ -124,11 +127,22 @@ class CollectionBatches:
             counts = np.array([len(rows) for rows in by_image])
             texts = np.concatenate(by_image)
         first_texts = texts[np.cumsum(counts) - counts]
-        return BatchMembers(self.relation.pair_images[first_texts], counts, texts)
+        images = self.relation.pair_images[first_texts]
+        if self.in_order:
+            order = np.argsort(images, kind="stable")
+            texts = texts[spans((np.cumsum(counts) - counts)[order], counts[order])]
+            images, counts = images[order], counts[order]
+        return BatchMembers(images, counts, texts)
 
     def step_rows(self, step: int) -> np.ndarray:
         """[images]: the image set's rows of a step's images, for all ranks together."""
         return self.image_rows[self.members(step).images]
+
+    def local_rows(self, step: int) -> np.ndarray:
+        """This rank's part of `step_rows`."""
+        rows = self.step_rows(step)
+        bounds = shard_bounds(len(rows), self.ranks)
+        return rows[bounds[self.rank] : bounds[self.rank + 1]]
 
     def fill_caches(self, steps: range) -> None:
         """Run the frozen networks on what these steps will read, since the workers that read it have no model."""
