@@ -60,7 +60,8 @@ class TunableImageBackbone(Tunable, ImageBackbone):
 
     def trained_part(self, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
         """The regions of photos that have been through `frozen_part`."""
-        states = torch.stack([photo["states"] for photo in photos]).float()
+        with torch.autocast(device_of(self).type, enabled=False):  # a CPU's autocast to bf16 refuses to stack fp16
+            states = torch.stack([photo["states"] for photo in photos]).float()
         arguments = self.block_arguments(photos)
         with self._autocast():
             for block in self._trained_blocks():

@@ -155,6 +155,20 @@ def test_unfrozen_halves_have_the_gradients_of_transformers(kind, layers, rank, 
         assert errors.norm() < tolerance * torch.cat([gradients[key].flatten() for key in keys]).norm()
 
 
+@pytest.mark.parametrize("kind", ["clip", "siglip", "naflex"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_step_under_the_trainers_autocast_gives_nearly_the_vectors_of_fp32(kind, dtype, models):
+    half = unfrozen_halves(models(kind), Tuning(2, 2))["vision_model"]
+    photos = Preprocessor(half).batch(PHOTOS[:3]).photos
+    exact = F.normalize(half(photos).whole)
+    half.start_training(dtype=dtype, checkpoints=True)
+    with torch.autocast("cpu", dtype):
+        rounded = F.normalize(half(photos).whole.float())
+    rounded[:, 0].sum().backward()
+    assert 0 < (rounded - exact).abs().max() < 0.03
+    assert all(weight.grad.isfinite().all() for weight in half.parameters() if weight.requires_grad)
+
+
 @torch.no_grad()
 def test_naflex_pools_no_padding_and_follows_a_crops_shape(models):
     name = models("naflex")
