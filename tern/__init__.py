@@ -1,7 +1,7 @@
 """Train, evaluate and search with image-text retrieval models.
 
-`load`, `train`, `evaluate`, `Index`, `create_app`, `TernError` and the module `tern.parts` are the whole Python
-interface. The other submodules are private.
+`load`, `train`, `evaluate`, `export_transformers`, `Index`, `create_app`, `TernError` and the module `tern.parts` are
+the whole Python interface. The other submodules are private.
 """
 
 from importlib import import_module
@@ -13,12 +13,13 @@ from tern.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from tern.evaluation.metrics import evaluate
+    from tern.export.transformers import export_transformers
     from tern.index.api import Index
     from tern.models.retriever import load
     from tern.training.api import train
     from tern.web.app import create_app
 
-__all__ = ["Index", "TernError", "create_app", "evaluate", "load", "train"]
+__all__ = ["Index", "TernError", "create_app", "evaluate", "export_transformers", "load", "train"]
 
 let_idle_threads_sleep()  # here, since it must come before torch is imported
 
@@ -27,6 +28,7 @@ _HOMES = {
     "Index": "tern.index.api",
     "create_app": "tern.web.app",
     "evaluate": "tern.evaluation.metrics",
+    "export_transformers": "tern.export.transformers",
     "load": "tern.models.retriever",
     "train": "tern.training.api",
 }

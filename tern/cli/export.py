@@ -1,4 +1,4 @@
-"""`tern export`: checks the options for a file, ONNX, Qdrant or the hub, and calls that exporter."""
+"""`tern export`: checks the options for a file, ONNX, transformers, Qdrant or the hub, and calls that exporter."""
 
 from itertools import chain
 from pathlib import Path
@@ -19,7 +19,7 @@ _OPTIONS = {
 
 def export(
     source: Annotated[
-        Path | None, Argument(help="A store, a folder of photos or an index; for ONNX or the hub, a run.")
+        Path | None, Argument(help="A store, a folder of photos or an index; to export a model, a run.")
     ] = None,
     model: Annotated[
         Path | None, Option(metavar="RUN", help="A run, or siglip2, or a CLIP or SigLIP model. An index has its own.")
@@ -28,6 +28,9 @@ def export(
     tokens: Annotated[bool, Option("--tokens", help="Add the region and word vectors, and their pooling.")] = False,
     split: Annotated[str | None, Option(help="Of a store: train, val, test or all. By default test.")] = None,
     onnx: Annotated[Path | None, Option(metavar="DIR", help="Write the model's encoders there, for ONNX.")] = None,
+    transformers: Annotated[
+        Path | None, Option(metavar="DIR", help="Write a fine-tuned run there, as a plain CLIP or SigLIP model.")
+    ] = None,
     to: Annotated[str, Option(help="file, qdrant or hub.")] = "file",
     url: Annotated[str | None, Option(help="Qdrant's address. Its key is read from QDRANT_API_KEY.")] = None,
     collection: Annotated[str | None, Option(metavar="NAME", help="The Qdrant collection to make or update.")] = None,
@@ -38,7 +41,7 @@ def export(
     devices: Devices = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Write vectors to a file, an index to Qdrant, or a run to ONNX or the Hugging Face hub."""
+    """Write vectors to a file, an index to Qdrant, or a run to ONNX, transformers or the Hugging Face hub."""
     values = {
         "--model": model,
         "--out": out,
@@ -52,12 +55,17 @@ def export(
         "--evaluation": evaluation,
         "--public": public,
         "--dimensions": dimensions,
+        "--onnx": onnx,
+        "--transformers": transformers,
     }
     given = [name for name, value in values.items() if value]
+    if (onnx or transformers) and to != "file":
+        given.append("--to")
     if onnx:
-        if to != "file":
-            given.append("--to")
         _to_onnx(source, model, onnx, given, dimensions, trust_code)
+        return
+    if transformers:
+        _to_transformers(source, model, transformers, given)
         return
     _check_options(to, given)
     if repo:
@@ -97,13 +105,23 @@ def _named_run(source: Path | None, model: Path | None, usage: str) -> Path:
 def _to_onnx(
     source: Path | None, model: Path | None, out: Path, given: list[str], dimensions: int | None, trust_code: bool
 ) -> None:
-    others = [name for name in given if name not in ("--model", "--dimensions", "--trust-code")]
+    others = [name for name in given if name not in ("--onnx", "--model", "--dimensions", "--trust-code")]
     if others:
         raise TernError(f"--onnx writes a model's encoders, and takes no {others[0]}. Leave out one of the two.")
     run = _named_run(source, model, "tern export --model RUN --onnx DIR")
     from tern.export.onnx import export_onnx
 
     export_onnx(run, out, trust_code, dimensions)
+
+
+def _to_transformers(source: Path | None, model: Path | None, out: Path, given: list[str]) -> None:
+    others = [name for name in given if name not in ("--transformers", "--model")]
+    if others:
+        raise TernError(f"--transformers writes a whole model, and takes no {others[0]}. Leave out one of the two.")
+    run = _named_run(source, model, "tern export --model RUN --transformers DIR")
+    from tern.export.transformers import export_transformers
+
+    export_transformers(run, out)
 
 
 def _to_qdrant(index: Path, url: str, collection: str, trust_code: bool) -> None:

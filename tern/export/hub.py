@@ -1,4 +1,7 @@
-"""Pushes a trained run to the Hugging Face hub, without this machine's paths, so that others can load it by name."""
+"""Pushes a trained run to the Hugging Face hub, without this machine's paths, so that others can load it by name.
+
+A run that can be a plain CLIP or SigLIP model is pushed as that too, for transformers and sentence-transformers.
+"""
 
 import json
 import logging
@@ -13,15 +16,19 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, Mo
 from tern.errors import TernError, abridge
 from tern.evaluation.origin import flattened
 from tern.export.hub_card import model_card
+from tern.export.transformers import PLAIN_MODEL, write_plain_model
+from tern.export.transformers_obstacles import why_not_plain
 from tern.models.run import (
     DIGESTS,
     RUN,
+    RUN_SUBFOLDER,
+    RUN_SUBFOLDER_KEY,
     TEXT_FILES,
     WEIGHTS,
     SavedRun,
+    files_needed_to_load,
     find_model,
-    is_needed_to_load,
-    is_run_repository,
+    run_prefix,
 )
 from tern.models.saving import is_stopped
 from tern.runtime.hub import REPOSITORY, asking_hub, look_up_commit
@@ -39,8 +46,39 @@ def push_run(run: Path, repository: str, evaluation: Path | None, public: bool) 
     if saved.weights.name != WEIGHTS:
         raise TernError(f"{run} is a checkpoint. Give its run, {saved.folder}, whose best weights are then pushed.")
     published = _without_paths(saved)
-    files = _files(published) | {"README.md": model_card(published, repository, evaluation).encode()}
+    obstacle = why_not_plain(saved)
+    card = model_card(published, repository, evaluation, is_plain=obstacle is None)
+    with TemporaryDirectory() as scratch:
+        files = _files(published)
+        if obstacle is None:
+            files = _with_plain_model(files, saved, Path(scratch))
+        commit = _commit(repository, files | {"README.md": card.encode()}, public)
 
+    try:
+        look_up_commit(repository).make_current()
+    except TernError as error:
+        log.warning("The run was pushed, but here %s may mean an earlier commit. %s", repository, error)
+    if obstacle:
+        log.info("Only tern loads this run, since it cannot be a plain CLIP or SigLIP model. %s", obstacle)
+    if saved.model.get("hubness"):
+        log.warning("For its hubness correction, the pushed run holds the vectors of training captions and photos.")
+    if published.features.extractor != saved.features.extractor:
+        log.warning(
+            "%s is a folder on this machine. To load the run with tern, others need a copy of it in TERN_MODELS.",
+            saved.features.extractor,
+        )
+    return f"{repository}@{commit}"
+
+
+def _with_plain_model(run_files: dict[str, Path | bytes], run: SavedRun, folder: Path) -> dict[str, Path | bytes]:
+    """The files of a repository with the plain model, which is written to `folder`, at its top and the run below it."""
+    write_plain_model(run, folder, **{RUN_SUBFOLDER_KEY: RUN_SUBFOLDER})
+    plain_files = {name: folder / name for name in PLAIN_MODEL.contents if (folder / name).exists()}
+    return {f"{RUN_SUBFOLDER}/{name}": content for name, content in run_files.items()} | plain_files
+
+
+def _commit(repository: str, files: dict[str, Path | bytes], public: bool) -> str:
+    """Replace what an earlier push left in the repository with these files. Returns the new commit's hash."""
     hub = HfApi()
     with asking_hub(f"push to {repository}"):
         hub.create_repo(repository, private=not public, exist_ok=True)
@@ -49,31 +87,32 @@ def push_run(run: Path, repository: str, evaluation: Path | None, public: bool) 
         _check_replaceable(hub, before, existing, public)
         changes: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationAdd(name, content) for name, content in files.items()),
-            *(CommitOperationDelete(name) for name in existing if is_needed_to_load(name) and name not in files),
+            *(CommitOperationDelete(name) for name in _pushed_earlier(existing) if name not in files),
         ]
         # With its parent named, the commit fails if another has come since the check.
         commit = hub.create_commit(repository, changes, commit_message="Push a tern run", parent_commit=before.sha)
         if public and before.private:
             hub.update_repo_settings(repository, private=False)
-    try:
-        look_up_commit(repository).make_current()
-    except TernError as error:
-        log.warning("The run was pushed, but here %s may mean an earlier commit. %s", repository, error)
-    if published.features.extractor != saved.features.extractor:
-        log.warning(
-            "%s is a folder on this machine, and was not pushed. Whoever loads the run needs a copy, in TERN_MODELS.",
-            saved.features.extractor,
-        )
-    return f"{repository}@{commit.oid}"
+    return commit.oid
+
+
+def _pushed_earlier(existing: list[str]) -> list[str]:
+    """Those of a repository's files that a push wrote, as opposed to any that its owner has added."""
+    prefix = run_prefix(existing)
+    if prefix is None:
+        return []
+    plain_files = [name for name in existing if name in PLAIN_MODEL.contents] if prefix else []
+    return files_needed_to_load(existing, prefix) + plain_files
 
 
 def _check_replaceable(hub: HfApi, repository: ModelInfo, existing: list[str], public: bool) -> None:
     """Refuse a repository that holds something other than a run, or is public when that was not asked for."""
     name = repository.id
+    prefix = run_prefix(existing)
     with TemporaryDirectory() as scratch:
-        if is_run_repository(existing):
-            hub.hf_hub_download(name, "run.json", revision=repository.sha, local_dir=scratch)
-        if existing and not RUN.holds(Path(scratch)):
+        if prefix is not None:
+            hub.hf_hub_download(name, f"{prefix}run.json", revision=repository.sha, local_dir=scratch)
+        if existing and not RUN.holds(Path(scratch, prefix or "")):
             raise TernError(
                 f"{name} holds {abridge(existing, 3)}, and is not a tern run. Choose a new or empty repository."
             )

@@ -17,11 +17,42 @@ from tern.models.run import SavedRun, stop_notice
 from tern.models.saving import is_stopped, step_of
 from tern.runtime.targets import foreign_targets
 
+_PLAIN_USAGE = """\
+## With sentence-transformers
 
-def model_card(run: SavedRun, repository: str, evaluation: Path | None) -> str:
-    """The card's Markdown. `evaluation` is a folder from `tern evaluate`, or its metrics.json."""
+```python
+from PIL import Image
+from sentence_transformers import SentenceTransformer
+
+model = SentenceTransformer("{repository}")
+scores = model.similarity(model.encode(["a dog on a beach"]), model.encode([Image.open("photo.jpg")]))
+```
+
+## With transformers
+
+```python
+from PIL import Image
+from transformers import AutoModel, AutoProcessor
+
+model, processor = AutoModel.from_pretrained("{repository}"), AutoProcessor.from_pretrained("{repository}")
+outputs = model(**processor(text=["a dog on a beach"], images=[Image.open("photo.jpg")], return_tensors="pt"))
+scores = outputs.text_embeds @ outputs.image_embeds.T
+```
+
+The scores are cosines. `logit_scale` and any `logit_bias` are the pretrained model's: the logits rank as the cosines
+do, but the probabilities that follow from them are not calibrated for these weights."""
+
+
+def model_card(run: SavedRun, repository: str, evaluation: Path | None, *, is_plain: bool = False) -> str:
+    """The card's Markdown. `evaluation` is a folder from `tern evaluate`, or its metrics.json.
+
+    `is_plain` says that the repository also holds the run as a plain CLIP or SigLIP model.
+    """
     bases = [name.partition("@")[0] for name, weights in run.pretrained.items() if weights.revision]
     front_matter: dict[str, Any] = {"library_name": "tern", "tags": ["image-text-retrieval"]}
+    if is_plain:
+        front_matter |= {"library_name": "transformers", "pipeline_tag": "zero-shot-image-classification"}
+        front_matter["tags"] += ["sentence-transformers", "tern"]
     if bases:
         front_matter["base_model"] = bases
     sha256 = run.weights_hash()
@@ -30,11 +61,15 @@ def model_card(run: SavedRun, repository: str, evaluation: Path | None) -> str:
     paragraphs = [
         f"---\n{yaml.safe_dump(front_matter)}---",
         f"# {markdown_text(repository)}",
-        "An image-text retrieval model for the Python package `tern-retrieval`.",
+        "An image-text retrieval model, made with the Python package `tern-retrieval`.",
     ]
     if is_stopped(run):
         paragraphs.append(stop_notice("Its training", step_of(run)))
+    if is_plain:
+        paragraphs += [_PLAIN_USAGE.format(repository=repository), "## With tern"]
     paragraphs += _usage(run, repository)
+    if run.model.get("hubness"):
+        paragraphs.append("For its hubness correction, its weights include vectors of training captions and photos.")
     paragraphs.append("## Results")
     paragraphs += _results(evaluation, sha256) if evaluation else ["No evaluation was pushed with these weights."]
     paragraphs.append("## Model")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from tern.backbones.model_files import holds_model, other_commit
+from tern.backbones.model_files import holds_model
 from tern.backbones.pretrained import ALIASES, canonical_name
 from tern.data.provenance import Weights, recorded_weights
 from tern.data.seen_photos import SeenPhotos
@@ -19,7 +19,7 @@ from tern.data.store import FeatureSpec, Store
 from tern.errors import TernError
 from tern.io.manifest import FolderFormat
 from tern.models import version_1, version_2
-from tern.runtime.hub import is_hub_name
+from tern.runtime.hub import Commit, cached_snapshot, find_commit, is_hub_name
 
 WEIGHTS = "model.safetensors"
 LAST_CHECKPOINT = "last.ckpt"
@@ -30,6 +30,10 @@ TEXT_FILES = "text"
 NOT_SAVED_YET = ".not-saved-yet"
 _CONTENTS = (WEIGHTS, LAST_CHECKPOINT, CONFIG, DIGESTS, NOT_SAVED_YET, TEXT_FILES, "logs", "wandb", "checkpoints")
 RUN = FolderFormat(kind="run", version=3, made_by="`tern train` or `tern import`", contents=_CONTENTS)
+# A repository on the hub may have a plain model at its top. Its run is then in this folder, which that model's
+# config.json names under this key.
+RUN_SUBFOLDER = "tern"
+RUN_SUBFOLDER_KEY = "tern_run"
 
 
 class SavedRun(NamedTuple):
@@ -111,10 +115,12 @@ def find_model(path: Path) -> SavedRun | str:
     if RUN.holds(path) or not (name in ALIASES or holds_model(path) or is_hub_name(path)):
         run = SavedRun.open(path)
     else:
-        commit = other_commit(name) if is_hub_name(path) else None
-        if commit is None or not is_run_repository(commit.files):
+        commit = _commit_unless_pretrained(name) if is_hub_name(path) else None
+        prefix = run_prefix(commit.files) if commit else None
+        if commit is None or prefix is None:
             return canonical_name(name)
-        run = SavedRun.open(commit.download(filter(is_needed_to_load, commit.files)))._replace(hub_name=commit.name)
+        snapshot = commit.download(files_needed_to_load(commit.files, prefix))
+        run = SavedRun.open(snapshot / prefix)._replace(hub_name=commit.name)
     run.check_has_weights()
     return run
 
@@ -129,11 +135,21 @@ def stop_notice(name: str, step: int | None) -> str:
     return f"{stopped}: these weights are from step {step}."
 
 
-def is_run_repository(files: abc.Collection[str]) -> bool:
-    """Whether a repository on the hub, with these files, holds a run and not a pretrained model."""
-    return "run.json" in files and "config.json" not in files
+def run_prefix(files: abc.Collection[str]) -> str | None:
+    """What the paths of a run's files begin with, in a repository with these files. None if it holds no run."""
+    prefix = f"{RUN_SUBFOLDER}/" if "config.json" in files else ""
+    return prefix if f"{prefix}run.json" in files else None
 
 
-def is_needed_to_load(file: str) -> bool:
-    """Whether `file`, a path within a run, is needed to load the model."""
-    return file in ("run.json", WEIGHTS, DIGESTS) or file.startswith(f"{TEXT_FILES}/")
+def files_needed_to_load(files: abc.Collection[str], prefix: str) -> list[str]:
+    """Those of a repository's files that loading its run needs. `prefix` is from `run_prefix`."""
+    needed = [prefix + name for name in ("run.json", WEIGHTS, DIGESTS)]
+    return [file for file in files if file in needed or file.startswith(f"{prefix}{TEXT_FILES}/")]
+
+
+def _commit_unless_pretrained(name: str) -> Commit | None:
+    """The commit that a hub name means. None, without asking the hub, if the cache shows that it holds no run."""
+    snapshot = cached_snapshot(name)
+    if snapshot and f'"{RUN_SUBFOLDER_KEY}"'.encode() not in (snapshot / "config.json").read_bytes():
+        return None
+    return find_commit(name)

@@ -56,12 +56,7 @@ def load_model(
     """
     run = find_model(path)
     if isinstance(run, str):
-        from tern.backbones.halves import vector_width  # slow to import
-
-        width = vector_width(run)
-        # It reads only the whole image's vector, so it takes a store without boxes too.
-        features = FeatureSpec(extractor=run, width=width, has_boxes=False, has_whole=True, weights=identify(run))
-        return build_model({"_target_": ZERO_SHOT}, features).to(device).eval().cut_to(dimensions)
+        return load_zero_shot(run, device).cut_to(dimensions)
     if not trust_code:
         check_trusted(run.model, Path(run.hub_name or run.folder))
     weights = read_weights(run)
@@ -76,6 +71,16 @@ def load_model(
     if is_stopped(run):
         log.warning("%s", stop_notice(str(run.hub_name or run.folder), step_of(run)))
     return model.to(device).eval().cut_to(run.dimensions if dimensions is None else dimensions)
+
+
+def load_zero_shot(name: str, device: torch.device) -> DualEncoder:
+    """Load a pretrained CLIP or SigLIP model as it is, even if its repository on the hub also holds a run."""
+    from tern.backbones.halves import vector_width  # slow to import
+
+    width = vector_width(name)
+    # It reads only the whole image's vector, so it takes a store without boxes too.
+    features = FeatureSpec(extractor=name, width=width, has_boxes=False, has_whole=True, weights=identify(name))
+    return build_model({"_target_": ZERO_SHOT}, features).to(device).eval()
 
 
 def read_weights(run: SavedRun) -> dict[str, Tensor]:
@@ -123,8 +128,7 @@ def is_stopped(run: SavedRun) -> bool:
 def model_identity(path: Path, model: DualEncoder) -> dict[str, Any]:
     """What results, exports and indexes record of the `model` that was loaded from `path`."""
     cut = {"dimensions": model.dimensions} if model.dimensions else {}
-    run = find_model(path)
-    if isinstance(run, SavedRun):
-        return {"path": run.hub_name or str(path), "sha256": run.weights_hash()} | cut
+    if model.run:
+        return {"path": model.run.hub_name or str(path), "sha256": model.run.weights_hash()} | cut
     fingerprint = safetensors.torch.save({"fingerprint": model.get_buffer("text.backbone.fingerprint").cpu()})
-    return {"path": run, "sha256": hashlib.sha256(fingerprint).hexdigest()} | cut
+    return {"path": model.features.extractor, "sha256": hashlib.sha256(fingerprint).hexdigest()} | cut

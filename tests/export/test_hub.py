@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import re
 import shutil
+from contextlib import chdir
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import yaml
 
@@ -15,7 +18,9 @@ from tern.data.scenes import draw_scenes
 from tern.errors import TernError
 from tern.export.hub import push_run
 from tern.export.hub_card import model_card
+from tern.models.architecture import build_model
 from tern.models.run import SavedRun, find_model
+from tern.models.saving import read_weights
 from tests.backbones.mock_hub import (
     cache_warnings,
     client_of,
@@ -27,6 +32,7 @@ from tests.backbones.mock_hub import (
     scores_of,
 )
 from tests.backbones.test_offline import FIRST, SECOND, change_weights
+from tests.export.runs import save_run
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -72,6 +78,30 @@ def run(tmp_path):
     return folder
 
 
+@pytest.fixture
+def plain_run(tmp_path):
+    """A run with nothing but trained adapters, as if its pretrained model had come from the hub."""
+    tuned = SavedRun.open(FIXTURES / "v2/tuned/last.ckpt")
+    model = build_model(tuned.model | {"vector_heads": False, "hubness": 0.0, "pooling": "cls"}, tuned.features)
+    model.load_state_dict({name: weight for name, weight in read_weights(tuned).items() if ".backbone." in name})
+    folder = save_run(tmp_path / "plain-run", model)
+    manifest = json.loads((folder / "run.json").read_text().replace("/FIXTURES/siglip", "lab/siglip"))
+    manifest["pretrained"] = {
+        "lab/siglip": manifest["pretrained"]["lab/siglip"] | {"revision": FIRST, "relative": None}
+    }
+    (folder / "run.json").write_text(json.dumps(manifest))
+    return folder
+
+
+def scores_by_the_card(snippet, photo):
+    """Runs one of the card's examples, in a folder where `photo` is its photo.jpg."""
+    shutil.copy(photo, photo.parents[1] / "photo.jpg")
+    variables = {}
+    with chdir(photo.parents[1]):
+        exec(snippet, variables)
+    return variables["scores"].item()
+
+
 def latest(hub, name):
     return files_in(next(reversed(hub.models[name].values())))
 
@@ -96,6 +126,59 @@ def test_a_pushed_run_loads_elsewhere_and_then_without_the_hub(hub, here, elsewh
     assert elsewhere(find_model, Path("me/boats")).hub_name == pushed
     assert hub.asked == []
     assert elsewhere(cache_warnings) == []
+
+
+def test_a_plain_run_loads_by_name_in_all_three_libraries(hub, here, elsewhere, server, plain_run, tmp_path):
+    pushed = here(push_run, plain_run, "me/plain", None, False)
+    files = latest(hub, "me/plain")
+    assert files["tern/model.safetensors"].read_bytes() == (plain_run / "model.safetensors").read_bytes()
+    for file in files.values():
+        assert not [path for path in (str(ROOT), str(tmp_path)) if path.encode() in file.read_bytes()], file
+    *by_others, by_tern = re.findall(r"```python\n(.*?)```", files["README.md"].read_text(), re.DOTALL)
+    assert len(by_others) == 2
+
+    hub.asked = []
+    expected = elsewhere(scores_by_the_card, by_tern, server.photo)
+    downloaded = {path.split("/", 5)[5] for path in hub.asked if path.startswith("/me/plain/resolve/")}
+    assert "tern/model.safetensors" in downloaded
+    assert not downloaded & {"model.safetensors", "tokenizer.json"}
+    assert expected != pytest.approx(
+        elsewhere(scores_by_the_card, by_tern.replace("me/plain", "lab/siglip"), server.photo), abs=1e-3
+    )
+
+    third = tmp_path / "third"  # a machine where the other libraries come first
+    for snippet in by_others:
+        assert server.call(third, scores_by_the_card, snippet, server.photo) == pytest.approx(expected, abs=1e-4)
+    assert server.call(third, find_model, Path("me/plain")).hub_name == pushed
+    hub.is_up, hub.asked = False, []
+    np.testing.assert_allclose(elsewhere(scores_of, "me/plain", server.photo), here(scores_of, plain_run, server.photo))
+    assert hub.asked == []
+
+
+def test_a_plain_run_on_the_hub_is_a_pretrained_model_without_the_one_it_came_from(
+    hub, here, elsewhere, plain_run, tmp_path
+):
+    here(push_run, plain_run, "me/base", None, False)
+    del hub.models["lab/siglip"]
+    store, run, results = tmp_path / "store", tmp_path / "next", tmp_path / "results"
+    draw_scenes(tmp_path / "scenes", {"train": 3, "val": 2, "test": 2})
+    elsewhere(command, "prepare", tmp_path / "scenes", "--extractor", "me/base", "--out", store)
+    settings = ["experiment=siglip2", "data.batch_size=4", "trainer.max_steps=1"]
+    elsewhere(command, "train", f"data.path={store}", f"out={run}", *settings)
+    elsewhere(command, "evaluate", f"checkpoint={run}", f"data.path={store}", f"out={results}", "relevance=[]")
+    assert json.loads((results / "metrics.json").read_text())["pretrained"]["metrics"]
+
+
+def test_a_push_leaves_nothing_of_an_earlier_run_of_the_other_kind(hub, here, run, plain_run):
+    def files_after(pushed_run):
+        here(push_run, pushed_run, "me/both", None, False)
+        return set(latest(hub, "me/both"))
+
+    of_run = files_after(run)
+    of_plain_run = files_after(plain_run)
+    assert of_run & of_plain_run == {".gitattributes", "README.md", "model.safetensors"}
+    (next(reversed(hub.models["me/both"].values())) / "LICENSE").write_text("The owner's.")
+    assert files_after(run) == of_run | {"LICENSE"}
 
 
 def test_the_commands_push_a_run_and_take_its_name(hub, here, elsewhere, server, run, tmp_path):
@@ -240,6 +323,7 @@ def test_the_card_has_the_evaluation_of_these_weights_only(tern, tmp_path):
     assert "| R@1 | 12.3% (10.0 to 15.0) | 56.8% (50.0 to 60.0) |" in card
     assert r"\<b\>\| split" in card
     assert "as it came" in card
+    assert "vectors of training captions and photos" in card
     assert hashlib.sha256((run / "model.safetensors").read_bytes()).hexdigest() in card
     assert str(ROOT) not in card
     with pytest.raises(TernError, match="evaluates other weights"):

@@ -21,7 +21,7 @@ from tern.models.inference import CaptionScores, score_images
 from tern.models.inputs import ImageInputs, TextInputs, encode_images, encode_texts
 from tern.models.retriever import Retriever
 from tern.models.run import SavedRun
-from tern.models.saving import is_stopped, load_model, model_identity, step_of
+from tern.models.saving import is_stopped, load_zero_shot, model_identity, step_of
 
 
 class CheckpointModel(EvaluatedModel):
@@ -53,10 +53,10 @@ class CheckpointModel(EvaluatedModel):
         model = self.model
         if not model.is_pretrained:
             return None
-        path = Path(extractor_source(model.features))
-        pretrained = load_model(path, model.device)
+        name = extractor_source(model.features)
+        pretrained = load_zero_shot(name, model.device)
         pretrained.reads_stored_regions = model.reads_stored_regions
-        baseline = CheckpointModel(path, pretrained, self.store)
+        baseline = CheckpointModel(Path(name), pretrained, self.store)
         baseline.origin["path"] = model.features.extractor
         return baseline
 
