@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoImageProcessor, AutoModel
 
 from tern.backbones.family import BackboneFamily
-from tern.backbones.image import ImageBackbone, TraceablePreprocess
+from tern.backbones.image import ImageBackbone
 from tern.backbones.pretrained import load_pretrained, pretrained_config
 from tern.backbones.traceable import resize
 from tern.data.batches import ImageBatch
@@ -34,6 +34,7 @@ class FeatureGrid(ImageBackbone):
 
     has_boxes = True
     has_whole = True
+    is_traceable = True
     input_size: InputSize
     colour_offset: Tensor  # [3]
     colour_matrix: Tensor  # [3, 3]
@@ -72,21 +73,14 @@ class FeatureGrid(ImageBackbone):
         size = self.input_size
         return {"pixels": torch.from_numpy(np.array(photo.resize((size.width, size.height), size.squeeze)))}
 
-    def traceable_preprocess(self) -> TraceablePreprocess:
-        def preprocess(photo: Tensor) -> dict[str, Tensor]:
-            width, height = self.input_size.width, self.input_size.height
-            squeezed = resize(photo, height, width, Image.Resampling.BICUBIC, as_pillow=torch.tensor(True))
-            return {"pixels": squeezed.permute(1, 2, 0)}
-
-        return preprocess
-
     def forward(self, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
-        maps = self._feature_maps(self._scale_colours(torch.stack([photo["pixels"] for photo in photos])))
-        side = min(_CELLS_PER_SIDE, maps.shape[-1])
-        cells = F.adaptive_avg_pool2d(maps, side).flatten(2).mT
-        corners = torch.cartesian_prod(torch.arange(side), torch.arange(side)).flip(1)
-        boxes = (torch.cat([corners, corners + 1], dim=1) / side).to(maps.device)
-        return ImageBatch(Ragged.of(cells), Ragged.of([boxes] * len(photos)), maps.mean((2, 3)))
+        cells, boxes, whole = self._encode(torch.stack([photo["pixels"] for photo in photos]))
+        return ImageBatch(Ragged.of(cells), Ragged.of(boxes), whole)
+
+    def traceable_forward(self, photos: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        size = (self.input_size.height, self.input_size.width)
+        new_sizes = torch.tensor(size).expand_as(sizes)
+        return self._encode(resize(photos, sizes, new_sizes, size, Image.Resampling.BICUBIC, as_pillow=True))
 
     @torch.no_grad()
     def check(self) -> None:
@@ -108,6 +102,15 @@ class FeatureGrid(ImageBackbone):
         is_in_place = overlaps.gather(0, strongest_quarter[None]) > 0
         if is_in_place.float().mean() < _MIN_CELLS_IN_PLACE:
             raise self._refusal("its outputs do not follow the layout of the photo")
+
+    def _encode(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """[photos, height, width, 3], from 0 to 255 -> what `traceable_forward` returns."""
+        maps = self._feature_maps(self._scale_colours(pixels))
+        side = min(_CELLS_PER_SIDE, maps.shape[-1])
+        cells = F.adaptive_avg_pool2d(maps, side).flatten(2).mT
+        corners = torch.cartesian_prod(torch.arange(side), torch.arange(side)).flip(1)
+        boxes = (torch.cat([corners, corners + 1], dim=1) / side).to(maps.device)
+        return cells, boxes.expand(maps.shape[0], -1, -1), maps.mean((2, 3))
 
     def _scale_colours(self, pixels: Tensor) -> Tensor:
         """[photos, height, width, 3], from 0 to 255 -> [photos, 3, height, width], as the model takes them."""

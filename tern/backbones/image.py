@@ -10,7 +10,6 @@ from tern.io.photo_workers import InputSize
 from tern.runtime.targets import Recordable
 
 PhotoTransform = Callable[[Image.Image], dict[str, Tensor]]
-TraceablePreprocess = Callable[[Tensor], dict[str, Tensor]]  # takes a uint8 photo, [height, width, 3]
 
 
 class ImageBackbone(Recordable, nn.Module):
@@ -21,6 +20,7 @@ class ImageBackbone(Recordable, nn.Module):
     has_whole = False  # whether `forward` gives a vector of the whole image
     input_size: InputSize | None = None  # where it is known, a larger photo is scaled down before `preprocess`
     needs_fp32 = False  # True if it must not run in a lower precision
+    is_traceable = False  # whether it has a `traceable_forward`, and so can be exported to ONNX
     # Optionally, `preprocess` as a small picklable object. A worker process is then sent that, and not the backbone.
     photo_transform: PhotoTransform | None = None
 
@@ -34,9 +34,14 @@ class ImageBackbone(Recordable, nn.Module):
         """The regions of preprocessed photos."""
         raise NotImplementedError
 
-    def traceable_preprocess(self) -> TraceablePreprocess | None:
-        """`preprocess` in tensor operations alone, which an ONNX graph can hold. None if it cannot be exported."""
-        return None
+    def traceable_forward(self, photos: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`preprocess` and `forward` in tensor operations alone, which an ONNX graph can hold.
+
+        `photos` are uint8 [photos, height, width, 3], padded below and to the right of their own heights and widths,
+        `sizes`, [photos, 2]. Returns features, [photos, regions, width], boxes, [photos, regions, 4], and the whole
+        images' vectors, [photos, width].
+        """
+        raise NotImplementedError
 
     def check(self) -> None:
         """Refuse a network whose output would be misread. Called once, before it fills a store."""

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from tern.backbones.clip_like import ClipLikeFamily, use_fastest_attention
 from tern.backbones.clip_like_query import TextLayout
-from tern.backbones.image import ImageBackbone, TraceablePreprocess
+from tern.backbones.image import ImageBackbone
 from tern.backbones.pretrained import config_values, load_pretrained, model_type
-from tern.backbones.traceable import traceable_resize
+from tern.backbones.traceable import FILTERS, run_resize
 from tern.backbones.transforms import REDUCING_GAP, FixedResize, NaflexResize, Normalize, fixed_size_transforms
 from tern.backbones.tunable_image import TunableImageBackbone
 from tern.backbones.windows import coverage, windows
@@ -103,17 +103,19 @@ class SiglipWindows(_SiglipImage):
         sides = range(patches_per_side * patch_size, (patches_per_side + 1) * patch_size)
         processor = load_pretrained(AutoImageProcessor, name)
         self.photo_transform, self.normalize = fixed_size_transforms(name, processor, sides)
+        self.is_traceable = self.photo_transform.resample in FILTERS
         self.input_size = InputSize(side, side, reducing_gap=REDUCING_GAP)
         self.grid = (patches_per_side, patches_per_side)
         self.boxes = windows(*self.grid)
         self.coverage = _coverage_of_whole_and_windows(self.grid, patches_per_side**2)[None]
 
-    def traceable_preprocess(self) -> TraceablePreprocess | None:
-        return traceable_resize(self.photo_transform)
+    def traceable_forward(self, photos: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        states = self.run_blocks(self._embed_pixels(run_resize(self.photo_transform, photos, sizes)))
+        vectors = _attention_pool(self.model.head, self.model.post_layernorm(states), self.coverage)
+        return vectors[:, 1:], self.boxes.expand(vectors.shape[0], -1, -1), vectors[:, 0]
 
     def embed(self, photos: Sequence[dict[str, Tensor]]) -> Tensor:
-        pixels = self.normalize(torch.stack([photo["pixels"] for photo in photos]))
-        return self.model.embeddings(pixels.permute(0, 3, 1, 2))
+        return self._embed_pixels(torch.stack([photo["pixels"] for photo in photos]))
 
     def pool_regions(self, states: Tensor, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
         patches = self.model.post_layernorm(states)
@@ -123,6 +125,10 @@ class SiglipWindows(_SiglipImage):
         vectors = _attention_pool(self.model.head, patches, self.coverage)
         boxes = Ragged.of([self.boxes] * len(photos)).to(vectors.device)
         return WindowBatch(Ragged.of(vectors[:, 1:]), boxes, vectors[:, 0], list(patches.unflatten(1, self.grid)))
+
+    def _embed_pixels(self, pixels: Tensor) -> Tensor:
+        """[photos, height, width, 3], from 0 to 255 -> [photos, positions, hidden width]."""
+        return self.model.embeddings(self.normalize(pixels).permute(0, 3, 1, 2))
 
 
 class NaflexWindows(_SiglipImage):

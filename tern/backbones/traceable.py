@@ -1,4 +1,4 @@
-"""Image preprocessing in plain tensor operations, so that an exported ONNX graph can take a decoded photo as it is.
+"""Image preprocessing in plain tensor operations, so that an exported ONNX graph can take decoded photos as they are.
 
 The resizing gives exactly the same pixels as Pillow or torchvision. ONNX's Resize operator rounds differently, and an
 error of one intensity level in a fifth of the pixels moves SigLIP 2's regions by 1e-2.
@@ -11,7 +11,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from tern.backbones.image import TraceablePreprocess
 from tern.backbones.transforms import FixedResize
 
 # The fractional bits of Pillow's fixed-point weights. torchvision uses the most with which every weight fits an int16.
@@ -34,58 +33,86 @@ def _cubic(distances: Tensor) -> Tensor:
 FILTERS = {Image.Resampling.BILINEAR: _triangle, Image.Resampling.BICUBIC: _cubic}
 
 
-def traceable_resize(transform: FixedResize) -> TraceablePreprocess | None:
-    """`transform` in tensor operations, or None if its filter is not one of `FILTERS`."""
-
-    def preprocess(photo: Tensor) -> dict[str, Tensor]:
-        height, width = photo.shape[:2]
-        seen = transform.seen_fraction(torch.stack([torch.scalar_tensor(width), torch.scalar_tensor(height)]))
-        if isinstance(transform.size, int):
-            height, width = (transform.size * side // torch.sym_min(*photo.shape[:2]) for side in (height, width))
-        elif transform.size is not None:
-            height, width = transform.size
-        pixels = resize(photo, height, width, transform.resample, torch.tensor(False)).permute(1, 2, 0)
-        if transform.crop is not None:
-            pixels = _crop_centre(_crop_centre(pixels, 0, transform.crop[0]), 1, transform.crop[1])
-        return {"pixels": pixels, "seen": seen}
-
-    return preprocess if transform.resample in FILTERS else None
+def run_resize(transform: FixedResize, photos: Tensor, sizes: Tensor) -> Tensor:
+    """The "pixels" that `transform` gives for each photo. The arguments and the result are as for `resize`."""
+    if isinstance(transform.size, int):
+        new_sizes = transform.size * sizes // sizes.amin(1, keepdim=True)
+    elif transform.size is not None:
+        new_sizes = torch.tensor(transform.size).expand_as(sizes)
+    else:
+        new_sizes = sizes
+    crop = transform.crop or transform.size
+    assert isinstance(crop, tuple)  # the model takes one size
+    return resize(photos, sizes, new_sizes, crop, transform.resample, as_pillow=False)
 
 
-def resize(photo: Tensor, height: int, width: int, resample: Image.Resampling, as_pillow: Tensor) -> Tensor:
-    """Resize with antialiasing: [rows, columns, 3] -> [3, height, width], as whole numbers in fp32.
+def resize(
+    photos: Tensor,
+    sizes: Tensor,
+    new_sizes: Tensor,
+    crop: tuple[int, int],
+    resample: Image.Resampling,
+    *,
+    as_pillow: bool,
+) -> Tensor:
+    """Resize padded photos, [photos, rows, columns, 3], with antialiasing, and crop their centres.
+
+    `sizes` and `new_sizes`, [photos, 2], are each photo's height and width before and after the resizing. The result is
+    [photos, *crop, 3], as whole numbers in fp32. `resample` must be one of `FILTERS`.
 
     Pillow and torchvision both resize one axis at a time, and round after each. `as_pillow` selects Pillow's rounding
-    over torchvision's. It is a tensor, since the choice may depend on the photo's size.
+    over torchvision's.
     """
-    pixels = photo.permute(2, 0, 1).double()  # fp64 holds both libraries' fixed-point sums exactly
-    _, rows, columns = pixels.shape
-    across = _resampling_matrix(columns, width, FILTERS[resample], as_pillow)
-    down = _resampling_matrix(rows, height, FILTERS[resample], as_pillow)
-    result = _round_to_bytes(down.T @ _round_to_bytes(pixels @ across))
-    if _PILLOW_MAY_START_VERTICALLY:
-        is_tall = torch.scalar_tensor(rows - height - torch.sym_max(0, 2 * (columns - width))) > 0
-        vertically_first = _round_to_bytes(_round_to_bytes(down.T @ pixels) @ across)
-        result = torch.where(as_pillow & is_tall, vertically_first, result)
-    return result.float()
 
+    def matrices(axis: int) -> Tensor:
+        """[photos, 1, padded length, the crop's length]"""
+        before, after = sizes[:, axis], new_sizes[:, axis]
+        weights = _resampling_matrices(photos.shape[axis + 1], before, after, FILTERS[resample])
+        return _central_columns(_in_fixed_point(weights, as_pillow), after, crop[axis])[:, None]
 
-def _crop_centre(pixels: Tensor, axis: int, length: int) -> Tensor:
-    return pixels.index_select(axis, torch.arange(length) + (pixels.shape[axis] - length) // 2)
+    pixels = photos.permute(0, 3, 1, 2).double()  # fp64 holds both libraries' fixed-point sums exactly
+    down, across = matrices(0).mT, matrices(1)
+    result = _round_to_bytes(down @ _round_to_bytes(pixels @ across))
+    if as_pillow and _PILLOW_MAY_START_VERTICALLY:
+        rows_lost, columns_lost = (sizes - new_sizes).unbind(1)
+        is_tall = rows_lost > (2 * columns_lost).clamp(min=0)
+        vertically_first = _round_to_bytes(_round_to_bytes(down @ pixels) @ across)
+        result = torch.where(is_tall[:, None, None, None], vertically_first, result)
+    return result.float().permute(0, 2, 3, 1)
 
 
 def _round_to_bytes(pixels: Tensor) -> Tensor:
     return (pixels + 0.5).floor().clamp(0, 255)
 
 
-def _resampling_matrix(before: int, after: int, kernel: Callable[[Tensor], Tensor], as_pillow: Tensor) -> Tensor:
-    """[before, after]: the weight of each old pixel in each new one, rounded to the library's fixed point."""
-    old_centres = torch.arange(before).double() + 0.5
-    new_centres = torch.arange(after).double() + 0.5
-    scale = (old_centres[-1] + 0.5) / (new_centres[-1] + 0.5)  # before / after, as a tensor that can be traced
-    weights = kernel((old_centres[:, None] - new_centres * scale).abs() / scale.clamp(min=1))
-    weights = weights / weights.sum(0)
+def _resampling_matrices(length: int, before: Tensor, after: Tensor, kernel: Callable[[Tensor], Tensor]) -> Tensor:
+    """[photos, length, the largest of `after`]: the weight of each old pixel in each new one, and 0 for padding.
+
+    `before` and `after`, [photos], are the lengths of each photo's side.
+    """
+    old_centres = torch.arange(length).double()[:, None] + 0.5
+    new_centres = torch.arange(after.max().item()).double() + 0.5
+    before, after = before.double()[:, None, None], after.double()[:, None, None]
+    scale = before / after
+    weights = kernel((old_centres - new_centres * scale).abs() / scale.clamp(min=1)) * (old_centres < before)
+    return torch.where(new_centres < after, weights / weights.sum(1, keepdim=True), 0)
+
+
+def _in_fixed_point(weights: Tensor, as_pillow: bool) -> Tensor:
+    """Round each photo's weights, [photos, old pixels, new pixels], as the library does."""
     units = torch.tensor([2.0**bits for bits in range(_PILLOW_BITS + 1)], dtype=torch.float64)
-    is_usable = as_pillow | (weights.max() * units + 0.5 < 2**15)
-    unit = (units * is_usable).max()
+    if as_pillow:
+        unit = units[-1]
+    else:
+        is_usable = weights.amax((1, 2))[:, None] * units + 0.5 < 2**15
+        unit = (units * is_usable).amax(1)[:, None, None]
     return weights.sign() * (weights.abs() * unit + 0.5).floor() / unit
+
+
+def _central_columns(weights: Tensor, widths: Tensor, count: int) -> Tensor:
+    """[photos, rows, count]: the middle of each photo's first `widths` columns. Where there are too few, zeros pad."""
+    first = torch.div(widths - count, 2, rounding_mode="trunc")
+    columns = first[:, None] + torch.arange(count)
+    existing = columns.clamp(min=0).minimum(widths[:, None] - 1)
+    chosen = weights.gather(2, existing[:, None].expand(-1, weights.shape[1], -1))
+    return chosen * (existing == columns)[:, None]

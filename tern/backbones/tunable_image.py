@@ -41,11 +41,13 @@ class TunableImageBackbone(Tunable, ImageBackbone):
     def forward(self, photos: Sequence[dict[str, Tensor]]) -> ImageBatch:
         if self.is_being_trained:
             return self.trained_part(self.frozen_part(photos))
-        states = self.embed(photos)
-        arguments = self.block_arguments(photos)
+        return self.pool_regions(self.run_blocks(self.embed(photos), *self.block_arguments(photos)), photos)
+
+    def run_blocks(self, states: Tensor, *arguments: Tensor) -> Tensor:
+        """All the blocks: [photos, positions, hidden width] -> the same."""
         for block in self.blocks():
             states = self.run_block(block, states, *arguments)
-        return self.pool_regions(states, photos)
+        return states
 
     @torch.no_grad()
     def frozen_part(self, photos: Sequence[dict[str, Tensor]]) -> list[dict[str, Tensor]]:

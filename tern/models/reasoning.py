@@ -88,7 +88,7 @@ class RegionReasoning(ImageTower):
         if self.use_whole_image and regions.whole is not None:
             inputs = features.prepend(regions.whole)
         else:
-            inputs = features.prepend(features.values.new_zeros(len(features), self.backbone.width))
+            inputs = features.prepend(torch.zeros_like(features.first()))
         geometry = [_geometry(regions.boxes)] if self.backbone.has_boxes and regions.boxes else []
         if self.position_mlp is not None:
             inputs = inputs.with_values(self.position_mlp(torch.cat([inputs.values, *geometry], dim=1)))
@@ -138,6 +138,6 @@ def _unit(vectors: Tensor) -> Tensor:
 
 def _geometry(boxes: Ragged) -> Tensor:
     """[images + regions, 5]: each box and its area, after the all-zero box of I-CLS."""
-    corners = boxes.prepend(boxes.values.new_zeros(len(boxes), 4)).values
+    corners = boxes.prepend(torch.zeros_like(boxes.first())).values
     x1, y1, x2, y2 = corners.unbind(1)
     return torch.cat([corners, ((x2 - x1) * (y2 - y1))[:, None]], dim=1)

@@ -10,9 +10,10 @@ from PIL import Image
 from torch.nn.functional import interpolate
 
 import tern as library
-from tern.backbones.traceable import FILTERS, resize
+from tern.backbones.traceable import FILTERS, resize, run_resize
+from tern.backbones.transforms import FixedResize
 from tern.data.store import FeatureSpec
-from tern.export.onnx_sequence import OneSequence
+from tern.export.onnx_sequence import PaddedSequences
 from tern.models.architecture import build_model
 from tern.models.settings import HEADS
 from tests.export.runs import fused_model, save_run, scene_store
@@ -26,6 +27,10 @@ sys.modules.update(dict.fromkeys(["torch", "transformers", "tern", "onnx"]))
 os.chdir(sys.argv[1])
 exec(sys.argv[2])
 outputs = [*map(encode_text, json.loads(sys.argv[3])), *map(encode_photo, sys.argv[4:])]
+for vectors, *tokens in (encode_texts(json.loads(sys.argv[3])), encode_photos(sys.argv[4:])):
+    for row, vector in enumerate(vectors):
+        outputs.append([vector, tokens[0][row, : tokens[1][row]]] if tokens else [vector])
+        assert not tokens or not tokens[0][row, tokens[1][row] :].any()
 print(json.dumps([[array.tolist() for array in output] for output in outputs]))
 """
 
@@ -67,15 +72,20 @@ def run(request, siglip, text_model, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("run", ["zero-shot", "fused", "fine-tuned", "teran", "tern"], indirect=True)
 def test_the_manuals_example_gives_the_runs_vectors(run, photos, tern, tmp_path):
+    import onnx
+
     tern("export", "--model", run, "--onnx", tmp_path / "encoders")
-    example = re.search(r"## ONNX.*?```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)[1]
+    manual = (ROOT / "docs/export.md").read_text()
+    example = "".join(re.search(r"## ONNX.*?```python\n(.*?)```.*?```python\n(.*?)```", manual, re.DOTALL).groups())
     said, _ = finish(start("-c", APPLICATION, tmp_path, example, json.dumps(TEXTS), *photos))
     model = library.load(run, "cpu")
     expected = [model.encode_texts([text]) for text in TEXTS] + [model.encode_images([photo]) for photo in photos]
-    for (vector, *tokens), encoding in zip(json.loads(said.splitlines()[-1]), expected, strict=True):
+    for (vector, *tokens), encoding in zip(json.loads(said.splitlines()[-1]), 2 * expected, strict=True):
         np.testing.assert_allclose(vector, model._model.for_search(encoding).vectors[0], atol=1e-3)
         np.testing.assert_allclose(tokens, encoding.tokens.values[None] if encoding.tokens else [], atol=1e-3)
-    assert str(ROOT).encode() not in (tmp_path / "encoders/text.onnx").read_bytes()
+    for file in (tmp_path / "encoders").glob("*.onnx"):
+        assert str(ROOT).encode() not in file.read_bytes()
+        onnx.checker.check_model(file)
 
 
 @pytest.mark.slow
@@ -91,6 +101,23 @@ def test_a_model_of_ready_features_takes_those(text_model, store, tern, tmp_path
     vector, regions = onnxruntime.InferenceSession(tmp_path / "encoders/image.onnx").run(None, inputs)
     np.testing.assert_allclose(vector, expected["images"][0], atol=1e-5)
     np.testing.assert_allclose(regions, expected["regions"][: len(rows)], atol=1e-5)
+    batch = {name: np.stack([array, array[::-1]]) for name, array in inputs.items()}
+    session = onnxruntime.InferenceSession(tmp_path / "encoders/image_batch.onnx")
+    vectors, _, counts = session.run(None, batch | {"lengths": np.array([len(rows), 1])})
+    np.testing.assert_allclose(vectors[0], expected["images"][0], atol=1e-5)
+    assert counts.tolist() == [len(rows), 1]
+
+
+@pytest.mark.slow
+def test_a_tower_that_cannot_be_traced_for_batches_still_encodes_one_item(text_model, tern, tmp_path):
+    towers = {
+        "image_tower": {"_target_": "tests.own_parts.FirstTwo"},
+        "text_tower": {"_target_": "tests.own_parts.MeanWord"},
+    }
+    run = save_run(tmp_path / "run", tiny_model(text_model, **towers))
+    said = tern("export", "--model", run, "--onnx", tmp_path / "encoders", "--trust-code").err
+    assert "There is no image_batch.onnx" in said
+    assert {file.stem for file in (tmp_path / "encoders").glob("*.onnx")} == {"image", "text", "text_batch"}
 
 
 @pytest.mark.slow
@@ -106,22 +133,40 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_written(
     assert f"backbone {detr} cannot be exported" in refusal(detected)
     assert "at a fixed image size" in refusal(save_dual_encoder(tmp_path / "naflex", "siglip2"))
     assert "is not a tern onnx" in refusal(siglip, out=detected)
-    monkeypatch.setattr(OneSequence, "last", OneSequence.first)
+    monkeypatch.setattr(PaddedSequences, "last", PaddedSequences.first)
     assert "vectors differ from the model's" in refusal(siglip)
-    monkeypatch.setattr(OneSequence, "last", lambda self: self.lengths)
+    monkeypatch.setattr(PaddedSequences, "last", lambda self: self.lengths)
     assert "reads `lengths`" in refusal(siglip)
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert "onnx extra: pip install" in refusal(siglip)
 
 
+def padded_noise(sizes):
+    """The padding is noise too, which must not show."""
+    shape = (len(sizes), *np.max(sizes, axis=0), 3)
+    photos = torch.randint(256, shape, generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    return photos, [photo[:height, :width] for photo, (height, width) in zip(photos, sizes, strict=True)]
+
+
 @pytest.mark.parametrize("resample", FILTERS)
-@pytest.mark.parametrize("size", [(300, 400), (267, 56), (31, 20), (1, 1), (1200, 113)])
-def test_resizing_gives_pillows_and_torchvisions_own_pixels(resample, size):
-    photo = torch.randint(256, (*size, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
-    by_pillow = np.array(Image.fromarray(photo.numpy()).resize((56, 70), resample)).transpose(2, 0, 1)
-    by_torch = interpolate(photo.permute(2, 0, 1)[None], (70, 56), mode=resample.name.lower(), antialias=True)[0]
-    np.testing.assert_array_equal(resize(photo, 70, 56, resample, torch.tensor(True)), by_pillow)
-    np.testing.assert_array_equal(resize(photo, 70, 56, resample, torch.tensor(False)), by_torch)
+def test_resizing_gives_pillows_and_torchvisions_own_pixels(resample):
+    sizes = [(300, 400), (267, 56), (31, 20), (1, 1), (1200, 113)]
+    padded, photos = padded_noise(sizes)
+    by_pillow = [np.array(Image.fromarray(photo.numpy()).resize((56, 70), resample)) for photo in photos]
+    mode = resample.name.lower()
+    by_torch = [interpolate(photo.permute(2, 0, 1)[None], (70, 56), mode=mode, antialias=True) for photo in photos]
+    arguments = (padded, torch.tensor(sizes), torch.tensor([(70, 56)] * len(sizes)), (70, 56), resample)
+    np.testing.assert_array_equal(resize(*arguments, as_pillow=True), by_pillow)
+    np.testing.assert_array_equal(resize(*arguments, as_pillow=False).permute(0, 3, 1, 2), torch.cat(by_torch))
+
+
+@pytest.mark.parametrize(("size", "crop"), [(20, (16, 16)), (13, (16, 16)), ((20, 30), (16, 17)), (None, (16, 16))])
+def test_each_photo_of_a_batch_is_cropped_as_it_is_alone(size, crop):
+    sizes = [(90, 41), (33, 70), (9, 50), (20, 20)]
+    padded, photos = padded_noise(sizes)
+    transform = FixedResize(size, Image.Resampling.BICUBIC, crop)
+    expected = torch.stack([transform(Image.fromarray(photo.numpy()))["pixels"] for photo in photos])
+    np.testing.assert_array_equal(run_resize(transform, padded, torch.tensor(sizes)), expected)
 
 
 def test_the_tokenizer_file_lower_cases_and_cuts_as_tern_does(tmp_path):
