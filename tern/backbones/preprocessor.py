@@ -49,7 +49,7 @@ class _CustomPreprocess:
         return self.backbone.preprocess(photo)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Pickle a copy of the backbone whose parameters have shapes but no values, and whose buffers are on the CPU."""
+        """Pickle a copy of the backbone, with parameters that have only shapes, and with buffers on the CPU."""
         stand_ins: dict[int, Any] = {id(buffer): buffer.cpu() for buffer in self.backbone.buffers()}
         for weight in self.backbone.parameters():
             stand_ins[id(weight)] = nn.Parameter(weight.detach().to("meta"), requires_grad=False)

@@ -55,8 +55,10 @@ class OnnxEncoder(nn.Module):
         encoding = self.model.for_search(encoding)
         if encoding.tokens is None:
             return (encoding.vectors,)
-        is_token = encoding.tokens.padding.mask
-        return encoding.vectors, encoding.tokens.padded().masked_fill(~is_token[..., None], 0), is_token.sum(1)
+        tokens = encoding.tokens
+        if not isinstance(tokens, PaddedSequences):  # one item's tokens, from an example or a custom tower
+            tokens = PaddedSequences(tokens.values[None])
+        return encoding.vectors, tokens.slots.masked_fill(~tokens.padding.mask[..., None], 0), tokens.counts
 
     def _expected(self, one_item: Encoding) -> tuple[Tensor, ...]:
         return tuple(output[0] for output in self._outputs(one_item)[:2])

@@ -29,7 +29,7 @@ class _OpenClipResize:
     mode: str
 
     def __call__(self, photo: Image.Image) -> dict[str, Tensor]:
-        """Gives "pixels", uint8 [height, width, 3], and "seen": the fraction of the photo's width and height in them."""
+        """Gives "pixels", uint8 [height, width, 3], and "seen", [2]: how much of the photo's sides they show."""
         resized = photo
         for step in self.steps:
             resized = step(resized)
