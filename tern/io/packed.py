@@ -23,6 +23,7 @@ TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 PARQUET_SUFFIXES = (".parquet", ".pq")
 MAX_MEMBER_BYTES = 2**28
 _ROWS_AT_ONCE = 16
+_MOST_ARROW_BYTES = 10**9
 _reading = threading.Lock()  # an open container has one position, and a server has many threads
 
 
@@ -88,6 +89,29 @@ class PackedReader:
         if self._open is not None:
             self._open.close()
         self._open = None
+
+
+class ReaderPool:
+    """Reads several sequences of packed photos in turn, for one thread. Each has its own reader, to keep its place.
+
+    A Parquet reader holds a few pages, which in a large row group have a thousand photos each. So once Arrow's memory
+    is at its limit, further sequences share the latest reader, and find their place from the start of the row group.
+    """
+
+    def __init__(self) -> None:
+        self._readers: dict[int, PackedReader] = {}
+
+    def read(self, sequence: int, photo: Path) -> bytes:
+        if sequence not in self._readers:
+            import pyarrow
+
+            is_full = self._readers and pyarrow.total_allocated_bytes() > _MOST_ARROW_BYTES
+            self._readers[sequence] = list(self._readers.values())[-1] if is_full else PackedReader()
+        return self._readers[sequence].read(photo)
+
+    def close(self) -> None:
+        for reader in self._readers.values():
+            reader.close()
 
 
 @contextmanager

@@ -12,7 +12,7 @@ Every rank plans every step from the listing, so neither the number of ranks nor
 import logging
 import math
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -23,7 +23,7 @@ import numpy as np
 from tern.data.layout import Layout
 from tern.data.photos import photo_path
 from tern.errors import TernError
-from tern.io.packed import PackedReader
+from tern.io.packed import ReaderPool
 from tern.io.photo_workers import PhotoFile
 from tern.models.dual_encoder import DualEncoder
 from tern.models.inputs import ImageInputs
@@ -37,7 +37,7 @@ from tern.training.sources.features import features_for
 from tern.training.sources.planned import PlannedSource
 from tern.training.sources.splits import seen_earlier
 from tern.training.sources.stream_listing import PAGE_SIZE, ListedPhoto, Listing, summaries_of
-from tern.training.sources.stream_order import LANES, StreamOrder, Stretch
+from tern.training.sources.stream_order import StreamOrder, Stretch
 from tern.training.sources.stream_splits import SMALL_SET, StreamSplits
 
 log = logging.getLogger(__name__)
@@ -117,10 +117,10 @@ class StreamSource(PlannedSource):
         if self.dataset.images.cache is not None:  # no photo is needed
             yield from super().plans(steps)
             return
-        with ExitStack() as stack:
-            readers = [stack.enter_context(closing(PackedReader())) for _ in range(LANES)]
-            filled = map_ahead(partial(_fill, readers), lambda buffer: buffer, self._buffers(steps), threads=1, ahead=1)
-            for future in stack.enter_context(closing(filled)):
+        readers = ReaderPool()
+        filled = map_ahead(partial(_fill, readers), lambda buffer: buffer, self._buffers(steps), threads=1, ahead=1)
+        with closing(readers), closing(filled):
+            for future in filled:
                 window, buffer_steps, _, photos = future.result()
                 for step in buffer_steps:
                     plan = window.dataset.plan(step - window.first_step)
@@ -237,10 +237,10 @@ class StreamSource(PlannedSource):
             step = stop
 
 
-def _fill(readers: Sequence[PackedReader], buffer: _Buffer) -> _Buffer:
+def _fill(readers: ReaderPool, buffer: _Buffer) -> _Buffer:
     """Read the buffer's photos, each with the reader of its lane."""
     images = buffer.window.dataset.images.images
     for row in buffer.rows:
         path = photo_path(images.collection, images.collection.images[row])
-        buffer.photos[row] = PhotoFile(str(path), readers[buffer.window.lanes[row]].read(path))
+        buffer.photos[row] = PhotoFile(str(path), readers.read(buffer.window.lanes[row], path))
     return buffer

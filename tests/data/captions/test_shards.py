@@ -3,6 +3,7 @@
 import io
 import json
 import tarfile
+from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from tern.data.captions import read_captions
 from tern.data.layout import Overrides
 from tern.data.store import Store
 from tern.errors import TernError
+from tern.io import packed
 from tern.io.photos import load_photo
 
 
@@ -78,6 +80,18 @@ def test_cells_are_found_in_any_order(tmp_path):
         assert load_photo(tmp_path / f"a.parquet/image/{row}").getpixel((0, 0))[0] == row
     with pytest.raises(TernError, match="no row 100"):
         load_photo(tmp_path / "a.parquet/image/100")
+
+
+@pytest.mark.parametrize(("most_bytes", "openings"), [(10**9, 3), (0, 1)])
+def test_sequences_keep_their_places_while_memory_allows(most_bytes, openings, tmp_path, monkeypatch):
+    write_parquet(tmp_path / "a.parquet", [{"image": grey(n)} for n in range(90)])
+    opened, open_parquet = [], packed.open_parquet
+    monkeypatch.setattr(packed, "open_parquet", lambda file: opened.append(file) or open_parquet(file))
+    monkeypatch.setattr(packed, "_MOST_ARROW_BYTES", most_bytes)
+    with closing(packed.ReaderPool()) as readers:
+        for row in np.arange(90).reshape(3, 30).T.flat:
+            assert readers.read(row // 30, tmp_path / f"a.parquet/image/{row}") == grey(int(row))
+    assert len(opened) == openings
 
 
 @pytest.mark.parametrize("suffix", ["tar", "tar.gz"])
