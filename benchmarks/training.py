@@ -31,7 +31,7 @@ from tern.training.losses.base import EncodedBatch
 from tern.training.losses.hinge import HingeLoss
 from tern.training.optimizers import make_optimizer
 from tern.training.settings import DataSettings, OptimSettings
-from tern.training.sources.store_batches import StoreBatches
+from tern.training.sources.collection_batches import CollectionBatches
 from tern.training.step import batch_loss
 
 IMAGES, LOSS_BATCH, SHARED_CAPTIONS = 1000, 128, 5
@@ -44,9 +44,9 @@ class Bench:
         self.model = build_model(self.config["model"], self.store.spec).to(device)
         self.loss = HingeLoss(self.config["loss"]["margin"])
 
-    def batches(self, **changes: int) -> StoreBatches:
+    def batches(self, **changes: int) -> CollectionBatches:
         data = DataSettings.of(self.config["data"] | changes | {"positives": "paired"}, "data")
-        return StoreBatches(self.model, self.store, self.store.collection, data, seed=0)
+        return CollectionBatches(self.model, self.store, self.store.collection, data, seed=0)
 
     def typical_batch(self, **changes: int) -> Batch:
         """The median batch of an epoch, by how much of its text is padding. It is already on the device."""
@@ -122,13 +122,13 @@ class Bench:
         """Ten batches, each read in one thread from files in the page cache, and ending as fp32 tensors."""
         store, batches = self.store, self.batches()
         steps = range(10)
-        for row in np.unique([batches.store_rows(step) for step in steps]):
+        for row in np.unique([batches.step_rows(step) for step in steps]):
             regions = store.region_rows(row[None])
             np.savez_compressed(scratch / f"{row}.npz", feat=store.features[regions].astype(np.float32))
             np.save(scratch / f"{row}.npy", store.boxes[regions])
 
         def plain(step: int) -> tuple[torch.Tensor, torch.Tensor]:
-            files = [scratch / str(row) for row in batches.store_rows(step)]
+            files = [scratch / str(row) for row in batches.step_rows(step)]
             features = torch.stack([torch.from_numpy(np.load(f"{file}.npz")["feat"]) for file in files])
             return features, torch.stack([torch.from_numpy(np.load(f"{file}.npy")) for file in files])
 

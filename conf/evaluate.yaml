@@ -14,11 +14,12 @@ scores_rows: null  # for a square one: captions or images
 index: null  # what this index answers, in place of a model and data
 dimensions: null  # score by only the first so many of each vector
 data:
-  path: null  # a store; with embeddings or scores, any caption file or data set will do
-  images: null  # the photos for the report's thumbnails, where data.path does not lead to them
+  path: null  # a caption file, a data set's folder or a store
+  images: null  # the photos' folder, where data.path does not lead to it
   image_field: null  # for a caption file: a field's name, or a path into a record
   caption_field: null
   split_field: null
+  negative_field: null
   catalogue: null  # for a table of pairs that names its images by id: the table of those images
   id_field: null  # the catalogue's field with the ids
   group_field: null  # images with the same value are right for each other's texts; by default the store's or the run's

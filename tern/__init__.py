@@ -12,7 +12,7 @@ from tern.runtime.threads import let_idle_threads_sleep
 from tern.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from tern.evaluation.metrics import evaluate
+    from tern.evaluation.api import evaluate
     from tern.export.transformers import export_transformers
     from tern.index.api import Index
     from tern.models.retriever import load
@@ -27,7 +27,7 @@ let_idle_threads_sleep()  # here, since it must come before torch is imported
 _HOMES = {
     "Index": "tern.index.api",
     "create_app": "tern.web.app",
-    "evaluate": "tern.evaluation.metrics",
+    "evaluate": "tern.evaluation.api",
     "export_transformers": "tern.export.transformers",
     "load": "tern.models.retriever",
     "train": "tern.training.api",

@@ -12,13 +12,18 @@ from tern.cli.argument_names import as_typed, use_flags
 from tern.cli.options import (
     Boxes,
     CaptionField,
+    Catalogue,
     Devices,
+    GroupField,
+    IdField,
     ImageField,
+    Images,
     Precision,
     Rerankers,
     Source,
     Split,
     SplitField,
+    WeightField,
     WithGraphs,
 )
 from tern.cli.terminal import log, printable, reporting
@@ -112,7 +117,7 @@ def fetch(
 def prepare(
     source: Source,
     out: Annotated[Path | None, Option(metavar="STORE")] = None,
-    images: Annotated[Path | None, Option(metavar="DIR", help="The photos, if not beside the captions.")] = None,
+    images: Images = None,
     extractor: Annotated[
         str | None, Option(help="siglip2 (the default), detr, or a Hugging Face vision backbone.")
     ] = None,
@@ -126,19 +131,13 @@ def prepare(
     image_field: ImageField = None,
     caption_field: CaptionField = None,
     split_field: SplitField = None,
-    group_field: Annotated[
-        str | None, Option(metavar="NAME", help="Photos with the same value are right for each other's texts.")
-    ] = None,
-    weight_field: Annotated[
-        str | None, Option(metavar="NAME", help="Each pair's clicks or grade; 0 for a wrong pair.")
-    ] = None,
+    group_field: GroupField = None,
+    weight_field: WeightField = None,
     negative_field: Annotated[
         str | None, Option(metavar="NAME", help="The field, or JMESPath, with wrong captions for the photo.")
     ] = None,
-    catalogue: Annotated[
-        Path | None, Option(metavar="TABLE", help="The photos and their fields, where the source names them by id.")
-    ] = None,
-    id_field: Annotated[str | None, Option(metavar="NAME", help="The catalogue's field with those ids.")] = None,
+    catalogue: Catalogue = None,
+    id_field: IdField = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print what would be read and skipped, and stop.")] = False,
     precision: Precision = None,
     devices: Devices = None,
@@ -187,7 +186,7 @@ _HYDRA = {
 
 @app.command(**_HYDRA)  # type: ignore[arg-type]
 def train(context: typer.Context) -> None:
-    """Train a model on a store."""
+    """Train a model on captions and photos, or on a store."""
     _run_hydra_program("train", context.args)
 
 

@@ -2,16 +2,35 @@
 
 from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tern.cli.options import Devices, Dimensions, TrustCode
+from tern.cli.options import (
+    CaptionField,
+    Catalogue,
+    Devices,
+    Dimensions,
+    GroupField,
+    IdField,
+    ImageField,
+    Images,
+    SplitField,
+    TrustCode,
+    WeightField,
+)
 from tern.errors import TernError, check_choice, check_exists
 
+_SOURCE_OPTIONS = (
+    *("--images", "--image-field", "--caption-field", "--split-field"),
+    *("--group-field", "--weight-field", "--catalogue", "--id-field"),
+)
 # For each --to, the options that it needs, and those that it also takes.
 _OPTIONS = {
-    "file": (("--out",), ("--model", "--tokens", "--split", "--dimensions", "--devices", "--trust-code")),
+    "file": (
+        ("--out",),
+        ("--model", "--tokens", "--split", "--dimensions", "--devices", "--trust-code", *_SOURCE_OPTIONS),
+    ),
     "qdrant": (("--url", "--collection"), ("--trust-code",)),
     "hub": (("--repo",), ("--model", "--evaluation", "--public")),
 }
@@ -19,14 +38,24 @@ _OPTIONS = {
 
 def export(
     source: Annotated[
-        Path | None, Argument(help="A store, a folder of photos or an index; to export a model, a run.")
+        Path | None, Argument(help="A caption file, a store, a folder of photos or an index; to export a model, a run.")
     ] = None,
     model: Annotated[
         Path | None, Option(metavar="RUN", help="A run, or siglip2, or a CLIP or SigLIP model. An index has its own.")
     ] = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="A .npz or a .parquet file.")] = None,
     tokens: Annotated[bool, Option("--tokens", help="Add the region and word vectors, and their pooling.")] = False,
-    split: Annotated[str | None, Option(help="Of a store: train, val, test or all. By default test.")] = None,
+    split: Annotated[
+        str | None, Option(help="Of a store or a data set: train, val, test or all. By default test.")
+    ] = None,
+    images: Images = None,
+    image_field: ImageField = None,
+    caption_field: CaptionField = None,
+    split_field: SplitField = None,
+    group_field: GroupField = None,
+    weight_field: WeightField = None,
+    catalogue: Catalogue = None,
+    id_field: IdField = None,
     onnx: Annotated[Path | None, Option(metavar="DIR", help="Write the model's encoders there, for ONNX.")] = None,
     transformers: Annotated[
         Path | None, Option(metavar="DIR", help="Write a fine-tuned run there, as a plain CLIP or SigLIP model.")
@@ -42,7 +71,18 @@ def export(
     trust_code: TrustCode = False,
 ) -> None:
     """Write vectors to a file, an index to Qdrant, or a run to ONNX, transformers or the Hugging Face hub."""
+    reading = {  # how to read the source, by the names of `SourceSettings`
+        "images": images and str(images),
+        "image_field": image_field,
+        "caption_field": caption_field,
+        "split_field": split_field,
+        "group_field": group_field,
+        "weight_field": weight_field,
+        "catalogue": catalogue and str(catalogue),
+        "id_field": id_field,
+    }
     values = {
+        **{f"--{name.replace('_', '-')}": value for name, value in reading.items()},
         "--model": model,
         "--out": out,
         "--tokens": tokens,
@@ -74,12 +114,12 @@ def export(
 
         print(push_run(run, repo, evaluation, public))
     elif source is None:
-        choices = "a store, a folder of photos or an index" if to == "file" else "an index"
+        choices = "a caption file, a store, a folder of photos or an index" if to == "file" else "an index"
         raise TernError(f"Name what to export: {choices}.")
     elif url and collection:
         _to_qdrant(source, url, collection, trust_code)
     elif out:
-        _to_file(source, model, out, split, tokens, dimensions, devices, trust_code)
+        _to_file(source, reading, model, out, split, tokens, dimensions, devices, trust_code)
 
 
 def _check_options(to: str, given: list[str]) -> None:
@@ -138,6 +178,7 @@ def _to_qdrant(index: Path, url: str, collection: str, trust_code: bool) -> None
 
 def _to_file(
     source: Path,
+    reading: dict[str, Any],
     model: Path | None,
     out: Path,
     split: str | None,
@@ -146,6 +187,8 @@ def _to_file(
     devices: int | None,
     trust_code: bool,
 ) -> None:
+    from tern.data.settings import SourceSettings
+    from tern.data.sources import is_photo_folder, open_images
     from tern.data.store import STORE
     from tern.index.format import INDEX
     from tern.models.run import find_model
@@ -159,11 +202,12 @@ def _to_file(
     check_exists("SOURCE", source)
     if kind:
         kind.check(source)
-    elif not source.is_dir():
-        raise TernError(f"{source} is a file. Give a store, a folder of photos or an index.")
-    if kind is not STORE and split not in (None, "all"):
-        raise TernError(f"Only a store has splits, and {source} is exported whole. Leave out --split.")
+    settings = SourceSettings.of(reading)
+    settings.check_paths()
+    has_source_options = any(reading.values()) or split not in (None, "all")
     if kind is INDEX:
+        if has_source_options:
+            raise TernError("An index is exported whole. Leave out --split, --images and the names of fields.")
         if model or devices or dimensions:
             raise TernError(
                 "An index holds its model and its vectors already. Leave out --model, --devices and --dimensions."
@@ -172,16 +216,18 @@ def _to_file(
         raise TernError(f"Give the model that is to encode {source}, as --model RUN or --model siglip2.")
     else:
         find_model(model)
+    is_photos = kind is None and not has_source_options and is_photo_folder(source)
+    images = None if kind is INDEX or is_photos else open_images(source, settings.overrides, settings.catalogue_table)
 
     from tern.export.embeddings import export_embeddings
-    from tern.export.sources import from_index, from_photos, from_store
+    from tern.export.sources import from_index, from_photos, from_split
     from tern.runtime.launch import on_devices
 
     if model is None:
         export_embeddings(from_index(source, trust_code), out, tokens)
         return
     with on_devices(devices) as device:
-        if kind is STORE:
-            export_embeddings(from_store(source, split or "test", model, device, trust_code, dimensions), out, tokens)
+        if images is not None:
+            export_embeddings(from_split(images, split or "test", model, device, trust_code, dimensions), out, tokens)
         else:
             export_embeddings(from_photos(source, model, device, trust_code, dimensions), out, tokens)

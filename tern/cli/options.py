@@ -25,3 +25,12 @@ ImageField = Annotated[str | None, Option(metavar="NAME", help="The field, or JM
 CaptionField = Annotated[str | None, Option(metavar="NAME", help="The field, or JMESPath, with the captions.")]
 SplitField = Annotated[str | None, Option(metavar="NAME", help="The field, or JMESPath, with the split.")]
 TrustCode = Annotated[bool, Option("--trust-code", help="Let a run import the classes outside tern that it names.")]
+Images = Annotated[Path | None, Option(metavar="DIR", help="The photos, if not beside the captions.")]
+GroupField = Annotated[
+    str | None, Option(metavar="NAME", help="Photos with the same value are right for each other's texts.")
+]
+WeightField = Annotated[str | None, Option(metavar="NAME", help="Each pair's clicks or grade; 0 for a wrong pair.")]
+Catalogue = Annotated[
+    Path | None, Option(metavar="TABLE", help="The photos and their fields, where the source names them by id.")
+]
+IdField = Annotated[str | None, Option(metavar="NAME", help="The catalogue's field with those ids.")]

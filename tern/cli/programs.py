@@ -40,7 +40,7 @@ def train(config: Any, overrides: list[str]) -> None:
     if run.metrics and not is_follower():
         _print_gain(run)
         if len(settings.data.path) == 1:
-            log.info("Next, score it on the test split:\n  %s", _evaluate_command(settings.out, settings.data.path[0]))
+            log.info("Next, score it on the test split:\n  %s", _evaluate_command(settings))
 
 
 def _how_to_continue(out: str) -> str:
@@ -66,8 +66,13 @@ def _print_gain(run: TrainedRun) -> None:
         print(f"R@1 went {t2i} for text queries, and {i2t} for image queries.")
 
 
-def _evaluate_command(out: str, data: str) -> str:
-    return shlex.join(["tern", "evaluate", f"checkpoint={out}", f"data.path={data}", f"out={Path(out, 'results')}"])
+def _evaluate_command(settings: Any) -> str:
+    """It repeats the keys that say how to read the data. Groups and weights come from the run."""
+    keys = ("images", "image_field", "caption_field", "split_field", "negative_field", "catalogue", "id_field")
+    data = {"path": settings.data.path[0]} | {key: getattr(settings.data, key) for key in keys}
+    given = [f"data.{key}={value}" for key, value in data.items() if value is not None]
+    out = Path(settings.out, "results")
+    return shlex.join(["tern", "evaluate", f"checkpoint={settings.out}", *given, f"out={out}"])
 
 
 def evaluate(config: Any, _: list[str]) -> None:

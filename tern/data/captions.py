@@ -13,7 +13,7 @@ from tern.data.listed_images import SkippedNames, list_images, nothing_left
 from tern.data.loaded_source import LoadedSource, warn_of_skipped
 from tern.data.other_fields import sort_fields
 
-__all__ = ["CatalogueTable", "collect_images", "load_source", "read_captions", "read_photo_folder"]
+__all__ = ["CatalogueTable", "collect_images", "load_layout", "load_source", "read_captions", "read_photo_folder"]
 
 IN_NO_SPLIT = "images that are in no split"
 _WITHOUT_CAPTIONS = "images without captions"
@@ -43,14 +43,19 @@ def load_source(
 
     With a `catalogue`, the source names its images by that table's ids.
     """
-    if catalogue:
-        pairs = _load(detect(source, replace(overrides, contents=Contents.PAIRS_BY_ID)))
-        loaded = join_catalogue(pairs, catalogue)
-    else:
-        loaded = _load(layout or detect(source, overrides))
+    if not catalogue:
+        return load_layout(layout or detect(source, overrides))
+    loaded = join_catalogue(_load(detect(source, replace(overrides, contents=Contents.PAIRS_BY_ID))), catalogue)
+    return replace(loaded, collection=with_roles(loaded.collection, overrides.group_field, overrides.weight_field))
+
+
+def load_layout(layout: Layout) -> LoadedSource:
+    """Read a source whose layout is known, with the groups and weights that its overrides choose."""
+    overrides = layout.overrides
+    loaded = _load(layout)
     collection = with_roles(loaded.collection, overrides.group_field, overrides.weight_field)
     loaded = replace(loaded, collection=collection)
-    if overrides.group_field and not catalogue:
+    if overrides.group_field:
         # An image may get its texts from its group, so those without any can be found only after grouping.
         pairs_with_text = zip(collection.image_ids, collection.has_text, strict=True)
         textless = {image_id: image_id for image_id, has_text in pairs_with_text if not has_text}

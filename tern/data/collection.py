@@ -32,6 +32,11 @@ class CaptionedImage:
     fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
     caption_fields: tuple[Mapping[str, Any], ...] = field(default=(), hash=False)
 
+    @property
+    def fields_with_split(self) -> dict[str, Any]:
+        """The image's fields as an index or an export holds them, where its split is one more."""
+        return {**self.fields, "split": self.split} if self.split else dict(self.fields)
+
     def fields_of(self, place: int) -> dict[str, Any]:
         """The image's fields, merged with those of its caption at index `place`."""
         return {**self.fields, **(self.caption_fields[place] if self.caption_fields else {})}

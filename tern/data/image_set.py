@@ -31,6 +31,7 @@ class ImageSet:
 
     since = "this command began"  # when the digests were taken, for messages
     remedy = "Put it back, or start anew."
+    hashes_files = True  # False if some digests are of decoded pixels, by which no file would be recognised
 
     def __init__(self, name: str, collection: Collection, digests: np.ndarray | None = None) -> None:
         self.name = name

@@ -44,6 +44,12 @@ class LoadedSource:
         return format_summary([*self.layout.summary(), *self.notes.items(), *contents, *skipped])
 
 
+def log_summary(loaded: LoadedSource) -> None:
+    """Say what was understood. What was skipped is a warning, so that a caller in Python sees it too."""
+    log.info("%s", replace(loaded, skipped={}))
+    warn_of_skipped(loaded.skipped)
+
+
 def warn_of_skipped(skipped: Mapping[str, list[str]]) -> None:
     for reason, names in skipped.items():
         log.warning("Skipped %s (%s): %s.", reason, f"{len(names):,}", abridge(names))

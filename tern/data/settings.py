@@ -29,6 +29,8 @@ class SourceSettings(Settings):
     def _check_catalogue(self) -> Self:
         if self.id_field and not self.catalogue:
             raise TernError("`id_field` names a field of `catalogue`. Give that too, or leave it out.")
+        if self.catalogue and self.dataset is not None:
+            raise TernError("`catalogue` is for a table of pairs. A data set holds its own photos, so leave it out.")
         return self
 
     def check_paths(self) -> None:

@@ -1,7 +1,5 @@
 """Opens the source that a command is given, which may be a store, a caption file or a data set's folder."""
 
-import logging
-from dataclasses import replace
 from pathlib import Path
 
 from tern.data.captions import CatalogueTable, load_source, read_captions
@@ -9,12 +7,11 @@ from tern.data.collection import Collection
 from tern.data.image_set import ImageSet
 from tern.data.layout import Layout
 from tern.data.layout.overrides import NO_OVERRIDES, Overrides
-from tern.data.loaded_source import LoadedSource, warn_of_skipped
+from tern.data.loaded_source import log_summary
 from tern.data.photos import MISSING, missing_photos
 from tern.data.store import STORE, Store
 from tern.errors import TernError
-
-log = logging.getLogger(__name__)
+from tern.io.photo_files import find_photos
 
 
 def open_source(
@@ -50,10 +47,9 @@ def is_store(source: Path) -> bool:
     return STORE.holds(source) or (source / "store.json").is_file()
 
 
-def log_summary(loaded: LoadedSource) -> None:
-    """Say what was understood. What was skipped is a warning, so that a caller in Python sees it too."""
-    log.info("%s", replace(loaded, skipped={}))
-    warn_of_skipped(loaded.skipped)
+def is_photo_folder(source: Path) -> bool:
+    """Whether it is a folder with photos' files in it, as opposed to a file or a folder of shards."""
+    return source.is_dir() and bool(find_photos(source))
 
 
 def _open_store(folder: Path, overrides: Overrides, catalogue: CatalogueTable | None) -> Store:

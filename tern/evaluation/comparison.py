@@ -81,7 +81,8 @@ class _SavedEvaluation:
         run = self.models[0]
         settings = flattened(run["settings"])
         settings = {key: value for key, value in settings.items() if not _INCIDENTAL_SETTINGS.fullmatch(key)}
-        ingredients = [settings, run["trained_on"], run["weights"], self.data["features"], self.remark]
+        images = self.data.get("features") or self.data["photos"]
+        ingredients = [settings, run["trained_on"], run["weights"], images, self.remark]
         return json.dumps(ingredients, sort_keys=True)
 
     @property

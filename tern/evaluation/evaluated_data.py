@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tern.data.captions import CatalogueTable
 from tern.data.collection import Collection
+from tern.data.datasets import open_dataset
 from tern.data.field_roles import with_default_roles, with_roles
-from tern.data.layout import Overrides
+from tern.data.image_set import ImageSet
 from tern.data.seen_photos import SeenPhotos
-from tern.data.sources import open_source
+from tern.data.sources import open_images, open_source
 from tern.data.store import Store
 from tern.evaluation.selection import Selection, select_images
 from tern.evaluation.settings import EvaluateSettings
@@ -25,13 +25,13 @@ if TYPE_CHECKING:
 class EvaluatedData:
     """The images and captions to evaluate on, as `whole`, before a split is chosen.
 
-    A run needs a store. An index is evaluated on its own contents. A file of embeddings or scores takes any source.
+    A model reads `images`. An index holds its own data, and a file of embeddings or scores needs no photos.
     """
 
     def __init__(self, settings: EvaluateSettings) -> None:
         data = settings.data
         self.path = Path(data.path or settings.index or "")
-        self.store: Store | None = None
+        self.images: ImageSet | None = None
         self.index: SearchedIndex | None = None
         self.seen_by: dict[Path, SeenPhotos | None] = {}  # the training photos of each run or index
         if settings.index:
@@ -41,33 +41,41 @@ class EvaluatedData:
             self.whole = with_roles(self.index.collection(), data.group_field, None)
             self.seen_by[settings.index] = self.index.seen
             return
-        overrides = Overrides(
-            images=data.images,
-            image_field=data.image_field,
-            caption_field=data.caption_field,
-            split_field=data.split_field,
-            group_field=data.group_field,
-            weight_field=data.weight_field,
-        )
-        catalogue = CatalogueTable(data.catalogue, data.id_field) if data.catalogue else None
-        self.whole, store = open_source(self.path, overrides, catalogue)
         if not settings.checkpoint:
+            self.whole, _ = open_source(self.path, data.overrides, data.catalogue_table)
             return
-        self.store = store or Store(self.path)  # `Store` raises the error for a source that is not a store
+        if data.dataset is None:
+            self.images = open_images(self.path, data.overrides, data.catalogue_table)
+        else:
+            self.images = open_dataset(data.dataset, data.overrides)
+        self.whole = self.images.collection
+        stores = [self.images] if isinstance(self.images, Store) else []
         for path in settings.checkpoint:
             run = find_model(path)
             if isinstance(run, SavedRun):
-                self.seen_by[path] = run.seen_photos(self.store)
+                self.seen_by[path] = run.seen_photos(*stores)
                 not_given = {role: name for role, name in run.roles.items() if getattr(data, role) is None}
                 self.whole = with_default_roles(self.whole, not_given)
 
     def select(self, split: str, *, is_fixed: bool = False) -> Selection:
         """The images of a split, as `select_images` chooses them. An ensemble's seen photos are all its members'."""
         known = [seen for seen in self.seen_by.values() if seen]
-        return select_images(self.whole, split, reduce(or_, known) if known else None, self._digests, is_fixed=is_fixed)
+        seen = reduce(or_, known) if known else None
+        return select_images(self._without_damaged(split), split, seen, self._digests, is_fixed=is_fixed)
+
+    def _without_damaged(self, split: str) -> Collection:
+        """All the data, less the split's photos that cannot be read. `tern prepare` has left those out of a store."""
+        if self.images is None or isinstance(self.images, Store):
+            return self.whole
+        from tern.backbones.readable import find_readable  # imports torch
+
+        rows = self.images.rows((self.whole.split(split) if self.whole.has_splits else self.whole).images)
+        is_kept = np.ones(len(self.whole), bool)
+        is_kept[rows] = find_readable(self.images, rows)
+        return self.whole.where(is_kept)
 
     def _digests(self, collection: Collection) -> np.ndarray:
         if self.index:
             return self.index.digests(collection)
-        assert self.store is not None
-        return self.store.all_digests(self.store.rows(collection.images))
+        assert self.images is not None
+        return self.images.all_digests(self.images.rows(collection.images))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tern.data.collection import Collection
+from tern.data.image_set import ImageSet
 from tern.data.scores import Ensemble, Matrix, Scores
 from tern.data.store import Store
 from tern.errors import TernError
@@ -96,27 +97,28 @@ class _Evaluator:
         """Open the models and relevances, and join the other ranks. False on a rank that has nothing to do."""
         settings = self.settings
         data_origin = self._data_origin()
-        store = self.data.store
-        if store:
+        images = self.data.images
+        if images is not None:
             # Imported here, so that files are evaluated without loading torch.
             from tern.runtime.distributed import from_leader, is_leader
             from tern.runtime.launch import process_group
 
             device = stack.enter_context(process_group(settings.trainer))
-            self.models = self._open_checkpoints(store, device)
+            self.models = self._open_checkpoints(images, device)
             self.is_leader = is_leader()
             # Only the first rank computes the relevances. They are too large to send, and no other rank needs them.
             relevances: dict[str, Relevance] = {}
             from_leader(lambda: relevances.update(self._relevances()))
-            data_origin["extractor"] = str(store.spec.extractor)
-            data_origin["features"] = from_leader(lambda: store.rows_digest(store.rows(self.collection.images)))
+            data_origin |= from_leader(lambda: _images_origin(images, self.collection))
         elif is_follower():
             return False
         else:
             self.models = [self.data.index] if self.data.index else self._open_files()
             relevances = self._relevances()
         origin = origin_of(self.models, data_origin)
-        self.task = EvaluationTask(self.protocol, self.selection, self.queries, relevances, origin, self.breakdown)
+        self.task = EvaluationTask(
+            self.protocol, self.selection, self.queries, relevances, origin, self.breakdown, images
+        )
         return True
 
     def score_validation_split(self) -> ScoredSplit | None:
@@ -184,7 +186,7 @@ class _Evaluator:
             find_spacy_model(self.settings.spacy_model)
         if reranker.extractor is None:
             return None
-        store = self.data.store or Store(self.data.path)
+        store = self.data.images if isinstance(self.data.images, Store) else Store(self.data.path)
         check_has_arrays(reranker, store.reranker_origins, store.folder)
         return store
 
@@ -212,7 +214,10 @@ class _Evaluator:
     def _data_origin(self) -> dict[str, str]:
         """The data's path and digests, by which `tern compare` tells whether two evaluations are of the same data."""
         settings = self.settings
-        origin = {"path": str(settings.data.path or settings.index), "captions": self.collection.captions_digest}
+        origin = {
+            "path": str(settings.data.path or settings.index or "a data set"),
+            "captions": self.collection.captions_digest,
+        }
         if settings.judgements:
             origin["judgements"] = file_origin(settings.judgements)["sha256"]
         if settings.ratings:
@@ -221,7 +226,7 @@ class _Evaluator:
             origin |= _judged_digests(self.queries, self.collection)
         return origin
 
-    def _open_checkpoints(self, store: Store, device: Any) -> list[EvaluatedModel]:
+    def _open_checkpoints(self, images: ImageSet, device: Any) -> list[EvaluatedModel]:
         from tern.evaluation.models.checkpoint import CheckpointModel
         from tern.models.saving import load_model
 
@@ -229,7 +234,7 @@ class _Evaluator:
         models: list[EvaluatedModel] = []
         for path in settings.checkpoint:
             network = load_model(path, device, trust_code=settings.trust_code, dimensions=settings.dimensions)
-            model = CheckpointModel(path, network, store)
+            model = CheckpointModel(path, network, images)
             if network.run:
                 seen = self.data.seen_by[path]
                 model.origin["knows_photos"] = bool(seen and seen.is_complete)
@@ -289,6 +294,14 @@ class _Evaluator:
         if scores.is_costly and fits_in_memory and not self.protocol.texts_only:
             return scores.held()
         return scores
+
+
+def _images_origin(images: ImageSet, collection: Collection) -> dict[str, str]:
+    """A digest of what the model reads of the collection's images: a store's features, or else the photos."""
+    rows = images.rows(collection.images)
+    if isinstance(images, Store):
+        return {"extractor": str(images.spec.extractor), "features": images.rows_digest(rows)}
+    return {"photos": hashlib.sha256(images.photo_digests(rows).tobytes()).hexdigest()}
 
 
 def _read_queries(settings: EvaluateSettings, collection: Collection) -> Queries:

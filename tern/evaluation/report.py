@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from tern.data.collection import Collection
-from tern.data.photos import read_photo
 from tern.errors import TernError
 from tern.evaluation import tables
 from tern.evaluation.cross_modal import CrossModalEvaluation
@@ -20,6 +18,8 @@ from tern.evaluation.notes import notes
 from tern.evaluation.origin import flattened
 from tern.evaluation.outcomes import NDCG_DEPTH
 from tern.evaluation.report_training import Axis, TrainingCurves
+from tern.evaluation.task import EvaluationTask
+from tern.io.photos import open_photo
 
 _EXAMPLES = 4  # queries in each list of examples
 _HITS = 5  # results shown for each example
@@ -67,7 +67,7 @@ def render_report(evaluation: CrossModalEvaluation | ImageEvaluation) -> str:
     """The page, as HTML."""
     collection = evaluation.task.collection
     texts = evaluation.task.queries.texts
-    thumbnail = cache(partial(_thumbnail, collection))
+    thumbnail = cache(partial(_thumbnail, evaluation.task))
     common = {
         "summary": evaluation.summary,
         "notes": notes(evaluation.summary),
@@ -102,10 +102,10 @@ def render_report(evaluation: CrossModalEvaluation | ImageEvaluation) -> str:
     )
 
 
-def _thumbnail(collection: Collection, image: int) -> Thumbnail | None:
+def _thumbnail(task: EvaluationTask, image: int) -> Thumbnail | None:
     """None if the photo cannot be read. The page then shows the image's id."""
     try:
-        photo = read_photo(collection, collection.images[image])
+        photo = open_photo(task.photo(image)).copy()  # a data set may hold the very image, and it is shrunk below
     except TernError:
         return None
     photo.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from tern.data.settings import SourceSettings
 from tern.errors import TernError, check_exists
 from tern.evaluation.outcomes import NDCG_DEPTH
 from tern.models.run import find_model
@@ -29,18 +30,10 @@ def _as_list(given: object) -> object:
 Paths = Annotated[tuple[Path, ...], BeforeValidator(_as_list)]  # no path, one, or several for an ensemble
 
 
-class EvaluationDataSettings(Settings):
+class EvaluationDataSettings(SourceSettings):
     """The `data` section: where the images and captions are, and which fields hold what."""
 
     path: Path | None
-    images: Path | None
-    image_field: str | None = None
-    caption_field: str | None = None
-    split_field: str | None = None
-    group_field: str | None = None
-    weight_field: str | None = None
-    catalogue: Path | None = None
-    id_field: str | None = None
 
 
 class EvaluateSettings(Settings):
@@ -128,12 +121,10 @@ class EvaluateSettings(Settings):
             for key, value in data:
                 if value and key != "group_field":
                     raise TernError(f"An index holds its own data. Leave out `{key}`.")
-        elif not data.path:
+        elif not data.path and data.dataset is None:
             raise TernError("Give `path=DATA`: the store or the captions to evaluate on.")
-        if data.id_field and not data.catalogue:
-            raise TernError("`id_field` names a field of `catalogue`. Give that too, or leave it out.")
-        for name in ("path", "images", "catalogue"):
-            check_exists(f"`{name}`", getattr(data, name))
+        check_exists("`path`", data.path)
+        data.check_paths()
 
     def _check_queries(self) -> None:
         by_images = self.protocol == "i2i"

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tern.data.collection import Collection
+from tern.data.image_set import ImageSet
+from tern.data.photos import photo_path
 from tern.evaluation import coco
 from tern.evaluation.breakdown import Breakdown
 from tern.evaluation.metrics_format import RESULTS
@@ -12,6 +14,7 @@ from tern.evaluation.protocols import EvaluationProtocol
 from tern.evaluation.queries import Queries
 from tern.evaluation.relevance import Relevance
 from tern.evaluation.selection import Selection
+from tern.io.photos import Photo
 from tern.version import __version__
 
 
@@ -25,6 +28,7 @@ class EvaluationTask:
     relevances: dict[str, Relevance]  # for nDCG, by name
     origin: dict[str, Any]  # the models, data and versions, for metrics.json
     breakdown: Breakdown | None = None
+    images: ImageSet | None = None  # what the model read, unless it is a file or an index
 
     @property
     def collection(self) -> Collection:
@@ -38,6 +42,13 @@ class EvaluationTask:
         if self.protocol.name == "1k" and not coco.is_in_published_order(self.collection):
             return None
         return self.protocol.name
+
+    def photo(self, image: int) -> Photo:
+        """The photo of the collection's image at this index."""
+        wanted = self.collection.images[image]
+        if self.images is None:
+            return photo_path(self.collection, wanted)
+        return self.images.photo(int(self.images.rows([wanted])[0]))
 
     def header(self) -> dict[str, Any]:
         """The fields with which metrics.json begins."""

@@ -1,4 +1,4 @@
-"""Gives an export its batches of embeddings: by encoding a store's split or a folder of photos, or from an index."""
+"""Gives an export its batches of embeddings: by encoding a source's split or a folder of photos, or from an index."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,16 +7,23 @@ from typing import Any
 
 import torch
 
+from tern.backbones.readable import find_readable
 from tern.data.captions import read_photo_folder
 from tern.data.collection import Collection
+from tern.data.image_set import ImageSet
+from tern.data.photos import photo_stamp
 from tern.data.store import Store
 from tern.errors import TernError
 from tern.index.items import Entries, Item
-from tern.index.sources.photos import encode_photos
+from tern.index.sources.base import IndexSource
+from tern.index.sources.photos import PhotoFilesSource, encode_photos
 from tern.index.sources.store import StoreIndexSource
 from tern.models.dual_encoder import DualEncoder
 from tern.models.saving import load_model, model_identity
+from tern.runtime.distributed import from_leader
 from tern.runtime.progress import progress
+
+_IN_OTHER_SPLITS = "they are in other splits, which `split=all` includes"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,23 +42,35 @@ class ExportSource:
     group_field: str | None = None  # the field by which images count as the same thing
 
 
-def from_store(
-    folder: Path, split: str, run: Path, device: torch.device, trust_code: bool, dimensions: int | None
+def from_split(
+    images: ImageSet, split: str, run: Path, device: torch.device, trust_code: bool, dimensions: int | None
 ) -> ExportSource:
-    store = Store(folder)
-    collection = store.collection.split(split)
+    """The images and captions of one split of a store, or of any other source."""
+    collection = images.collection.split(split)
+    rows = images.rows(collection.images)
     model = load_model(run, device, trust_code=trust_code, dimensions=dimensions)
-    encoder = StoreIndexSource(store, collection, model)
-    is_whole = split == "all" or not store.collection.has_splits
+    encoder: IndexSource
+    if isinstance(images, Store):
+        if not model.reads_stored_regions:
+            from_leader(lambda: images.check_photos(rows))
+        encoder = StoreIndexSource(images, collection, model)
+        why_left_out = _IN_OTHER_SPLITS
+    else:
+        collection = collection.where(from_leader(lambda: find_readable(images, rows)))
+        stamps = {image.id: photo_stamp(collection, image) for image in collection.images}
+        encoder = PhotoFilesSource(collection, model, stamps)
+        encoder.fields = {image.id: image.fields_with_split for image in collection.images}
+        why_left_out = _IN_OTHER_SPLITS if len(collection) == len(rows) else f"{_IN_OTHER_SPLITS}, or are unreadable"
+    is_whole = split == "all" or not images.collection.has_splits
     return ExportSource(
-        name=f"all of {folder}" if is_whole else f"the {split} split of {folder}",
+        name=f"all of {images.name}" if is_whole else f"the {split} split of {images.name}",
         model=model,
         identity=model_identity(run, model),
         images=encoder.images(),
         captions=encoder.captions(),
         path=_photo_locator(collection),
-        image_count=len(store.collection),
-        why_left_out="they are in other splits, which `split=all` includes",
+        image_count=len(images),
+        why_left_out=why_left_out,
         has_fields=any(image.fields for image in collection.images),
         group_field=collection.group_field,
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, open_dict
 
+from tern.data.datasets import is_dataset
 from tern.errors import TernError, check_choice
 from tern.models.run import SavedRun
 from tern.models.settings import HEADS, PARTS, architecture_settings, is_same_architecture
@@ -31,11 +32,11 @@ _KEYS = {name: f"model.{name}" for name in PARTS} | {
 _PLAN_KEYS = [("trainer", "max_epochs"), ("optim", "warmup_steps"), ("validation", "times"), ("validation", "patience")]
 # Placeholders for the required keys. Their real values bypass Hydra, and are inserted after composition.
 _ANY_OUT = "out=."
-_ANY_STORE = "++data.path=."
+_ANY_PATH = "++data.path=."
 
 
 def train(
-    store: PathLike | Sequence[PathLike] | None,
+    store: Any,
     out: PathLike,
     *overrides: str,
     config_dir: PathLike | None = None,
@@ -44,7 +45,8 @@ def train(
     """Train into the folder `out`, or resume the run there, as `tern train` does.
 
     Args:
-        store: `data.path`, which is one store or several. None for a custom batch source that needs no path.
+        store: the data. Either `data.path`: a caption file, a data set's folder, a store, or a list of those. Or a
+            Hugging Face or map-style PyTorch data set, or a dict of those by split. None for a custom batch source.
         overrides: that command's arguments, such as "experiment=siglip2" or "trainer.max_epochs=3".
         config_dir: a folder of your configs; by default $TERN_CONFIG_DIR.
         objects: `loss`, `scorer`, `image_backbone`, `text_backbone`, `logger` and a list of `callbacks`; and
@@ -56,9 +58,12 @@ def train(
         given[_KEYS[name]] = value
     stand_ins = [_ANY_OUT]
     if store is not None:
-        stores = [store] if isinstance(store, str | os.PathLike) else store
-        given["data.path"] = [os.fspath(path) for path in stores]
-        stand_ins.append(_ANY_STORE)
+        stand_ins.append(_ANY_PATH)
+        if is_dataset(store):
+            given |= {"data.dataset": store, "data.path": []}
+        else:
+            paths = [store] if isinstance(store, str | os.PathLike) else store
+            given["data.path"] = [os.fspath(path) for path in paths]
     settings = training_settings(_compose(overrides, stand_ins, config_dir), overrides, given)
 
     from tern.training.fit import fit  # slow to import, so a mistake in the settings is refused first
@@ -101,7 +106,7 @@ def training_settings(config: DictConfig, overrides: Sequence[str], given: Mappi
 
 def model_settings(overrides: Sequence[str], config_dir: PathLike | None) -> dict[str, Any]:
     """The config group `model` that `tern train` would compose from these `overrides`."""
-    model: dict[str, Any] = resolved(_compose(overrides, [_ANY_OUT, _ANY_STORE], config_dir))["model"]
+    model: dict[str, Any] = resolved(_compose(overrides, [_ANY_OUT, _ANY_PATH], config_dir))["model"]
     architecture_settings({key: value for key, value in model.items() if key != "pretrained"})
     return model
 

@@ -199,7 +199,7 @@ def test_parquet_that_holds_no_matrix_is_refused(vectors):
         (". --model run", "needs --out"),
         ("--out v.npz", "Name what to export"),
         (". --out v.npz", "--model RUN"),
-        (". --out v.npz --split test", "Only a store has splits"),
+        (". --out v.npz --id-field sku", "--id-field names a field of --catalogue"),
         (". --url http://127.0.0.1 --collection c", "--url goes with --to qdrant"),
         (". --to qdrant", "needs --url and --collection"),
         (". --to qdrant --url http://127.0.0.1 --collection c --tokens", "--tokens goes with --to file"),

@@ -1,4 +1,4 @@
-"""Evaluates a trained run or a pretrained model, by encoding the captions and images of a store."""
+"""Evaluates a trained run or a pretrained model, by encoding the captions and images of an image set."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,10 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from tern.backbones.deferred import full_network
+from tern.backbones.halves import text_half, tuned_image_half
+from tern.backbones.stored import StoredBackbone
+from tern.backbones.tuning import Tunable, Tuning, is_tuned
 from tern.backbones.weights import extractor_source
 from tern.data.collection import CaptionedImage, Collection
+from tern.data.image_set import ImageSet
 from tern.data.scores import Scores
-from tern.data.store import Store
 from tern.evaluation.models.base import EvaluatedModel
 from tern.evaluation.queries import Queries
 from tern.models.alignment import WordMatch, match_words
@@ -27,9 +31,10 @@ from tern.models.saving import is_stopped, load_zero_shot, model_identity, step_
 class CheckpointModel(EvaluatedModel):
     """The `model` that was loaded from `path`."""
 
-    def __init__(self, path: Path, model: DualEncoder, store: Store) -> None:
-        model.check_accepts(store.spec, store.folder)
-        self.store = store
+    def __init__(self, path: Path, model: DualEncoder, images: ImageSet) -> None:
+        _cut_at_frozen_blocks(model)
+        self.inputs = ImageInputs(model, images)  # which refuses images that the model cannot read
+        self.images = images
         self.model = model
         self.origin = dict(model_identity(path, model))
         self.origin["pretrained"] = {
@@ -40,23 +45,29 @@ class CheckpointModel(EvaluatedModel):
             self.history = read_history(model.run.folder)
 
     def text_scores(self, collection: Collection) -> Scores:
-        return CaptionScores(self.model, collection).start(self.store)
+        return CaptionScores(self.model, collection).start(self.images)
 
     def query_scores(self, collection: Collection, queries: Queries) -> Scores:
-        return CaptionScores(self.model, collection, queries.texts).start(self.store)
+        return CaptionScores(self.model, collection, queries.texts).start(self.images)
 
     def image_scores(self, collection: Collection) -> np.ndarray:
-        return score_images(self.model, self.store, collection)
+        return score_images(self.model, self.images, collection)
 
     def zero_shot_baseline(self) -> EvaluatedModel | None:
-        """The baseline gets the same input as the run: the store's features, or else the current photos, in fp32."""
+        """The baseline gets the same input as the run: a store's features, or the output of the run's frozen blocks."""
         model = self.model
         if not model.is_pretrained:
             return None
         name = extractor_source(model.features)
         pretrained = load_zero_shot(name, model.device)
         pretrained.reads_stored_regions = model.reads_stored_regions
-        baseline = CheckpointModel(Path(name), pretrained, self.store)
+        image, text = _halves_with_frozen_blocks(model)
+        if image and image.tuning:
+            pretrained.image.backbone = tuned_image_half(name, Tuning(image.tuning.layers), model.features)
+        if text and text.tuning:
+            pretrained.text.backbone = text_half(name, Tuning(text.tuning.layers))
+        pretrained.to(model.device)
+        baseline = CheckpointModel(Path(name), pretrained, self.images)
         baseline.origin["path"] = model.features.extractor
         return baseline
 
@@ -76,8 +87,23 @@ class CheckpointModel(EvaluatedModel):
 
     @torch.no_grad()
     def _encode(self, images: Sequence[CaptionedImage]) -> Encoding:
-        inputs = ImageInputs(self.model, self.store)
-        return encode_images(self.model, inputs.read(self.store.rows(images)))
+        return encode_images(self.model, self.inputs.read(self.images.rows(images)))
+
+
+def _halves_with_frozen_blocks(model: DualEncoder) -> list[Tunable | None]:
+    """The image and the text backbone, each if it is a fine-tuned one whose first blocks are as pretrained."""
+    image = None if isinstance(model.image.backbone, StoredBackbone) else model.image.backbone.network
+    text = None if model.text.backbone.frozen else full_network(model.text.backbone)
+    return [half if is_tuned(half) and half.frozen_blocks else None for half in (image, text)]
+
+
+def _cut_at_frozen_blocks(model: DualEncoder) -> None:
+    """Run the frozen blocks through the disk cache, as validation does. So a run, its zero-shot baseline and other runs
+    with the same frozen blocks share that work."""
+    for half in _halves_with_frozen_blocks(model):
+        if half is not None:
+            half.start_training()
+            half.gives_tokens = model.scorer.uses_tokens
 
 
 def _training_origin(run: SavedRun) -> dict[str, Any]:
@@ -88,6 +114,6 @@ def _training_origin(run: SavedRun) -> dict[str, Any]:
         "step": step_of(run),
         "stopped": is_stopped(run),
         "seed": settings.get("seed"),
-        "trained_on": {key: run.origin[key] for key in ("data", "features") if key in run.origin},
+        "trained_on": {key: run.origin[key] for key in ("data", "features", "photos") if key in run.origin},
         "settings": settings,
     }

@@ -56,10 +56,7 @@ class StoreIndexSource(IndexSource):
             {name: arrays for name, arrays in store.reranker_data.arrays.items() if name not in extracted}
         )
 
-        self.fields = {image.id: dict(image.fields) for image in collection.images}
-        for image in collection.images:
-            if image.split:
-                self.fields[image.id]["split"] = image.split
+        self.fields = {image.id: image.fields_with_split for image in collection.images}
         used_names = {name for fields in self.fields.values() for name in fields}
         kinds = {**collection.kinds, "split": "text"}
         self.field_kinds = {name: kind for name, kind in kinds.items() if name in used_names}

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from tern.data.datasets import open_dataset
 from tern.data.layout import Layout, detect
 from tern.data.sources import is_store, open_images
 from tern.errors import TernError
@@ -16,6 +17,8 @@ _SAMPLE_SIZE = 1000  # the records from which the fields of shards are detected
 
 def built_in_source(settings: TrainSettings) -> BatchSource:
     data = settings.data
+    if data.dataset is not None:
+        return CollectionSource(settings, [open_dataset(data.dataset, data.overrides)])
     paths = [Path(path) for path in data.path]
     layouts = [_layout_of(path, data) for path in paths]
     shard_sets = [layout for layout in layouts if layout and layout.photos.is_packed]

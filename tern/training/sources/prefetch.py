@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 import sys
+import traceback
 from collections.abc import Callable, Generator, Iterable
 from functools import cached_property
 from multiprocessing.reduction import ForkingPickler
@@ -51,8 +52,11 @@ def prefetched(
             if isinstance(result, TernError):
                 raise result
             yield result
-    except RuntimeError as error:
-        check_workers(error)
+    except BaseException as error:
+        # The workers end when the loader's iterator is freed, and the frames of a traceback would keep it alive.
+        traceback.clear_frames(error.__traceback__)
+        if isinstance(error, RuntimeError):
+            check_workers(error)
         raise
 
 

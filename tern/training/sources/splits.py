@@ -69,6 +69,7 @@ def split_image_sets(
     digests = np.concatenate(part_digests)
     all_val = everything.where(image.split == "val" for image in everything.images)
     seen = SeenPhotos.of(digests[images.rows(train.images)], digests[images.rows(all_val.images)])
+    seen = replace(seen, is_complete=images.hashes_files)
     if earlier:
         seen |= earlier
 

@@ -78,7 +78,7 @@ def _raw_records(file: Path, shard: ParquetShard) -> Iterator[RawRecord]:
             for column in float32_columns:
                 if row[column] is not None:
                     row[column] = float(str(np.float32(row[column])))  # or 19.99 would be 19.989999771118164
-            values = {column: _as_text(value) for column, value in row.items()}
+            values = {column: as_text(value) for column, value in row.items()}
             for column in shard.photo_columns:
                 values[column] = _packed_photos(cell_path(shard.path, column, number), values.get(column))
             yield RawRecord(f"{name}, row {number + 1}", values, Notation.PARQUET, shard.subset)
@@ -90,16 +90,16 @@ def _packed_photos(cell: str, names: Any) -> PackedPhoto | list[PackedPhoto]:
     return PackedPhoto(cell, names or None)
 
 
-def _as_text(value: Any) -> Any:
+def as_text(value: Any) -> Any:
     """As in the other containers, numbers become text and NaN an empty cell. A photo's struct becomes its path."""
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, dict):
         if value.keys() - {"bytes"} == {"path"}:
             return value["path"]
-        return {name: _as_text(inner) for name, inner in value.items()}
+        return {name: as_text(inner) for name, inner in value.items()}
     if isinstance(value, list):
-        return [_as_text(inner) for inner in value]
+        return [as_text(inner) for inner in value]
     if isinstance(value, float):
         return None if value != value else RawValue(str(value).removesuffix(".0"))
     return RawValue(value)

@@ -1,92 +1,34 @@
 """Training from captions and photos, with no store. The oracle is the same run from a store."""
 
-import csv
+import hashlib
 import json
-import os
 import shutil
-from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from PIL import Image
 
 import tern as library
-from tern.backbones.tunable_image import TunableImageBackbone
+from tern.backbones.text import TextBackbone
+from tern.backbones.text_cache import CachedStates
 from tern.backbones.tunable_text import TunableTextBackbone
-from tern.backbones.tuning import Tunable
+from tern.data.captions import read_captions
+from tern.data.image_set import ImageSet
+from tern.data.ragged import Ragged
+from tern.data.relation import Relation
 from tern.data.seen_photos import SeenPhotos
-from tests.support import WORDS, save_dual_encoder, weights_of
-
-TINY = ["experiment=finetune", "model.unfrozen_layers=1", "model.lora_rank=2", "data.batch_size=8"]
-TINY += ["data.captions_per_image=2", "data.similar_images=null", "trainer.precision=32-true", "trainer.steps=2"]
-TINY += ["optim.lr=3e-3", "optim.warmup_steps=0", "validation.shares=null", "validation.times=1"]
-
-
-def write_source(folder, splits=("train",) * 12 + ("val",) * 4 + ("test",) * 4, seed=0):
-    """A table and photos of noise. Each photo has a caption of its own, and one that it shares with every third."""
-    random = np.random.default_rng(seed)
-    (folder / "pictures").mkdir(parents=True)
-    with (folder / "table.csv").open("w", newline="") as stream:
-        rows = csv.writer(stream)
-        rows.writerow(["image", "caption", *(["split"] if splits[0] else [])])
-        for number, split in enumerate(splits):
-            Image.fromarray(random.integers(256, size=(4, 4, 3), dtype=np.uint8)).save(
-                folder / f"pictures/{number}.png"
-            )
-            for caption in (f"{WORDS[number % 5]} {WORDS[5 + number // 5]}", WORDS[number % 3]):
-                rows.writerow([f"{number}.png", caption, *([split] if split else [])])
-    return folder / "table.csv"
-
-
-def replace_photo(photo):
-    """Only the bytes tell: the time of modification stays."""
-    status = photo.stat()
-    Image.new("RGB", (4, 4), "red").save(photo)
-    os.utime(photo, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-
-@pytest.fixture(scope="module")
-def pretrained(tmp_path_factory):
-    return save_dual_encoder(tmp_path_factory.mktemp("model"), layers=2)
-
-
-@pytest.fixture
-def table(tmp_path, monkeypatch):
-    monkeypatch.setenv("TERN_CACHE", str(tmp_path / "cache"))
-    return write_source(tmp_path / "data")
-
-
-@pytest.fixture
-def tune(tern, table, pretrained, tmp_path):
-    def run(*overrides, data=table, out="run", status=0):
-        arguments = [f"data.path={data}", f"model.pretrained={pretrained}", f"out={tmp_path / out}"]
-        return tern("train", *arguments, *TINY, *overrides, status=status)
-
-    return run
-
-
-@pytest.fixture
-def prepare(tern, pretrained, tmp_path):
-    def run(source, *options):
-        tern("prepare", source, "--extractor", pretrained, "--out", tmp_path / "store", *options)
-        return tmp_path / "store"
-
-    return run
-
-
-@pytest.fixture
-def frozen_reads(monkeypatch):
-    """Counts the photos and the texts that go through the frozen blocks."""
-    counts, run = Counter(), Tunable._run_frozen_blocks
-
-    def counting(self, states, *more):
-        counts["photos" if isinstance(self, TunableImageBackbone) else "texts"] += len(states)
-        return run(self, states, *more)
-
-    monkeypatch.setattr(Tunable, "_run_frozen_blocks", counting)
-    return counts
+from tern.data.store import FeatureSpec, Store
+from tern.models.architecture import build_model
+from tern.models.settings import HEADS
+from tern.training.losses.infonce import InfoNCE
+from tern.training.settings import DataSettings
+from tern.training.sources.epoch_order import EpochOrder
+from tern.training.sources.pretrained_vectors import PretrainedVectors
+from tern.training.step import batch_loss
+from tests.support import batches_for, collection_of, weights_of
+from tests.training.sources.tables import TINY, replace_photo, write_source
 
 
 def test_a_source_trains_as_its_store_does(tune, prepare, tmp_path):
@@ -139,6 +81,7 @@ def test_a_photo_replaced_after_prepare_is_refused(tune, prepare, table):
     assert "2.png has been replaced since the store was prepared" in tune(data=store, status=1).err
 
 
+@pytest.mark.slow
 def test_a_photo_replaced_before_resuming_is_refused(tune, table):
     tune("trainer.max_steps=1")
     replace_photo(table.parent / "pictures/13.png")
@@ -194,3 +137,85 @@ def test_a_store_and_a_source_train_together_with_crops_and_resume(tune, prepare
     shutil.rmtree(tmp_path / "cache")
     tune(*settings, data=both, out="broken")
     torch.testing.assert_close(weights_of(tmp_path / "broken"), weights_of(tmp_path / "run"), atol=1e-6, rtol=0)
+
+
+class LayerOf(TextBackbone):
+    frozen, width = True, 1
+
+    def __init__(self, layer=1):
+        super().__init__()
+        self.layer = layer
+        self.register_buffer("one", torch.ones(1))
+
+    def forward(self, ids):
+        return ids.map(lambda values: self.layer * self.one * values[:, None])
+
+
+def test_a_custom_backbones_arguments_are_in_the_cache_key(table):
+    ids = Ragged.of([torch.tensor([1, 2])])
+    states = [CachedStates(backbone, ids)[:].values.flatten().tolist() for backbone in (LayerOf(), LayerOf(layer=3))]
+    assert states == [[1, 2], [3, 6]]
+
+
+def test_equal_texts_give_the_gradients_of_separate_ones(table, pretrained):
+    store = ImageSet("table", read_captions(table))
+    features = FeatureSpec(extractor=str(pretrained), width=16, has_boxes=True, has_whole=True)
+    settings = {"pooling": "fused", "word_weight": 0.5, "hubness": 0.0, "neighbours": 2, "remembered": 6}
+    model = build_model({"_target_": HEADS, "unfrozen_layers": 1} | settings, features)
+    for backbone in (model.image.backbone, model.text.backbone):
+        backbone.start_training()
+    batches = batches_for(model, store, captions_per_image=2)
+    shared = batches[0]
+    assert len(shared.texts.distinct) < len(shared.texts) == 8
+    separate = replace(shared, texts=batches.texts.read(batches.members(0).texts))
+
+    def gradients(batch, chunk_size):
+        model.zero_grad()
+        batch_loss(model, batch, InfoNCE(0.1), chunk_size)[0].backward()
+        return [weight.grad for weight in model.text.parameters() if weight.grad is not None]
+
+    expected = gradients(separate, None)
+    assert max(gradient.abs().max() for gradient in expected) > 0.1
+    for chunk_size in (None, 5):
+        torch.testing.assert_close(gradients(shared, chunk_size), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_short_run_compares_only_the_first_pool_of_images(monkeypatch):
+    monkeypatch.setattr("tern.training.sources.neighbours._POOL", 8)
+    collection, asked = collection_of([[str(number)] for number in range(30)]), []
+    vectors = np.random.default_rng(0).normal(size=(30, 4))
+
+    def new_order():
+        settings = DataSettings(path="", batch_size=6, similar_images=2)
+        return EpochOrder(
+            collection, Relation.of(collection), settings, [0], lambda rows: asked.extend(rows) or vectors[rows]
+        )
+
+    order = new_order()
+    order.captions(0)
+    assert len(asked) == 8 and sorted(asked) == order.compared_images(range(1)).tolist()
+    epoch = [order.captions(step)[0].tolist() for step in range(5)]
+    assert sorted(np.concatenate(epoch)) == list(range(30))
+    assert new_order().captions(3)[0].tolist() == epoch[3]
+
+
+def test_one_pass_gives_the_digests_that_runs_have_recorded(store):
+    files = b"".join((store.folder / f"{name}.npy").read_bytes() for name in ("features", "boxes"))
+    assert store.features_digest() == hashlib.sha256(store.counts.tobytes() + files).hexdigest()
+    rows = np.arange(len(store))
+    expected = [int(store.rows_digest(row[None])[:16], 16) for row in rows]
+    assert store.feature_digests(rows).tolist() == expected and store.feature_digests(rows[3:]).tolist() == expected[3:]
+
+
+@pytest.mark.slow
+def test_similar_images_are_found_by_the_pretrained_vectors_whatever_the_weights_now(tune, prepare, table, monkeypatch):
+    found, read = {}, PretrainedVectors.__getitem__
+
+    def recording(self, rows):
+        found.update(zip(rows.tolist(), read(self, rows), strict=True))
+        return read(self, rows)
+
+    tune("optim.lr=0.1")
+    monkeypatch.setattr(PretrainedVectors, "__getitem__", recording)
+    tune("data.similar_images=2", f"init_from={table.parents[1] / 'run/last.ckpt'}", out="next")
+    np.testing.assert_allclose([found[row] for row in range(12)], Store(prepare(table)).whole[:12], atol=1e-2)
