@@ -17,9 +17,12 @@ from tern.errors import TernError, abridge
 def with_roles(collection: Collection, group_field: str | None, weight_field: str | None) -> Collection:
     """The collection with groups and weights from these fields. None leaves that role unchanged."""
     if group_field:
-        collection = _grouped(collection, find_field(collection.kinds, group_field, "to group by"))
+        collection = grouped(collection, find_field(collection.kinds, group_field, "to group by"))
     if weight_field:
-        collection = _weighted(collection, find_field(collection.kinds, weight_field, "to take weights from"))
+        name = find_field(collection.kinds, weight_field, "to take weights from")
+        collection = weighted(collection, name)
+        if not collection.captions:
+            raise TernError(f"Every value of {name} is 0, so no image is right for any text. Choose another field.")
     return collection
 
 
@@ -66,7 +69,7 @@ def image_labels(image: CaptionedImage, name: str) -> list[str]:
     return list(dict.fromkeys(label for row in rows for label in labels_of(row.get(name))))
 
 
-def _grouped(collection: Collection, name: str) -> Collection:
+def grouped(collection: Collection, name: str) -> Collection:
     """Group the images by the field `name`. An image without a value is in no group."""
     images = []
     for image in collection.images:
@@ -83,7 +86,7 @@ def _grouped(collection: Collection, name: str) -> Collection:
     return replace(collection, images=tuple(images), group_field=name)
 
 
-def _weighted(collection: Collection, name: str) -> Collection:
+def weighted(collection: Collection, name: str) -> Collection:
     """Weight the captions by the field `name`. Captions of weight 0 become their images' negatives."""
     if collection.weight_field == name:
         return collection
@@ -93,10 +96,8 @@ def _weighted(collection: Collection, name: str) -> Collection:
     for image in collection.images:
         weights = tuple(_weight(image, place, name) for place in range(len(image.captions)))
         wrong = tuple(caption for caption, weight in zip(image.captions, weights, strict=True) if not weight)
-        weighted = replace(image, weights=weights, negatives=image.negatives + wrong)
-        images.append(weighted.with_captions(place for place, weight in enumerate(weights) if weight))
-    if not any(image.captions for image in images):
-        raise TernError(f"Every value of {name} is 0, so no image is right for any text. Choose another field.")
+        with_weights = replace(image, weights=weights, negatives=image.negatives + wrong)
+        images.append(with_weights.with_captions(place for place, weight in enumerate(weights) if weight))
     return replace(collection, images=tuple(images), weight_field=name)
 
 

@@ -22,10 +22,11 @@ import torch
 
 from tern.data.captions import collect_images
 from tern.data.collection import CaptionedImage, Collection
+from tern.data.columns import plain_name
 from tern.data.digests import short_digest
-from tern.data.field_roles import find_field, with_default_roles
+from tern.data.field_roles import find_field, grouped, weighted
 from tern.data.image_set import ImageSet
-from tern.data.layout import Layout, read
+from tern.data.layout import Layout, Overrides, read
 from tern.data.layout.records import DAMAGED
 from tern.data.listed_images import SkippedNames, nothing_left
 from tern.data.photos import photo_path
@@ -136,13 +137,11 @@ class ShardListing:
 
     def _read_photos(self, totals: Totals) -> Iterator[ListedPhoto]:
         """The shard's usable images. The fields' kinds, the photos' sizes and what is skipped are added to `totals`."""
-        overrides = self.layout.overrides
-        roles = {"group_field": overrides.group_field, "weight_field": overrides.weight_field}
         skipped: SkippedNames = {}
         records = read(self.layout, skipped)
         with closing(PackedReader()) as reader:
             while some_records := list(islice(records, _RECORDS_AT_ONCE)):
-                collection = with_default_roles(collect_images(some_records, self.layout, skipped), roles)
+                collection = _with_roles(collect_images(some_records, self.layout, skipped), self.layout.overrides)
                 totals.kinds |= collection.kinds
                 for image in collection.images:
                     content = reader.read(photo_path(collection, image))
@@ -229,6 +228,16 @@ class _ShardImages(ImageSet):
         changed = {file for file in set(files) if self._shard_of_file[file].has_changed()}
         if changed:
             super().check_photos(rows[[file in changed for file in files]])
+
+
+def _with_roles(part: Collection, overrides: Overrides) -> Collection:
+    """Apply the groups and weights. A part of the data may lack their fields, or have only wrong pairs."""
+    names = {plain_name(name): name for name in part.kinds}
+    if overrides.group_field and plain_name(overrides.group_field) in names:
+        part = grouped(part, names[plain_name(overrides.group_field)])
+    if overrides.weight_field and plain_name(overrides.weight_field) in names:
+        part = weighted(part, names[plain_name(overrides.weight_field)])
+    return part
 
 
 def _with_copies_grouped(photos: Sequence[ListedPhoto]) -> Iterator[CaptionedImage]:

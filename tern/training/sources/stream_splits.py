@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 
 import numpy as np
 
@@ -59,19 +60,20 @@ class StreamSplits:
         return (summaries["split"] == self.training_split) & ~_are_in(summaries["digest"], self.held_out)
 
     def validation_photos(self, most: int | None) -> list[ListedPhoto]:
-        """The first `most` val images that have a caption, and that the model has not trained on."""
+        """The first `most` val images that the model has not trained on, with the captioned ones first."""
         unseen = self.val[~_are_in(self.val, self.seen.train)]
         if len(unseen) < len(self.val):
             log.warning(
                 "Validation leaves out %s that the model has trained on.", counted(len(self.val) - len(unseen), "photo")
             )
 
-        def is_wanted(summaries: np.ndarray) -> np.ndarray:
+        def is_wanted(summaries: np.ndarray, *, captioned: bool) -> np.ndarray:
             is_val = (summaries["split"] == self.val_split) & _are_in(summaries["digest"], unseen)
-            return is_val & (summaries["captions"] > 0)
+            return is_val & ((summaries["captions"] > 0) == captioned)
 
-        photos = list(islice(self.listing.photos(is_wanted), most))
-        if not photos:
+        in_turn = (self.listing.photos(partial(is_wanted, captioned=captioned)) for captioned in (True, False))
+        photos = list(islice(chain.from_iterable(in_turn), most))
+        if not any(photo.image.captions for photo in photos):
             raise TernError(
                 "No val image with a caption is left that the model has not trained on. Give it other ones."
             )

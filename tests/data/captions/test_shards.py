@@ -13,6 +13,7 @@ from PIL import Image
 
 from tern.data.captions import read_captions
 from tern.data.layout import Overrides
+from tern.data.layout.containers import webdataset
 from tern.data.store import Store
 from tern.errors import TernError
 from tern.io import packed
@@ -107,6 +108,20 @@ def test_tar_shards_whose_keys_repeat(suffix, key, tmp_path, caplog):
     assert shown(tmp_path) == [(1, ("A", "B"), "train"), (2, ("C",), "test")]
     assert "beside no photo (1)" in caplog.text
     assert "without captions (1): 2.png" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("order", "is_read_in_parts"),
+    [("0p 0t 1t 1p 2p 2t 3p 3t", True), ("0p 1p 2p 3p 0t 1t 2t 3t", False), ("3t 0p 2t 0t 1p 2p 1t 3p", False)],
+)
+def test_a_huge_tar_is_read_in_parts_that_keep_each_photo_with_its_caption(
+    order, is_read_in_parts, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(webdataset, "_PHOTOS_AT_ONCE", 2)
+    members = [(f"{n}.png", grey(int(n))) if kind == "p" else (f"{n}.txt", n) for n, kind in order.split()]
+    write_tar(tmp_path / "0.tar", dict(members))
+    assert shown(tmp_path) == [(n, (str(n),), None) for n in range(4)]
+    assert len(list(webdataset._read_members(tmp_path / "0.tar", "0.tar"))) == (2 if is_read_in_parts else 1)
 
 
 def test_a_chosen_field_of_a_shards_json(tmp_path):

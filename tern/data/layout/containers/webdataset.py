@@ -2,8 +2,7 @@
 
 import tarfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -21,6 +20,7 @@ from tern.io.photo_files import is_photo_name, is_visible, passed_over
 from tern.io.text import decode
 
 _PHOTO_FIELD = "image"
+_PHOTOS_AT_ONCE = 20_000  # twice as many as a downloader puts in a shard
 
 
 @dataclass(frozen=True)
@@ -45,49 +45,78 @@ class TarShards(Container):
         return apply_roles(self.raw_records(), self.roles)
 
     def raw_records(self) -> Iterator[RawRecord | Skipped]:
-        for shard, subset in self.shards.items():
-            file = self.folder / shard
-            photos, texts, others = _read_members(file, shard)
-            sidecars = find_sidecars(photos, texts)
-            for name, files in sidecars.items():
-                try:
-                    values, extra = self.merger.merge(files, partial(_text_of, texts, file), f"{file}, ")
-                except TernError as error:
-                    yield Skipped(DAMAGED, str(error))
-                    continue
-                yield RawRecord(f"{file}, {name}", values | {_PHOTO_FIELD: photos[name]}, subset=subset, extra=extra)
-            for reason, names in passed_over([*texts, *others], ()).items():
-                yield from skipped_for(reason, names)
-            used = {name for files in sidecars.values() for name in files.values()}
-            unused = [f"{shard}, {name}" for name in texts if name not in used]
-            yield from skipped_for("text files beside no photo", unused)
+        for shard in self.shards:
+            for members in _read_members(self.folder / shard, shard):
+                yield from self._records_of(members, shard)
+
+    def _records_of(self, members: "_Members", shard: str) -> Iterator[RawRecord | Skipped]:
+        file = self.folder / shard
+        photos, texts = members.photos, members.texts
+        sidecars = find_sidecars(photos, texts)
+        for name, files in sidecars.items():
+            try:
+                values, extra = self.merger.merge(
+                    files, lambda text: decode(texts[text], f"{file}, {text}"), f"{file}, "
+                )
+            except TernError as error:
+                yield Skipped(DAMAGED, str(error))
+                continue
+            values = values | {_PHOTO_FIELD: photos[name]}
+            yield RawRecord(f"{file}, {name}", values, subset=self.shards[shard], extra=extra)
+        for reason, names in passed_over([*texts, *members.others], ()).items():
+            yield from skipped_for(reason, names)
+        used = {name for files in sidecars.values() for name in files.values()}
+        unused = [f"{shard}, {name}" for name in texts if name not in used]
+        yield from skipped_for("text files beside no photo", unused)
 
 
-def _text_of(texts: Mapping[str, bytes], file: Path, name: str) -> str:
-    return decode(texts[name], f"{file}, {name}")
+@dataclass
+class _Members:
+    """Consecutive files of a shard."""
+
+    photos: dict[str, PackedPhoto] = field(default_factory=dict)  # by name
+    texts: dict[str, bytes] = field(default_factory=dict)  # the sidecars, by name
+    others: list[str] = field(default_factory=list)
+    keys: set[str] = field(default_factory=set)  # the files' paths up to the first dot of their names
+    is_in_order: bool = True  # whether the files of each key are side by side, as WebDataset writes them
 
 
-def _read_members(file: Path, shard: str) -> tuple[dict[str, PackedPhoto], dict[str, bytes], list[str]]:
-    """A shard's photos and its sidecars' bytes, both by name, and the names of its other files."""
-    photos: dict[str, PackedPhoto] = {}
-    texts: dict[str, bytes] = {}
-    others: list[str] = []
+def _read_members(file: Path, shard: str) -> Iterator[_Members]:
+    """A shard's files. A huge one comes in parts, unless its sidecars may lie far from their photos."""
+    members = _Members()
+    previous_key = ""
     with reading_container(file), tarfile.open(file) as archive:
-        for member in archive:
+        for member in _each_member(archive):
             path = PurePosixPath(member.name)
             if not (member.isfile() and all(map(is_visible, path.parts))):
                 continue
             name = str(path)
-            if name in photos:
+            key = name.removesuffix(path.name) + path.name.partition(".")[0]
+            if key != previous_key and key in members.keys:
+                members.is_in_order = False
+            if key != previous_key and len(members.photos) >= _PHOTOS_AT_ONCE and members.texts and members.is_in_order:
+                yield members
+                members = _Members()
+            members.keys.add(key)
+            previous_key = key
+
+            if name in members.photos:
                 raise TernError(f"{file} holds {name} twice. Give each photo its own key.")
             if is_photo_name(name):
-                photos[name] = PackedPhoto(member_path(shard, member), name)
+                members.photos[name] = PackedPhoto(member_path(shard, member), name)
             elif name.lower().endswith(SIDECAR_ENDINGS):
-                texts[name] = read_member(archive, member)
+                members.texts[name] = read_member(archive, member)
             else:
-                others.append(name)
+                members.others.append(name)
         _check_ending(archive)
-    return photos, texts, others
+    yield members
+
+
+def _each_member(archive: Any) -> Iterator[tarfile.TarInfo]:
+    """Iterating over the archive itself would keep every header in memory."""
+    while member := archive.next():
+        yield member
+        archive.members.clear()
 
 
 def _check_ending(archive: Any) -> None:
