@@ -103,15 +103,20 @@ class ReaderPool:
 
     def read(self, sequence: int, photo: Path) -> bytes:
         if sequence not in self._readers:
-            import pyarrow
-
-            is_full = self._readers and pyarrow.total_allocated_bytes() > _MOST_ARROW_BYTES
+            is_parquet = container_of(photo).name.lower().endswith(PARQUET_SUFFIXES)
+            is_full = is_parquet and self._readers and _arrow_bytes() > _MOST_ARROW_BYTES
             self._readers[sequence] = list(self._readers.values())[-1] if is_full else PackedReader()
         return self._readers[sequence].read(photo)
 
     def close(self) -> None:
         for reader in self._readers.values():
             reader.close()
+
+
+def _arrow_bytes() -> int:
+    import pyarrow  # which tar files do not need
+
+    return pyarrow.total_allocated_bytes()
 
 
 @contextmanager
