@@ -7,12 +7,15 @@ import shlex
 import signal
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tern.cli.terminal import log, printable
 from tern.errors import Interrupted
 from tern.runtime.placement import is_follower
 from tern.training.result import TrainedRun
+
+if TYPE_CHECKING:
+    from tern.training.settings import TrainSettings
 
 
 def train(config: Any, overrides: list[str]) -> None:
@@ -39,8 +42,7 @@ def train(config: Any, overrides: list[str]) -> None:
         sys.exit(128 + signal.SIGINT)
     if run.metrics and not is_follower():
         _print_gain(run)
-        if len(settings.data.path) == 1:
-            log.info("Next, score it on the test split:\n  %s", _evaluate_command(settings))
+        _suggest_evaluation(settings)
 
 
 def _how_to_continue(out: str) -> str:
@@ -66,13 +68,18 @@ def _print_gain(run: TrainedRun) -> None:
         print(f"R@1 went {t2i} for text queries, and {i2t} for image queries.")
 
 
-def _evaluate_command(settings: Any) -> str:
-    """It repeats the keys that say how to read the data. Groups and weights come from the run."""
-    keys = ("images", "image_field", "caption_field", "split_field", "negative_field", "catalogue", "id_field")
-    data = {"path": settings.data.path[0]} | {key: getattr(settings.data, key) for key in keys}
-    given = [f"data.{key}={value}" for key, value in data.items() if value is not None]
-    out = Path(settings.out, "results")
-    return shlex.join(["tern", "evaluate", f"checkpoint={settings.out}", *given, f"out={out}"])
+def _suggest_evaluation(settings: "TrainSettings") -> None:
+    """Log the command that scores the run on its own data, where that is one path which tern reads itself."""
+    from tern.data.settings import SourceSettings
+    from tern.training.settings import BUILT_IN_SOURCE
+
+    data = settings.data
+    if data.target != BUILT_IN_SOURCE or len(data.path) != 1:
+        return
+    options = {"path": data.path[0]} | data.model_dump(include=set(SourceSettings.model_fields), exclude_none=True)
+    arguments = [f"checkpoint={settings.out}", *(f"data.{key}={value}" for key, value in options.items())]
+    command = shlex.join(["tern", "evaluate", *arguments, f"out={Path(settings.out, 'results')}"])
+    log.info("Next, score it on the test split, or with split=val where there is none:\n  %s", command)
 
 
 def evaluate(config: Any, _: list[str]) -> None:

@@ -107,9 +107,11 @@ def _train(module: RetrievalModule, state: RunState, device: torch.device, stack
 
     if from_leader(lambda: _has_finished(trainer, module)):
         from_leader(lambda: mark_finished(settings, model, state))
+    else:
+        log.info("Paused after step %d of %d, by a limit on steps or time.", trainer.global_step, module.plan.steps)
     if best.best_step == 0:
         before = settings.init_from or "the pretrained model"
-        log.warning("No epoch beat %s on validation, so the run keeps the weights that it started with.", before)
+        log.warning("No step beat %s on validation, so the run keeps the weights that it started with.", before)
     elif best.alpha == 0:
         log.warning("Training gained nothing on validation: the run keeps the pretrained weights, calibrated.")
     return TrainedRun(out, best.best, best.start)

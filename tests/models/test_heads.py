@@ -153,7 +153,7 @@ def test_two_ranks_take_the_step_of_one(tune, scenes, tmp_path):
 def test_the_start_is_kept_where_training_gives_nothing_better(tune, siglip, scenes, tmp_path):
     out, err = tune("optim.lr=0", "model.hubness=1e-9", "model.word_weight=0", "trainer.max_epochs=1")
     assert "so training gained nothing" in out
-    assert "No epoch beat the pretrained model" in err
+    assert "No step beat the pretrained model" in err
     assert "A run of 7 steps will learn little" in err
     assert "Among 9 validation images" in err
     assert len(logged(tmp_path / "run", "val/rsum")) == 2

@@ -198,7 +198,7 @@ def test_awkward_paths_need_no_quoting(train, store, tmp_path):
 BAD_SETTINGS = [
     ("model.heads=3", "does not divide"),
     ("+trainer.limit_trian_batches=2", "Did you mean trainer.limit_train_batches?"),
-    ("data.path=nowhere", "nowhere is not a tern store"),
+    ("data.path=nowhere", "data.path: nowhere does not exist"),
     ("+optim._target_=torch.optim.Sgd", "cannot import torch.optim.Sgd"),
 ]
 MORE_BAD_SETTINGS = [

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import shlex
 import signal
 
 import pytest
@@ -10,6 +11,8 @@ import pytorch_lightning as pl
 import torch
 import yaml
 
+from tern.data.captions import read_captions
+from tern.data.scenes import draw_scenes
 from tern.models.history import HISTORY, LOSS, read_history
 from tern.models.run import SavedRun
 from tern.models.saving import is_stopped, step_of
@@ -92,11 +95,11 @@ def test_a_run_ends_within_an_epoch_and_can_be_extended(train, tmp_path):
     assert logged(run, "train/lr") == pytest.approx(rates)
     assert validated_steps(run) == [4, 8]
     assert f"Step 8 of 8, epoch 2.67, loss {logged(run, 'train/loss')[8]:.4g} at" in err
-    assert f"tern evaluate checkpoint={run} data.path=" in err
     assert not is_stopped(SavedRun.open(run))
     assert "already taken its 8 steps. Raise trainer.steps to go on" in train(*settings, "trainer.steps=8").err
 
-    assert "Continuing after step 8 of 11." in train(*settings, "trainer.steps=11", "trainer.max_steps=9").err
+    err = train(*settings, "trainer.steps=11", "trainer.max_steps=9").err
+    assert "Continuing after step 8 of 11." in err and "Paused after step 9 of 11" in err
     assert is_stopped(SavedRun.open(run))
     train(*settings, "trainer.steps=11")
     assert validated_steps(run) == [4, 8, 9, 11]
@@ -188,6 +191,20 @@ def test_ctrl_c_says_where_the_run_continues(step, advice, train, monkeypatch):
     assert last_line.startswith("Stopped by Ctrl-C.")
     assert advice in last_line
     assert signal.getsignal(signal.SIGINT) == handler  # Lightning ignores Ctrl-C while it shuts down
+
+
+@pytest.mark.slow
+def test_the_command_that_training_suggests_runs_as_it_stands(tern, siglip, tmp_path):
+    draw_scenes(tmp_path / "scenes", {"train": 12, "val": 3, "test": 3})
+    rows = [f"{image.id},{image.captions[0]},a,{image.split}" for image in read_captions(tmp_path / "scenes").images]
+    (tmp_path / "my table.csv").write_text("\n".join(["image,title,caption,split", *rows]))
+    data = [f"data.path={tmp_path / 'my table.csv'}", f"data.images={tmp_path / 'scenes'}", "data.caption_field=title"]
+    model = ["experiment=finetune", f"model.pretrained={siglip}", "model.unfrozen_layers=1", "trainer.steps=2"]
+    err = tern("train", *data, *model, f"out={tmp_path / 'my run'}").err
+    program, *arguments = shlex.split(err.splitlines()[-1])
+    assert program == "tern" and set(data) < set(arguments)
+    tern(*arguments, "relevance=[]")
+    assert "<h2>Training" in (tmp_path / "my run/results/report.html").read_text()
 
 
 @pytest.mark.parametrize(
