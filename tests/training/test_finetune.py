@@ -88,7 +88,7 @@ def model_in_training(store, checkpoints=False, dtype=torch.float32, **changes):
 
 
 @pytest.mark.parametrize("changes", [{}, {"pooling": "cls", "lora_rank": None}, {"unfrozen_layers": "all"}])
-@pytest.mark.parametrize("family", ["siglip", "clip"])
+@pytest.mark.parametrize("family", ["siglip", "clip", "siglip2"])
 def test_the_merged_model_scores_as_the_one_in_training(family, changes, stores):
     store = stores(family)
     training, merged = model_in_training(store, **changes), plain_model(store, only_encodes=True, **changes)
@@ -333,7 +333,9 @@ def test_two_ranks_take_the_step_of_one(tune, scenes, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
-@pytest.mark.parametrize(("family", "recipe"), [("siglip", "finetune_gpu"), ("clip", "finetune")])
+@pytest.mark.parametrize(
+    ("family", "recipe"), [("siglip", "finetune_gpu"), ("clip", "finetune"), ("siglip2", "finetune_gpu")]
+)
 @pytest.mark.slow
 def test_a_simulated_gpu_takes_the_cpus_step(family, recipe, tune, stores, tmp_path, monkeypatch):
     settings = [f"experiment={recipe}", "trainer.max_steps=1", "optim.clip=null", "data.workers=0"]
