@@ -121,7 +121,7 @@ class ShardListing:
     def _write(self) -> None:
         """List the shard. Its totals are written last, so they mark a listing that is complete."""
         totals = Totals()
-        summaries = []
+        summaries: list[bytes] = []  # one for each page
         photos = self._read_photos(totals)
         while page := list(islice(photos, PAGE_SIZE)):
             content = json.dumps([(image_as_json(image), digest) for image, digest in page]).encode()
