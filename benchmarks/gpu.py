@@ -1,10 +1,11 @@
 """All that a GPU should be asked, in ten minutes, with no network, no data and no pretrained weights.
 
-Usage: make gpu [KIT="--device cpu --small --json FILE"]
+Usage: make gpu [KIT="--device cpu --small --json FILE --stages fine_tuning tests"]
 
 It runs the CUDA tests, trains TERAN at the papers' size in bf16 until it has learnt, and times the training step,
 scoring and encoding. Each is beside a plain PyTorch version that must first give the same result, and is given as a
-fraction of the device's rate for one large matrix product in the same precision. It goes on after a stage that fails.
+fraction of the device's rate for one large matrix product in the same precision. It also fine-tunes a SigLIP from shards,
+beside a plain transformers loop: see gpu_finetune.py. It goes on after a stage that fails.
 """
 
 import argparse
@@ -17,14 +18,16 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
+import gpu_finetune
 import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
+from gpu_finetune import FineTuning, FineTuningRun, FineTuningSize
 from made_up import Things, save_bert, save_siglip
 from measure import print_table, race
 from PIL import Image
@@ -45,6 +48,8 @@ LEAST_RSUM = 300  # of 600. Among 100 images, chance is about 32
 # To learn from random weights in a few hundred steps.
 QUICKLY = ["optim.warmup_steps=50", "loss.warmup_epochs=99", "trainer.precision=bf16-mixed"]
 HEADINGS = ["", "plain, a second", "tern", "ratio", "tern, of the product's rate", "goal"]
+# The tests come after the report, since compiling takes longest.
+STAGES = ["fine_tuning", "learning", "step", "scoring", "encoding_regions", "encoding_photos", "report", "tests"]
 
 Work = Callable[[], object]
 
@@ -62,6 +67,7 @@ class Size:
     product_side: int = 8192
     rounds: int = 10
     learning_rate: float = 1e-4  # the published one is for a pretrained BERT and 400,000 steps
+    fine_tuning: FineTuningSize = field(default_factory=FineTuningSize)
 
 
 SMALL = Size(
@@ -76,6 +82,7 @@ SMALL = Size(
     product_side=512,
     rounds=1,
     learning_rate=2e-3,
+    fine_tuning=FineTuningSize(steps=24, batch_size=16, workers=1, photo_size=(64, 48), image_size=32),
 )
 
 
@@ -105,6 +112,7 @@ class Kit:
         self.overrides = [f"model.text_model={save_bert(scratch / 'bert', **size.networks)}", *size.overrides]
         self.comparisons: list[Comparison] = []
         self.rsum: float | None = None
+        self.fine_tuning_runs: list[FineTuningRun] = []
 
     def tests(self) -> None:
         command = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "tests/cuda/test_real.py"]
@@ -118,6 +126,20 @@ class Kit:
         self.rsum = rsum
         if rsum < LEAST_RSUM:
             raise AssertionError("it has not learnt")
+
+    def fine_tuning(self) -> None:
+        size = self.size.fine_tuning
+        if self.on_gpu and torch.cuda.mem_get_info()[0] < 40e9:  # the plain loop holds a whole batch's activations
+            size = replace(size, batch_size=min(size.batch_size, 64))
+        stage = FineTuning(size, self.size.networks, self.device, self.scratch / "fine-tuning")
+        has_bf16 = not self.on_gpu or "bf16" in available_precisions(self.device)
+        for precision in ["bf16", "fp16"] if has_bf16 else ["fp16"]:
+            plain, *others = stage.runs(precision)
+            self.fine_tuning_runs += [plain, *others]
+            print_table(gpu_finetune.HEADINGS, [run.cells(plain) for run in (plain, *others)])
+        stuck = [run for run in self.fine_tuning_runs if not run.has_learnt(size.batch_size)]
+        if stuck:
+            raise AssertionError(f"the loss has not fallen below chance for {stuck[0].trainer} in {stuck[0].precision}")
 
     def step(self) -> None:
         for pairs in self.size.batches:
@@ -213,6 +235,7 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--small", action="store_true", help="tiny models, to rehearse the kit itself")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES, help="run only these")
     arguments = parser.parse_args()
     on_gpu = arguments.device.type == "cuda"
     if on_gpu and not torch.cuda.is_available():
@@ -226,10 +249,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TERN_CACHE"] = str(Path(scratch, "cache"))
         kit = Kit(SMALL if arguments.small else Size(), arguments.device, Path(scratch))
-        stages = [kit.learning, kit.step, kit.scoring, kit.encoding_regions, kit.encoding_photos]
-        stages.append(kit.report)
-        if on_gpu:
-            stages.append(kit.tests)  # after the report, since compiling takes longest
+        stages = [getattr(kit, name) for name in arguments.stages if on_gpu or name != "tests"]
         for stage in stages:
             started = time.perf_counter()
             try:
@@ -241,6 +261,7 @@ def main() -> None:
             print(f"{stage.__name__}: {time.perf_counter() - started:.0f} seconds\n", flush=True)
     if arguments.json:
         figures = {"rsum": kit.rsum, "comparisons": [asdict(comparison) for comparison in kit.comparisons]}
+        figures["fine_tuning"] = [asdict(run) for run in kit.fine_tuning_runs]
         arguments.json.write_text(json.dumps(figures, indent=2))
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 

@@ -1,10 +1,15 @@
 """A data set that can be learnt and models with random weights, for a machine with no data and no network."""
 
+import io
+import itertools
+import tarfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import transformers
+from PIL import Image
 from synthetic import REGIONS
 
 from tern.data.collection import CaptionedImage, Collection
@@ -15,6 +20,7 @@ from tern.data.store_writer import write_store
 THINGS, FILLERS = [f"thing{n}" for n in range(100)], [f"word{n}" for n in range(20)]
 THINGS_AN_IMAGE, CAPTIONS_AN_IMAGE = 6, 5
 SHORTEST, LONGEST = 8, 20  # in words, about as in COCO
+COLOURS = np.array(list(itertools.product((40, 215), repeat=3)))
 
 
 class Things:
@@ -56,6 +62,32 @@ class Things:
         return " ".join(self.random.permutation([*named, *self.random.choice(FILLERS, length - len(named))]))
 
 
+def save_shards(folder: Path, counts: dict[str, int], photos_a_shard: int, size: tuple[int, int]) -> Path:
+    """So many WebDataset shards for each split. A photo is noise around a colour, which its caption names many times.
+
+    That is easy enough for adapters on random weights to learn in a few dozen steps.
+    """
+
+    def save(number: int, split: str) -> None:
+        random = np.random.default_rng(number)
+        with tarfile.open(folder / f"{split}-{number:04}.tar", "w") as archive:
+            for place in range(photos_a_shard):
+                colour = random.integers(len(COLOURS))
+                pixels = (COLOURS[colour] + random.integers(-40, 40, (48, 64, 3))).astype(np.uint8)
+                Image.fromarray(pixels).resize(size).save(photo := io.BytesIO(), "JPEG")
+                caption = " ".join([*[THINGS[colour]] * 40, *random.choice(FILLERS, 6)])
+                for suffix, content in (("jpg", photo.getvalue()), ("txt", caption.encode())):
+                    member = tarfile.TarInfo(f"{number:04}{place:04}.{suffix}")
+                    member.size = len(content)
+                    archive.addfile(member, io.BytesIO(content))
+
+    folder.mkdir(parents=True)
+    splits = [split for split, count in counts.items() for _ in range(count)]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(save, itertools.count(), splits))
+    return folder
+
+
 def save_tokenizer(folder: Path) -> None:
     pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", *THINGS, *FILLERS]
     transformers.BertTokenizer({piece: number for number, piece in enumerate(pieces)}).save_pretrained(folder)
@@ -68,10 +100,11 @@ def save_bert(folder: Path, **sizes: int) -> Path:
     return folder
 
 
-def save_siglip(folder: Path, **sizes: int) -> Path:
+def save_siglip(folder: Path, text_layers: int = 1, image_size: int = 224, **sizes: int) -> Path:
     """Its image half has the sizes of SigLIP base, unless others are given."""
     save_tokenizer(folder)
-    text = sizes | {"num_hidden_layers": 1, "vocab_size": 200, "bos_token_id": 2, "eos_token_id": 3}
-    transformers.SiglipModel(transformers.SiglipConfig(text_config=text, vision_config=sizes)).save_pretrained(folder)
-    transformers.SiglipImageProcessor().save_pretrained(folder)
+    text = sizes | {"num_hidden_layers": text_layers, "vocab_size": 200, "bos_token_id": 2, "eos_token_id": 3}
+    vision = sizes | {"image_size": image_size}
+    transformers.SiglipModel(transformers.SiglipConfig(text_config=text, vision_config=vision)).save_pretrained(folder)
+    transformers.SiglipImageProcessor(size={"height": image_size, "width": image_size}).save_pretrained(folder)
     return folder

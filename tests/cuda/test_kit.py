@@ -1,6 +1,7 @@
 """benchmarks/gpu.py, rehearsed on a CPU. Its times are checked only against each other, never against a limit."""
 
 import json
+import math
 
 import pytest
 
@@ -35,6 +36,15 @@ def comparisons(rehearsal):
 
 def test_the_model_learns(rehearsal):
     assert 300 <= rehearsal[1]["rsum"] <= 600
+
+
+def test_fine_tuning_from_shards_lowers_the_loss_in_both_precisions_as_the_plain_loop_does(rehearsal):
+    runs = {(run["trainer"], run["precision"]): run["losses"] for run in rehearsal[1]["fine_tuning"]}
+    trainers = ["plain", "tern", "tern with gradient caching"]
+    assert list(runs) == [(trainer, precision) for precision in ("bf16", "fp16") for trainer in trainers]
+    for losses in runs.values():
+        assert len(losses) == 24
+        assert sum(losses[-6:]) / 6 < 2 * math.log(16) - 1 < losses[0]  # chance, in both directions of a batch of 16
 
 
 def test_each_comparison_counts_its_items(comparisons):

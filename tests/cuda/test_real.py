@@ -32,6 +32,22 @@ def test_a_gpu_step_equals_a_cpu_step(model, compiled, train, tmp_path):
     assert_same_first_step(tmp_path / "gpu", tmp_path / "cpu", FP32)
 
 
+def test_an_fp16_step_has_the_clipped_gradients_of_fp32(train, tmp_path):
+    settings = ["model.dropout=0", "optim.clip=5", "trainer.max_steps=1", "loss.warmup_epochs=1"]
+    train(*settings, out="cpu")
+    train(*settings, *ONE_GPU, "trainer.precision=16-mixed", out="gpu")
+    assert_same_first_step(tmp_path / "gpu", tmp_path / "cpu", 0.03)
+
+
+@pytest.mark.parametrize("compiled", ["false", "true"])
+def test_a_callers_tf32_changes_no_vector(compiled, train, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    train(*ONE_GPU, "trainer.max_steps=1", f"trainer.compile={compiled}")
+    cpu, gpu = (library.load(tmp_path / "run", device).encode_texts(["red dog"]).vectors for device in ("cpu", "cuda"))
+    np.testing.assert_allclose(gpu.cpu(), cpu, atol=1e-5)
+    assert torch.backends.fp32_precision == "tf32"
+
+
 def test_bf16_training_lowers_the_loss_and_its_run_loads_on_a_cpu(train, tmp_path):
     train(*ONE_GPU, "trainer.max_epochs=10", "loss.warmup_epochs=10")
     losses = list(logged(tmp_path / "run", "train/loss").values())
