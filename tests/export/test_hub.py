@@ -167,6 +167,9 @@ def test_a_plain_run_on_the_hub_is_a_pretrained_model_without_the_one_it_came_fr
     elsewhere(command, "train", f"data.path={store}", f"out={run}", *settings)
     elsewhere(command, "evaluate", f"checkpoint={run}", f"data.path={store}", f"out={results}", "relevance=[]")
     assert json.loads((results / "metrics.json").read_text())["pretrained"]["metrics"]
+    source = [f"data.path={tmp_path / 'scenes'}", "model.pretrained=me/base"]
+    elsewhere(command, "train", *source, f"out={tmp_path / 'direct'}", *settings)
+    assert SavedRun.open(tmp_path / "direct").features.extractor == "me/base"
 
 
 def test_a_push_leaves_nothing_of_an_earlier_run_of_the_other_kind(hub, here, run, plain_run):

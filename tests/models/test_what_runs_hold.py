@@ -82,6 +82,13 @@ def test_no_file_holds_a_training_items_vector(recipe, scenes, siglip, tmp_path)
     assert not files_with_training_vectors(tmp_path / "run", scenes, siglip)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["tern", "teran"])
+def test_nor_does_a_file_of_a_model_over_regions(model, train, scenes, siglip, tmp_path):
+    train(f"model={model}", "trainer.max_steps=1", "model.freeze_text=true", data=scenes.folder)
+    assert not files_with_training_vectors(tmp_path / "run", scenes, siglip)
+
+
 def test_the_hubness_correction_stores_them_only_in_the_run_that_asks_for_it(scenes, siglip, tmp_path):
     settings = ["experiment=siglip2", *ONE_STEP, "data.batch_size=20", "optim.lr=0"]
     library.train(scenes.folder, tmp_path / "run", *settings, "model.hubness=0.5")
