@@ -120,7 +120,7 @@ def assert_close(found, expected):
     ("kind", "lora_rank"),
     [
         ("siglip2", 2),
-        ("clip", "null"),
+        pytest.param("clip", "null", marks=slow),
         pytest.param("siglip2", "null", marks=slow),
         pytest.param("clip", 2, marks=slow),
         pytest.param("naflex", 2, marks=slow),
