@@ -1,78 +1,99 @@
-"""Prints what a run of `experiment=finetune` gains on its pretrained model.
+"""Compares `experiment=finetune` with sentence-transformers' trainer, from a CSV to the weights, on one core.
 
-Usage: python benchmarks/finetune.py RUN STORE [OTHER_STORE] [--split test] [--precision fastest]
+Usage: python benchmarks/finetune.py ucm-captions/captions.csv --out FOLDER [--minutes 60] [--only tern|rival]
 
-RUN was trained on STORE. Both models are measured on a split of STORE and on all of OTHER_STORE. They share their
-frozen blocks, which read each photo and caption once, into the cache.
+The table has the columns `image`, `caption` and `split`, and its photos lie in `images` beside it. Short trials choose
+the rival's kind of tuning and its learning rate on the val split, and it then trains for the whole time. Each of tern's
+runs starts with an empty cache. The figure is the mean recall on the test split, under `protocol=paired`.
+
+It takes over three core-hours. Each finished run is kept in FOLDER, so the same command continues.
 """
 
 import argparse
+import json
+import shutil
+from dataclasses import asdict
 from pathlib import Path
+from statistics import mean
+from typing import Any
 
-import torch
-from measure import print_table
+from measure import print_table, run_python, run_tern
 
-from tern.data.collection import Collection
-from tern.data.relation import Relation
-from tern.data.scores import Matrix
-from tern.data.store import Store
-from tern.evaluation.metrics import bootstrap, intervals, mean_metrics, rank_folds
-from tern.models.architecture import build_model
-from tern.models.dual_encoder import DualEncoder
-from tern.models.encoding import Encoding
-from tern.models.inference import encode_captions, encode_store
-from tern.models.run import SavedRun
-from tern.models.saving import read_weights
-from tern.runtime.devices import autocast_dtype, default_device
+RIVAL = Path(__file__).with_name("finetune_rival.py")
+LEARNING_RATES = {"full": (3e-6, 1e-5, 3e-5), "lora": (1e-4, 3e-4, 1e-3)}
+TRIAL_FRACTION = 1 / 6  # of the rival's time, for each trial
+SEEDS = (0, 1, 2)
+ONE_CORE = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
-def before_training(run: SavedRun, precision: str, **changes: str) -> DualEncoder:
-    model, device = build_model(run.model | changes, run.features), default_device()
-    for tower in (model.image, model.text):
-        tower.backbone.start_training(dtype=autocast_dtype(precision, device))
-    return model.to(device).eval()
+def run_rival(table: Path, out: Path, tuning: str, lr: float, minutes: float, *options: str) -> dict[str, Any]:
+    file = out / f"rival-{tuning}-{lr:g}-{minutes:g}.json"
+    if not file.exists():
+        scores = file.with_suffix(".scores")
+        settings = ["--tuning", tuning, "--lr", lr, "--minutes", minutes, *options]
+        cost = run_python(RIVAL, table, scores, *settings, **ONE_CORE)
+        file.write_text(json.dumps(json.loads(scores.read_text()) | asdict(cost)))
+        scores.unlink()
+    return json.loads(file.read_text())
 
 
-@torch.no_grad()
-def rsums(model: DualEncoder, store: Store, collection: Collection) -> dict[str, str]:
-    """By what the score is made of."""
-    parts = encode_captions(model, collection.captions), encode_store(model, store, collection)
-    texts, images = (Encoding.cat(list(batches)) for batches in parts)
-    scores = {"cosine": texts.vectors @ images.vectors.T}
-    if model.scorer.uses_tokens:
-        scores["and words"] = model.scorer.score(texts, images)
-    return {name: summary(matrix, collection) for name, matrix in scores.items()}
+def rival_row(table: Path, out: Path, minutes: float) -> list[str]:
+    trials = {
+        (tuning, lr): run_rival(table, out, tuning, lr, minutes * TRIAL_FRACTION)
+        for tuning, rates in LEARNING_RATES.items()
+        for lr in rates
+    }
+    rows = [[tuning, f"{lr:g}", str(trial["steps"]), f"{trial['val']:.1f}"] for (tuning, lr), trial in trials.items()]
+    print_table(["trial", "learning rate", "steps", "mean recall on val"], rows)
+    tuning, lr = max(trials, key=lambda trial: trials[trial]["val"])
+    result = run_rival(table, out, tuning, lr, minutes, "--validations", "4", "--test")
+    name = f"sentence-transformers, {tuning} at {lr:g}, {result['steps']} steps"
+    return [name, f"{result['test']:.1f}", f"{minutes:.1f}", f"{result['peak_megabytes']:,.0f}"]
 
 
-def summary(scores: torch.Tensor, collection: Collection) -> str:
-    folds = rank_folds(Matrix(scores.numpy()), Relation.of(collection, paired=True))
-    return "{:.1f} ({:.1f} to {:.1f})".format(mean_metrics(folds)["rsum"], *intervals(bootstrap(folds))["rsum"])
+def run_finetune(table: Path, out: Path, seed: int) -> dict[str, Any]:
+    file = out / f"tern-{seed}.json"
+    if not file.exists():
+        run, results, cache = out / f"run-{seed}", out / f"results-{seed}", out / f"cache-{seed}"
+        for folder in (run, results, cache):  # a resumed run would look cheaper than it is
+            shutil.rmtree(folder, ignore_errors=True)
+        data = f"data.path={table}"
+        environment = ONE_CORE | {"TERN_CACHE": str(cache)}
+        cost = run_tern("train", data, "experiment=finetune", f"seed={seed}", f"out={run}", **environment)
+        shutil.rmtree(cache)
+        environment["TERN_CACHE"] = str(out / "cache")
+        options = ["protocol=paired", "relevance=[]"]
+        run_tern("evaluate", data, f"checkpoint={run}", *options, f"out={results}", **environment)
+        metrics = json.loads((results / "metrics.json").read_text())["metrics"]
+        file.write_text(json.dumps({"test": metrics["rsum"] / 6} | asdict(cost)))
+    return json.loads(file.read_text())
+
+
+def tern_row(name: str, runs: list[dict[str, Any]]) -> list[str]:
+    recall = mean(run["test"] for run in runs)
+    minutes = mean(run["core_seconds"] for run in runs) / 60
+    peak = max(run["peak_megabytes"] for run in runs)
+    return [name, f"{recall:.1f}", f"{minutes:.1f}", f"{peak:,.0f}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path)
-    parser.add_argument("store", type=Path)
-    parser.add_argument("other_store", type=Path, nargs="?")
-    parser.add_argument("--split", default="test")
-    parser.add_argument("--precision", default="fastest", choices=("fastest", "32-true"))
+    parser.add_argument("table", type=Path)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--minutes", type=float, default=60, help="the rival's time, in core-minutes")
+    parser.add_argument("--only", choices=("tern", "rival"), help="so that two cores can each take one")
     arguments = parser.parse_args()
-    run, store = SavedRun.open(arguments.run), Store(arguments.store)
-    sets = {f"{store.folder.name}, {arguments.split}": (store, store.collection.split(arguments.split))}
-    if arguments.other_store:
-        other = Store(arguments.other_store)
-        sets[other.folder.name] = other, other.collection
+    table, out = arguments.table.absolute(), arguments.out.absolute()
+    out.mkdir(parents=True, exist_ok=True)
 
     rows = []
-    for name in ("zero-shot", "fine-tuned"):
-        if name == "zero-shot":
-            model = before_training(run, arguments.precision, pooling="cls")
-        else:
-            model = before_training(run, arguments.precision)
-            model.load_state_dict(read_weights(run))
-        found = [rsums(model, *evaluated) for evaluated in sets.values()]
-        rows += [[name, score, *(on_set[score] for on_set in found)] for score in found[0]]
-    print_table(["model", "score", *(f"rsum on {name}" for name in sets)], rows)
+    if arguments.only != "tern":
+        rows.append(rival_row(table, out, arguments.minutes))
+    if arguments.only != "rival":
+        runs = [run_finetune(table, out, seed) for seed in SEEDS]
+        rows += [tern_row(f"tern, seed {seed}", [run]) for seed, run in zip(SEEDS, runs, strict=True)]
+        rows.append(tern_row("tern, mean", runs))
+    print_table(["trainer", "mean recall on test", "core-minutes", "peak MB"], rows)
 
 
 if __name__ == "__main__":
