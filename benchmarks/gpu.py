@@ -39,7 +39,7 @@ from training import SHARED_CAPTIONS, Bench, profile
 import tern
 from tern.backbones.precision import available_precisions
 from tern.data.batches import ImageBatch
-from tern.models.inference import encode_store
+from tern.models.inference import encode_collection
 from tern.runtime.batching import batches_of
 from tern.runtime.tf32 import without_tf32
 
@@ -171,7 +171,7 @@ class Kit:
             return torch.cat([rival.regions(*(part.to(self.device) for part in tensors)).cpu() for tensors in padded])
 
         def ours() -> torch.Tensor:
-            return torch.cat([part.tokens.padded() for part in encode_store(model, store, collection)])
+            return torch.cat([part.tokens.padded() for part in encode_collection(model, store, collection)])
 
         torch.testing.assert_close(ours(), plain(), atol=1e-3, rtol=0)
         self._race("encoding stored images", len(collection), plain, ours)

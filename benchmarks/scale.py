@@ -31,7 +31,7 @@ from tern.index.tuning import recalls
 from tern.index.updating import update_from_source
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
-from tern.models.inference import encode_store
+from tern.models.inference import encode_collection
 from tern.models.saving import load_model, model_identity
 from tern.runtime.batching import batches_of
 
@@ -45,7 +45,7 @@ class Blends(StoreIndexSource):
     def __init__(self, store: Store, model: DualEncoder, count: int) -> None:
         super().__init__(store, store.collection.split("val").first_captions(1), model)
         self.reranker_origins = {}  # blends have no graphs, even if the store has
-        self.real = Encoding.cat(list(encode_store(model, store, store.collection.head(REAL_IMAGES))))
+        self.real = Encoding.cat(list(encode_collection(model, store, store.collection.head(REAL_IMAGES))))
         self.image_items = [Item(str(number)) for number in range(count)]
 
     def images(self, places: Sequence[int]) -> Iterator[Entries]:

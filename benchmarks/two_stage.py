@@ -21,7 +21,7 @@ from tern.index.search import Searcher
 from tern.index.sources.store import StoreIndexSource
 from tern.index.updating import update_from_source
 from tern.models.encoding import Encoding
-from tern.models.inference import encode_captions, encode_store
+from tern.models.inference import encode_captions, encode_collection
 from tern.models.saving import load_model, model_identity
 
 DEPTHS = (1, 5, 10)
@@ -41,7 +41,7 @@ def main() -> None:
     arguments = parser.parse_args()
     store, model = Store(arguments.store), load_model(arguments.run, torch.device("cpu"))
     split = store.collection.split(arguments.split)
-    images = Encoding.cat(list(encode_store(model, store, split)))
+    images = Encoding.cat(list(encode_collection(model, store, split)))
     captions = Encoding.cat(list(encode_captions(model, split.captions)))
     scores, owners, each_image = model.scorer.score(captions, images), split.caption_images, np.arange(len(split))
 

@@ -1,5 +1,5 @@
 # @package _global_
-# Starts as SigLIP 2, or whichever CLIP or SigLIP prepared the store, and learns your data in minutes.
+# Starts as SigLIP 2, or another CLIP or SigLIP (model.pretrained, or the store's), and learns your data in minutes.
 defaults:
   - override /model/towers: pretrained
 

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 # Settings that say where and how fast a run trained, and not what it learnt.
 _INCIDENTAL_SETTINGS = re.compile(
-    r"seed|out|trust_code|logger.*|data\.(path|workers)|"
+    r"seed|out|trust_code|logger.*|data\.(path|images|catalogue|workers)|"
     r"trainer\.(accelerator|devices|num_nodes|chunk_size|compile|log_every_n_steps|checkpoint_every_n_steps)"
 )
 

@@ -48,8 +48,8 @@ class Heads(Architecture):
         self.name = extractor_source(features)
         if self.name == READY_FEATURES or not is_dual_encoder(self.name):
             raise TernError(
-                "This experiment starts from the CLIP or SigLIP model that prepared the store, but the store holds "
-                f"{features}. Prepare it with the extractor siglip2, or train with experiment=small."
+                f"This experiment starts from a CLIP or SigLIP model, and not from {features}. Give such a "
+                "model.pretrained, or prepare a store with the extractor siglip2, or train with experiment=small."
             )
         layers = self.settings.unfrozen_layers
         self.tuning = Tuning(layers, self.settings.lora_rank) if layers else None

@@ -26,7 +26,7 @@ _CPU = torch.device("cpu")
 _IMAGE_BATCH = 56  # at 36 regions per image, a batch just fits one block of `Pooling`'s cosines on a CPU
 
 
-def encode_store(model: DualEncoder, images: ImageSet, collection: Collection) -> Iterator[Encoding]:
+def encode_collection(model: DualEncoder, images: ImageSet, collection: Collection) -> Iterator[Encoding]:
     """The encodings of the collection's images, which are among `images`: batch by batch, on the CPU."""
     inputs = ImageInputs(model, images)
     rows = images.rows(collection.images)
@@ -164,7 +164,7 @@ def _with_progress(label: str, encodings: Iterator[Encoding], total: int) -> Ite
 def _encode_all(model: DualEncoder, images: ImageSet, collection: Collection) -> Encoding:
     """One encoding of all the collection's images, on the model's device."""
     stored_regions = int(images.counts[images.rows(collection.images)].sum()) if isinstance(images, Store) else 0
-    return _concatenate(encode_store(model, images, collection), stored_regions).to(model.device)
+    return _concatenate(encode_collection(model, images, collection), stored_regions).to(model.device)
 
 
 def _concatenate(encodings: Iterable[Encoding], expected_regions: int = 0) -> Encoding:

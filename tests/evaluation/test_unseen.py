@@ -178,14 +178,14 @@ def test_a_stopped_run_says_so_until_it_has_finished(prepare, evaluate, tern):
 
 @pytest.mark.slow
 def test_the_baseline_reads_the_photos_that_a_fine_tuned_run_reads(prepare, evaluate):
-    """With a learning rate of 0 both are one model, also after the photos have changed under the store."""
+    """With a learning rate of 0 both are one model. Photos that have changed under the store are refused."""
     prepare(
         "store", [(number, number, "train" if number < 8 else "val" if number < 12 else "test") for number in range(40)]
     )
     library.train("store", "run", *QUICK, "model.unfrozen_layers=1", "model.hubness=0", "optim.lr=0")
-    before = evaluate("run", "store")[0]["metrics"]
+    summary, _ = evaluate("run", "store")
+    assert summary["pretrained"]["metrics"] == pytest.approx(summary["metrics"])
     for number in range(12, 40):
         Image.open(f"scenes/{(number * 7) % 41:04}.jpg").save(f"store-photos/{number}.jpg")
-    summary, _ = evaluate("run", "store")
-    assert summary["metrics"] != before
-    assert summary["pretrained"]["metrics"] == pytest.approx(summary["metrics"])
+    with pytest.raises(library.TernError, match=r"12\.jpg has been replaced since the store was prepared"):
+        library.evaluate("run", "store", "changed")

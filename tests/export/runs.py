@@ -11,7 +11,7 @@ from tern.data.scenes import draw_scenes
 from tern.data.store import Store
 from tern.data.store_writer import write_store
 from tern.models.architecture import build_model
-from tern.models.inference import encode_store
+from tern.models.inference import encode_collection
 from tern.models.saving import describe_model, save_weights
 from tern.models.settings import HEADS
 from tern.preparation import PhotoSource
@@ -55,5 +55,5 @@ def fused_model(store):
     with torch.no_grad():
         for weight in (weight for weight in model.parameters() if not weight.any()):
             weight += torch.from_numpy(random.normal(0, 0.003, weight.shape))
-    model.calibrate(store.collection, partial(encode_store, model, store))
+    model.calibrate(store.collection, partial(encode_collection, model, store))
     return model

@@ -19,7 +19,7 @@ from tern.data.store import Store
 from tern.data.store_writer import write_store
 from tern.models.architecture import build_model
 from tern.models.hubness import MeanShiftCorrection
-from tern.models.inference import CaptionScores, encode_store, score_collection, score_images
+from tern.models.inference import CaptionScores, encode_collection, score_collection, score_images
 from tern.models.rotation import ordered_basis
 from tern.models.saving import load_model
 from tern.models.settings import HEADS, HeadSettings
@@ -71,7 +71,7 @@ def test_it_starts_as_the_pretrained_model(changes, siglip, scenes):
 def test_in_a_run_of_version_1_hubs_lose_exactly_half_their_mean_cosine_with_the_nearest_queries(siglip, scenes):
     model, whole = heads(scenes, pooling="cls", _target_=PADDED_HEADS), scenes.collection
     cosines = score_collection(load_model(siglip, CPU), scenes, whole)
-    model.calibrate(whole.split("train"), partial(encode_store, model, scenes))
+    model.calibrate(whole.split("train"), partial(encode_collection, model, scenes))
     trains = np.array([image.split == "train" for image in whole.images])
 
     def nearest_two(rows):  # the places that nothing fills count as cosines of zero
@@ -112,7 +112,7 @@ def test_a_loss_sees_the_same_scores_on_either_scale(scenes):
 def test_words_add_a_tenth_of_their_mean_best_cosine(target, scale, scenes):
     model, whole = heads(scenes, hubness=0.0, _target_=target), scenes.collection
     before = score_collection(model, scenes, whole)[0, 0]
-    model.calibrate(whole, partial(encode_store, model, scenes))
+    model.calibrate(whole, partial(encode_collection, model, scenes))
     words = model.text.backbone(model.text.backbone.tokenizer(whole.captions[:1])).values[1:-1]
     cosines = torch.cosine_similarity(words[:, None], torch.tensor(scenes.features[:36]).float(), dim=2)
     added = (score_collection(model, scenes, whole)[0, 0] - before) / scale
@@ -122,7 +122,7 @@ def test_words_add_a_tenth_of_their_mean_best_cosine(target, scale, scenes):
 @pytest.mark.parametrize("changes", [{"hubness": 0.0}, {"_target_": PADDED_HEADS}])
 def test_two_images_score_their_cosine(changes, scenes):
     model = heads(scenes, **changes)
-    model.calibrate(scenes.collection, partial(encode_store, model, scenes))
+    model.calibrate(scenes.collection, partial(encode_collection, model, scenes))
     vectors = torch.tensor(scenes.whole).float()
     cosines = torch.cosine_similarity(vectors[:, None], vectors, dim=2)
     np.testing.assert_allclose(score_images(model, scenes, scenes.collection), cosines, atol=1e-5)

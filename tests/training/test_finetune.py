@@ -20,7 +20,7 @@ from tern.data.store import Store
 from tern.data.store_writer import write_store
 from tern.io.photo_workers import PhotoWorker
 from tern.models.architecture import build_model
-from tern.models.inference import encode_store, score_collection
+from tern.models.inference import encode_collection, score_collection
 from tern.models.inputs import ImageInputs
 from tern.models.saving import load_model
 from tern.models.settings import HEADS
@@ -83,7 +83,7 @@ def model_in_training(store, checkpoints=False, dtype=torch.float32, **changes):
         backbone.start_training(dtype=dtype, checkpoints=checkpoints)
         for weight in (weight for weight in backbone.parameters() if weight.requires_grad):
             weight.detach().add_(0.1 * torch.randn_like(weight))
-    model.calibrate(store.collection, partial(encode_store, model, store))
+    model.calibrate(store.collection, partial(encode_collection, model, store))
     return model
 
 

@@ -1,5 +1,5 @@
 # @package model
-# Heads on the two towers of the CLIP or SigLIP model that prepared the store.
+# Heads on the two towers of a CLIP or SigLIP model: model.pretrained, or the one that prepared the store.
 _target_: tern.models.heads.Heads
 vector_heads: true  # a linear residual on each tower's single vector. No plain CLIP or SigLIP has a place for them
 word_weight: 0.1  # TERAN only: of the words' best regions, beside the single vectors' cosine

@@ -19,7 +19,7 @@ from tern.index.sources.base import IndexSource, precision_to_record
 from tern.index.stamps import FeatureStamp
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
-from tern.models.inference import encode_rows, encode_store
+from tern.models.inference import encode_collection, encode_rows
 from tern.models.inputs import ImageInputs
 from tern.rerank.extraction import RerankerExtraction
 from tern.runtime.progress import progress
@@ -89,7 +89,7 @@ class StoreIndexSource(IndexSource):
 
     def _from_features(self, images: tuple[CaptionedImage, ...]) -> Iterator[Entries]:
         remaining = iter(images)
-        for encoding in encode_store(self.model, self._store, replace(self.collection, images=images)):
+        for encoding in encode_collection(self.model, self._store, replace(self.collection, images=images)):
             yield self._entries(list(itertools.islice(remaining, len(encoding))), encoding, RerankerData())
 
     def _from_photos(self, images: tuple[CaptionedImage, ...]) -> Iterator[Entries]:

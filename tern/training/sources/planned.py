@@ -8,7 +8,7 @@ from itertools import starmap
 from tern.data.collection import Collection
 from tern.data.image_set import ImageSet
 from tern.models.encoding import Encoding
-from tern.models.inference import encode_store
+from tern.models.inference import encode_collection
 from tern.training.batch import Batch
 from tern.training.plan import Plan
 from tern.training.settings import TrainSettings
@@ -54,7 +54,7 @@ class PlannedSource(BatchSource):
 
     def encode_images(self, collection: Collection) -> Iterator[Encoding]:
         """Overridden instead of `read_images`, so that photos are decoded ahead for a model that reads pixels."""
-        return encode_store(self.model, self.images, collection)
+        return encode_collection(self.model, self.images, collection)
 
     def fill_caches(self) -> None:
         self.dataset.fill_caches(self._planned_steps())

@@ -27,7 +27,7 @@ from tern.training.settings import DataSettings
 from tern.training.sources.epoch_order import EpochOrder
 from tern.training.sources.pretrained_vectors import PretrainedVectors
 from tern.training.step import batch_loss
-from tests.support import batches_for, collection_of, weights_of
+from tests.support import assert_same_first_step, batches_for, collection_of, finish, start, weights_of
 from tests.training.sources.tables import TINY, replace_photo, write_source
 
 
@@ -219,3 +219,15 @@ def test_similar_images_are_found_by_the_pretrained_vectors_whatever_the_weights
     monkeypatch.setattr(PretrainedVectors, "__getitem__", recording)
     tune("data.similar_images=2", f"init_from={table.parents[1] / 'run/last.ckpt'}", out="next")
     np.testing.assert_allclose([found[row] for row in range(12)], Store(prepare(table)).whole[:12], atol=1e-2)
+
+
+@pytest.mark.slow
+def test_two_ranks_take_the_step_of_one(tune, table, pretrained, tmp_path):
+    (table.parent / "pictures/3.png").write_bytes(b"no photo")
+    settings = ["data.similar_images=2", "trainer.max_steps=1", "optim.clip=null", "trainer.log_every_n_steps=1"]
+    tune(*settings, out="one")
+    arguments = [f"data.path={table}", f"model.pretrained={pretrained}", f"out={tmp_path / 'two'}", *TINY, *settings]
+    ranks = ["trainer.accelerator=cpu", "trainer.devices=2", "data.workers=1"]
+    _, err = finish(start("train.py", *arguments, *ranks, TERN_CACHE=str(tmp_path / "other")))
+    assert err.count("Skipped images whose photo is unreadable") == 1
+    assert_same_first_step(tmp_path / "two", tmp_path / "one", tolerance=1e-2)
