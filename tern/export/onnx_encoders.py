@@ -65,7 +65,7 @@ class OnnxEncoder(nn.Module):
 
 
 class OnnxTextEncoder(OnnxEncoder):
-    """Takes token ids, [items, length], as `tokenizer` gives them, and how many of each row are not padding, [items]."""
+    """Takes token ids, [items, length], as `tokenizer` gives them, and each text's number of them, [items]."""
 
     def __init__(self, model: DualEncoder) -> None:
         super().__init__(model)

@@ -70,7 +70,9 @@ class PaddedSequences(Ragged):
 
     def sum(self) -> Tensor:
         is_padding = ~self.padding.mask
-        return self.slots.masked_fill(is_padding.view(*is_padding.shape, *[1] * (self.slots.ndim - 2)), 0).sum(1)
+        while is_padding.ndim < self.slots.ndim:
+            is_padding = is_padding[..., None]
+        return self.slots.masked_fill(is_padding, 0).sum(1)
 
     def prepend(self, heads: Tensor) -> Ragged:
         return PaddedSequences(torch.cat([heads[:, None], self.slots], dim=1), self.counts + 1)
