@@ -4,8 +4,8 @@ Usage: make gpu [KIT="--device cpu --small --json FILE --stages fine_tuning test
 
 It runs the CUDA tests, trains TERAN at the papers' size in bf16 until it has learnt, and times the training step,
 scoring and encoding. Each is beside a plain PyTorch version that must first give the same result, and is given as a
-fraction of the device's rate for one large matrix product in the same precision. It also fine-tunes a SigLIP from shards,
-beside a plain transformers loop: see gpu_finetune.py. It goes on after a stage that fails.
+fraction of the device's rate for one large matrix product in the same precision. It also fine-tunes a SigLIP from
+shards, beside a plain transformers loop: see gpu_finetune.py. It goes on after a stage that fails.
 """
 
 import argparse

@@ -52,4 +52,6 @@ def published_teran(*overrides: str) -> dict[str, Any]:
     """As plain values, since `TrainSettings` would ask for a store."""
     arguments = ["experiment=teran_coco", "out=.", "data.path=.", *map(hydra_override, overrides)]
     with initialize_config_dir(str(conf_folder()), version_base="1.3"):
-        return resolved(compose("train", arguments))
+        config = resolved(compose("train", arguments))
+    del config["model"]["pretrained"]  # it chooses an extractor, and is no argument of the model
+    return config
