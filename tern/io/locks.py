@@ -25,9 +25,8 @@ _LEASE_SECONDS = 30.0
 _QUIET_SECONDS = 1.0  # a shorter wait is not announced
 _LONG_WAIT_SECONDS = 3600.0
 
-_held_leases: dict[
-    filelock.SoftFileLease, int
-] = {}  # each with the id of its process, since a forked one inherits this
+# Each with the id of the process that holds it, since a forked one inherits this.
+_held_leases: dict[filelock.SoftFileLease, int] = {}
 
 
 @contextmanager
