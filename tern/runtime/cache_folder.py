@@ -18,11 +18,11 @@ log = logging.getLogger(__name__)
 # Each kind of cached result has a subfolder.
 KINDS = {
     "activations": "what frozen blocks gave for photos and captions",
-    "photos": "which photos have been found undamaged",
-    "shards": "the captions, digests and places of the photos in tar and Parquet files",
     "text": "what frozen text encoders gave for captions",
     "relevance": "the matrices behind nDCG",
     "models": "the settings, tokenizers and hashes of pretrained models, ready to open",
+    "photos": "which photos have been found undamaged",
+    "shards": "the captions, digests and places of the photos in tar and Parquet files",
 }
 _DEFAULT_GB = 20
 _IN_USE_SECONDS = 3600  # a file that was used so lately may belong to a running command
