@@ -100,10 +100,11 @@ def _halves_with_frozen_blocks(model: DualEncoder) -> list[Tunable | None]:
 def _cut_at_frozen_blocks(model: DualEncoder) -> None:
     """Run the frozen blocks through the disk cache, as validation does. So a run, its zero-shot baseline and other runs
     with the same frozen blocks share that work."""
-    for half in _halves_with_frozen_blocks(model):
+    for tower, half in zip(("image_tower", "text_tower"), _halves_with_frozen_blocks(model), strict=True):
         if half is not None:
             half.start_training()
-            half.gives_tokens = model.scorer.uses_tokens
+            # A custom tower may read regions or words whatever the scorer.
+            half.gives_tokens = model.scorer.uses_tokens or bool(model.description.get(tower))
 
 
 def _training_origin(run: SavedRun) -> dict[str, Any]:

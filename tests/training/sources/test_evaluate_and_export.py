@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tarfile
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -76,3 +77,29 @@ def test_a_source_is_exported_and_indexed_as_its_store(tune, tern, prepare, tabl
     assert library.Index.open(tmp_path / "index").search(table.parent / "pictures/4.png")[0].id == "4.png"
     replace_photo(table.parent / "pictures/18.png")
     assert "has been replaced" in tern("export", store, "--model", run, "--out", tmp_path / "x.npz", status=1).err
+
+
+@pytest.mark.slow
+def test_a_custom_tower_is_evaluated_on_all_its_regions(tune, evaluate, table, tmp_path):
+    tune("+model.image_tower._target_=tests.own_parts.FirstTwo")
+    _, scores = evaluate(table, "trust_code=true")
+    model = library.load(tmp_path / "run/last.ckpt", trust_code=True)
+    photos = [table.parent / f"pictures/{number}.png" for number in range(16, 20)]
+    texts = [line.split(",")[1] for line in table.read_text().splitlines()[-8:]]
+    np.testing.assert_allclose(scores, model.score(model.encode_texts(texts), model.encode_images(photos)), atol=1e-3)
+
+
+@pytest.mark.slow
+def test_shards_are_evaluated_and_exported_as_their_files(evaluate, tern, table, pretrained, tmp_path):
+    photos, shards = table.parent / "pictures", tmp_path / "shards"
+    (photos / "3.png").write_bytes(b"no photo")
+    shards.mkdir()
+    with tarfile.open(shards / "0.tar", "w") as shard:
+        for number in range(10):
+            (photos / f"{number}.txt").write_text(f"{number} dog {'red ' * number}")
+            for suffix in ("png", "txt"):
+                shard.add(photos / f"{number}.{suffix}", f"{number}.{suffix}")
+    summary, scores = evaluate(shards, checkpoint=pretrained)
+    assert summary["counts"]["images"] == 9
+    np.testing.assert_allclose(scores, evaluate(photos, checkpoint=pretrained)[1], atol=1e-3)
+    assert "9 images and 9 captions" in tern("export", shards, "--model", pretrained, "--out", tmp_path / "v.npz").err
