@@ -15,7 +15,7 @@ GALLERIES = ("images", "captions")
 
 INDEX = FolderFormat(
     kind="index",
-    version=2,
+    version=3,
     made_by="`tern index`",
     contents=(MODEL_FOLDER, PHOTOS_FOLDER, DRAFT_FOLDER, EDIT_FOLDER, SPARE_MANIFEST_FILE, "generation-*"),
 )

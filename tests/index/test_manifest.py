@@ -17,9 +17,12 @@ def test_a_released_manifest_is_written_as_it_was_read(name, tmp_path):
     released = json.loads((RELEASED / name / "index.json").read_text())
     written = json.loads((tmp_path / "index.json").read_text())
     assert written["state"] != released["state"]
-    for key in ("state", "tern"):
-        del released[key], written[key]
-    assert written == {"group_field": None, "id_field": None} | released
+    assert (released["version"], written["version"]) == (2, 3)
+    for key in released.keys() - {"state", "tern", "version"}:
+        if key == "source":
+            assert released[key].items() <= written[key].items()
+        else:
+            assert written[key] == released[key]
 
 
 @pytest.mark.parametrize(

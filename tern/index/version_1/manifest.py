@@ -1,4 +1,4 @@
-"""Reads the manifest of a format 1 index in the terms of format 2."""
+"""Reads the manifest of a format 1 index in the terms of the present format."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""Rewrites a format 1 index as format 2, in place, without encoding anything again."""
+"""Rewrites a format 1 index in the present format, in place, without encoding anything again."""
 
 from contextlib import ExitStack
 from dataclasses import replace
