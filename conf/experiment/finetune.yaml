@@ -1,6 +1,6 @@
 # @package _global_
-# Adapts the last blocks of SigLIP 2, or of whichever CLIP or SigLIP prepared the store. What the frozen blocks give
-# is cached, so it suits a CPU.
+# Adapts the last blocks and the projections of SigLIP 2, or of another CLIP or SigLIP (model.pretrained, or the
+# store's). What the frozen blocks give is cached, so it suits a CPU.
 defaults:
   - siglip2
   - override /model: tern
@@ -11,6 +11,7 @@ model:
   vector_heads: false
   unfrozen_layers: 4
   lora_rank: 16
+  unfrozen_projections: true
 data:
   batch_size: 160
   captions_per_image: 5

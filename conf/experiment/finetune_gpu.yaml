@@ -6,6 +6,7 @@ defaults:
 
 model:
   unfrozen_layers: all
+  unfrozen_projections: false
 data:
   batch_size: 512
   captions_per_image: 1

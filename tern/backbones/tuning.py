@@ -18,10 +18,18 @@ from tern.runtime.devices import device_of
 
 @dataclass(frozen=True)
 class Tuning:
-    """What trains: the last `layers` blocks, through LoRA adapters of rank `lora_rank`, or fully if that is None."""
+    """What trains: the last `layers` blocks, through LoRA adapters of rank `lora_rank`, or fully if that is None.
+
+    The layers after the blocks train fully if the blocks do, or with `projections`.
+    """
 
     layers: int | Literal["all"]
     lora_rank: int | None = None
+    projections: bool = False
+
+    @property
+    def trains_final_layers(self) -> bool:
+        return self.projections or not self.lora_rank
 
     def frozen_blocks(self, depth: int) -> int:
         """How many of a network's `depth` blocks stay frozen. A tower with no more than `layers` trains them all."""
@@ -46,11 +54,11 @@ class Tunable(nn.Module):
         raise NotImplementedError
 
     def final_layers(self) -> list[nn.Module]:
-        """What follows the blocks, such as a norm and a projection. These train too, except under LoRA."""
+        """What follows the blocks, such as a norm and a projection."""
         return []
 
     def final_lora_layers(self) -> list[nn.Module]:
-        """Those modules after the blocks whose linear layers get LoRA adapters, as the blocks' do."""
+        """The modules after the blocks that get LoRA adapters, unless the final layers train fully."""
         return []
 
     def run_block(self, block: nn.Module, states: Tensor) -> Tensor:
@@ -65,10 +73,21 @@ class Tunable(nn.Module):
         """Make the layers that `tuning` names trainable. The whole network must be frozen beforehand."""
         self.tuning = tuning
         self.frozen_blocks = tuning.frozen_blocks(len(self.blocks()))
-        if tuning.lora_rank:
-            _add_lora(nn.ModuleList([*self._trained_blocks(), *self.final_lora_layers()]), tuning.lora_rank)
+        modules = nn.ModuleList(self._trained_blocks())
+        if tuning.trains_final_layers:
+            nn.ModuleList(self.final_layers()).requires_grad_()
         else:
-            nn.ModuleList([*self._trained_blocks(), *self.final_layers()]).requires_grad_()
+            modules.extend(self.final_lora_layers())
+        if tuning.lora_rank:
+            _add_lora(modules, tuning.lora_rank)
+        else:
+            modules.requires_grad_()
+
+    def weights_beside_adapters(self) -> list[nn.Parameter]:
+        """The weights that train fully while the blocks train through LoRA."""
+        if self.tuning and self.tuning.lora_rank and self.tuning.projections:
+            return list(nn.ModuleList(self.final_layers()).parameters())
+        return []
 
     def merge_lora(self) -> None:
         """Add each adapter's product into its layer's weight, so that inference costs no more than before."""

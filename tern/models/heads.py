@@ -52,7 +52,7 @@ class Heads(Architecture):
                 "model.pretrained, or prepare a store with the extractor siglip2, or train with experiment=small."
             )
         layers = self.settings.unfrozen_layers
-        self.tuning = Tuning(layers, self.settings.lora_rank) if layers else None
+        self.tuning = Tuning(layers, self.settings.lora_rank, self.settings.unfrozen_projections) if layers else None
 
     @property
     def word_weight(self) -> float:

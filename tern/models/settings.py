@@ -55,6 +55,7 @@ class HeadSettings(Settings):
     remembered: Count
     unfrozen_layers: Whole | Literal["all"]
     lora_rank: Count | None = None
+    unfrozen_projections: Flag = False
     rotate: Flag = False  # set by loss.dimensions; see models/rotation.py
 
     @model_validator(mode="after")

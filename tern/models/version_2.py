@@ -33,7 +33,7 @@ _FIXED_DATA_SETTINGS = {
     "drop_leaks": False,
 }
 # It also resumes with its own values of these `model` settings, whose defaults have changed.
-_FIXED_MODEL_KEYS = ("vector_heads", "hubness")
+_FIXED_MODEL_KEYS = ("vector_heads", "hubness", "unfrozen_projections")
 _HUBNESS_BUFFERS = tuple(
     f"{modality}.hubness.{buffer}" for modality in ("image", "text") for buffer in ("queries", "step", "usual")
 )
@@ -99,6 +99,7 @@ def _upgrade_model(settings: dict[str, Any]) -> dict[str, Any]:
         model["_target_"] = _PADDED_HEADS
     if model["_target_"] in (_HEADS, _PADDED_HEADS):
         model["vector_heads"] = True
+        model["unfrozen_projections"] = False
     return model
 
 

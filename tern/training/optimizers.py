@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
+from tern.backbones.tuning import is_tuned
 from tern.errors import TernError
 from tern.models.dual_encoder import DualEncoder
 from tern.runtime.targets import TARGET, locate, make
@@ -19,12 +20,17 @@ from tern.training.settings import OptimSettings
 
 def make_optimizer(model: DualEncoder, loss: nn.Module, settings: OptimSettings) -> Optimizer:
     """One parameter group holds the heads, the scorer and the loss, and the next holds the trainable backbone weights.
+    Projections that train beside LoRA adapters count as heads, since the adapters' rate would be too high for them.
     A group without weights is left out, so that the first group's rate, which is logged, is one that is used.
 
     The default is AdamW, which equals Adam at the published weight decay of 0. It is fused, so that a step makes a
     single pass over the weights.
     """
-    pretrained = {*model.image.backbone.parameters(), *model.text.backbone.parameters()}
+    pretrained: set[nn.Parameter] = set()
+    for backbone in (model.image.backbone, model.text.backbone):
+        pretrained.update(backbone.parameters())
+        if is_tuned(backbone):
+            pretrained.difference_update(backbone.weights_beside_adapters())
     learning = [weight for weight in (*model.parameters(), *loss.parameters()) if weight.requires_grad]
     if not learning:
         raise TernError("This model has no weights to train. Give model.unfrozen_layers=1 or model.vector_heads=true.")

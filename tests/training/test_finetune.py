@@ -27,6 +27,8 @@ from tern.models.settings import HEADS
 from tern.preparation import PhotoSource
 from tern.training.losses.infonce import InfoNCE
 from tern.training.module import RetrievalModule
+from tern.training.optimizers import make_optimizer
+from tern.training.settings import OptimSettings
 from tern.training.sources.neighbours import beside_neighbours
 from tern.training.step import batch_loss
 from tests.simulated_cuda import simulated_gpus
@@ -87,7 +89,9 @@ def model_in_training(store, checkpoints=False, dtype=torch.float32, **changes):
     return model
 
 
-@pytest.mark.parametrize("changes", [{}, {"pooling": "cls", "lora_rank": None}, {"unfrozen_layers": "all"}])
+@pytest.mark.parametrize(
+    "changes", [{}, {"pooling": "cls", "lora_rank": None}, {"unfrozen_layers": "all", "unfrozen_projections": True}]
+)
 @pytest.mark.parametrize("family", ["siglip", "clip", "siglip2"])
 def test_the_merged_model_scores_as_the_one_in_training(family, changes, stores):
     store = stores(family)
@@ -104,6 +108,22 @@ def test_the_merged_model_scores_as_the_one_in_training(family, changes, stores)
     query_encoder = family_of(store.spec.extractor).query_encoder(backbone.network.tuning, backbone._tuned_weights)
     ids = backbone.tokenizer(store.collection.captions[:9])
     torch.testing.assert_close(query_encoder(ids).values, backbone.network(ids).values, atol=1e-5, rtol=1e-4)
+
+
+def test_projections_train_whole_and_at_the_rate_of_heads(scenes):
+    model = plain_model(scenes, pooling="cls", vector_heads=False, unfrozen_projections=True)
+    settings = OptimSettings.of({"lr": 0.1, "pretrained_lr_scale": 5}, "optim")
+    names = {weight: name for name, weight in model.named_parameters()}
+    whole, adapters = make_optimizer(model, torch.nn.Identity(), settings).param_groups
+    assert (whole["lr"], adapters["lr"]) == (0.1, 0.5)
+    assert all(".encoder.layers." in names[weight] and ".lora_" in names[weight] for weight in adapters["params"])
+    modules = {".".join(names[weight].split(".")[:4]) for weight in whole["params"]}
+    assert modules == {
+        "image.backbone.model.post_layernorm",
+        "image.backbone.model.head",
+        "text.backbone.model.final_layer_norm",
+        "text.backbone.model.head",
+    }
 
 
 @pytest.mark.parametrize("lora_rank", [2, None])
