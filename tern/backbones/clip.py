@@ -29,12 +29,6 @@ class ClipFamily(ClipLikeFamily):
         return config_values(self.name)["projection_dim"]
 
 
-class MetaClip2Family(ClipFamily):
-    """MetaCLIP 2 has CLIP's network, with a multilingual tokenizer that tells capitals apart."""
-
-    lower_case = False
-
-
 class ClipWindows(TunableImageBackbone):
     """CLIP's image half. The class token represents the whole image, and each region is a window of patches.
 

@@ -29,7 +29,6 @@ class ClipLikeFamily(BackboneFamily):
     """The base of both families. A subclass sets `text_layout`, and writes `image_backbone` and `embedding_width`."""
 
     text_layout: TextLayout
-    lower_case = True  # SigLIP was trained on lower-case text, but its tokenizer does not always lower-case its input
 
     def text_backbone(self) -> TextBackbone:
         return ClipLikeText(self.name, self._tokenizer, self.text_layout)
@@ -52,7 +51,8 @@ class ClipLikeFamily(BackboneFamily):
     @cached_property
     def _tokenizer(self) -> BaseTokenizer:
         max_tokens = config_values(self.name)["text_config"]["max_position_embeddings"]
-        return open_tokenizer(self.name, max_tokens, lower_case=self.lower_case)
+        # SigLIP was trained on lower-case text, but its tokenizer does not always lower-case its input.
+        return open_tokenizer(self.name, max_tokens, lower_case=True)
 
     @torch.no_grad()
     def _query_encoder_is_exact(self) -> bool:

@@ -1,6 +1,6 @@
 """Says why a run cannot be exported as a plain CLIP or SigLIP model, and which settings would avoid that."""
 
-from tern.backbones.clip import ClipFamily, MetaClip2Family
+from tern.backbones.clip import ClipFamily
 from tern.backbones.family import family_of
 from tern.backbones.siglip import SiglipFamily
 from tern.backbones.weights import extractor_source
@@ -23,7 +23,7 @@ def why_not_plain(run: SavedRun) -> str | None:
         return f"Such a model has no place for its {listed}. Train a new run of experiment=finetune that way."
     if run.dimensions:
         return f"It is an index's copy of a run, cut to {run.dimensions} dimensions. Give the run itself."
-    if type(family_of(extractor_source(run.features))) not in (ClipFamily, MetaClip2Family, SiglipFamily):
+    if type(family_of(extractor_source(run.features))) not in (ClipFamily, SiglipFamily):
         return (
             f"It was trained from {run.features.extractor}, which is not transformers' CLIP or SigLIP. "
             "Train with one of those as model.pretrained."

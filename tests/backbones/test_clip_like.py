@@ -11,6 +11,7 @@ from PIL import Image
 
 import tern as library
 from tern.backbones.family import family_of
+from tern.backbones.grid import FeatureGrid
 from tern.backbones.preprocessor import Preprocessor
 from tern.backbones.transforms import FixedResize
 from tern.backbones.tuning import Tuning
@@ -32,7 +33,6 @@ KINDS = {
         "CLIP",
         CROPPED | {"size": {"shortest_edge": 20}},
     ),
-    "metaclip 2": ("metaclip_2", {}, {}, "CLIP", CROPPED | SQUARE),
     "siglip": ("siglip", {}, {}, "Siglip", SQUARE | {"resample": 2}),
     "siglip with unlike towers": ("siglip", {"hidden_size": 8, "projection_size": 16}, {}, "Siglip", SQUARE),
     "siglip whose patch leaves a rim": ("siglip", {}, {"patch_size": 5}, "Siglip", SQUARE),
@@ -208,12 +208,9 @@ def test_a_clips_boxes_cover_only_what_the_crop_leaves(models):
     torch.testing.assert_close(torch.cat([boxes[0, :2], boxes[-1, 2:]]), torch.tensor([0.3, 0.1, 0.7, 0.9]))
 
 
-def test_only_metaclip_2_tells_capitals_apart(tmp_path):
-    for kind, distinct in (("clip", 1), ("metaclip 2", 2)):
-        name = save_kind(tmp_path / kind, *KINDS[kind])
-        vocabulary = transformers.AutoTokenizer.from_pretrained(name).get_vocab()
-        transformers.BertTokenizer(vocabulary, do_lower_case=False).save_pretrained(name)
-        assert len(family_of(name).text_backbone().tokenizer(["Dog", "dog"]).padded().unique(dim=0)) == distinct
+def test_metaclip_2_gives_the_grid_that_released_stores_of_it_hold(tmp_path):
+    name = save_kind(tmp_path, "metaclip_2", {}, {}, "CLIP", CROPPED | SQUARE)
+    assert isinstance(family_of(name).image_backbone(), FeatureGrid)
 
 
 def test_what_is_not_supported_is_refused_with_the_reason(tmp_path):

@@ -57,7 +57,6 @@ def sentencepiece_tokenizer(folder):
 MODELS = {
     "siglip2": ("siglip", gemma_tokenizer),
     "clip": ("clip", clip_tokenizer),
-    "metaclip": ("metaclip_2", gemma_tokenizer),
     "naflex": ("siglip2", gemma_tokenizer),
     "siglip1": ("siglip", sentencepiece_tokenizer),
 }
@@ -126,7 +125,6 @@ def assert_close(found, expected):
         pytest.param("naflex", 2, marks=slow),
         pytest.param("naflex", "null", marks=slow),
         pytest.param("siglip1", 2, marks=slow),
-        pytest.param("metaclip", 2, marks=slow),
     ],
 )
 def test_transformers_and_sentence_transformers_give_the_runs_vectors(kind, lora_rank, trained, photos, tmp_path):

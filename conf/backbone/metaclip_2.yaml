@@ -1,2 +1,0 @@
-_target_: tern.backbones.clip.MetaClip2Family
-model_types: [metaclip_2]
