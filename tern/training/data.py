@@ -15,7 +15,7 @@ from tern.models.inference import CaptionScores
 from tern.runtime.batching import batches_of
 from tern.runtime.distributed import world_size
 from tern.training.batch import Batch
-from tern.training.plan import Plan
+from tern.training.plan import RunPlan
 from tern.training.settings import TrainSettings
 from tern.training.sources.base import BatchSource
 
@@ -73,7 +73,7 @@ class RetrievalData(pl.LightningDataModule):
         self.source = source
         self.settings = settings
         self.on_gpu = model.device.type == "cuda"
-        self.plan = Plan.of(settings, source.steps_per_epoch)
+        self.plan = RunPlan.of(settings, source.steps_per_epoch)
         self.loader = ResumableLoader(source)
         self.val_relation = Relation.of(source.val, paired=settings.data.val_positives == "paired")
         self.val_scores = CaptionScores(model, source.val)

@@ -14,7 +14,7 @@ from tern.backbones.tuning import is_tuned
 from tern.errors import TernError
 from tern.models.dual_encoder import DualEncoder
 from tern.runtime.targets import TARGET, locate, make
-from tern.training.plan import Plan
+from tern.training.plan import RunPlan
 from tern.training.settings import OptimSettings
 
 
@@ -57,7 +57,7 @@ def make_optimizer(model: DualEncoder, loss: nn.Module, settings: OptimSettings)
     return optimizer
 
 
-def make_scheduler(optimizer: Optimizer, settings: OptimSettings, plan: Plan) -> dict[str, Any]:
+def make_scheduler(optimizer: Optimizer, settings: OptimSettings, plan: RunPlan) -> dict[str, Any]:
     """Lightning's scheduler config: the scheduler, with its stepping interval or the metric that it monitors."""
     if settings.scheduler is None:
         multiplier = partial(lr_multiplier, settings, plan)
@@ -69,7 +69,7 @@ def make_scheduler(optimizer: Optimizer, settings: OptimSettings, plan: Plan) ->
     return {"scheduler": scheduler, "interval": settings.scheduler_interval or "epoch"}
 
 
-def lr_multiplier(settings: OptimSettings, plan: Plan, step: int) -> float:
+def lr_multiplier(settings: OptimSettings, plan: RunPlan, step: int) -> float:
     """The fraction of the full learning rate at a 0-based step."""
     warmup = min(1.0, (step + 1) / max(plan.warmup_steps, 1))
     if settings.schedule == "cosine":

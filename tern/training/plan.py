@@ -25,7 +25,7 @@ def automatic_steps(steps_per_epoch: int) -> int:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     """A step is one of the optimiser, which may accumulate several batches. `trainer.max_steps` only pauses a run, so
     it is no part of the plan."""
 

@@ -20,7 +20,7 @@ from tern.runtime.composition import compose_config
 from tern.training import module
 from tern.training.api import training_settings
 from tern.training.module import RetrievalModule
-from tern.training.plan import Plan
+from tern.training.plan import RunPlan
 from tests.support import finish, logged, start, tiny_overrides, weights_of
 
 SHORT_EPOCHS = ["trainer.max_epochs=null", "+trainer.limit_train_batches=3"]
@@ -55,18 +55,20 @@ def validated_steps(run):
 
 def test_a_plan_by_hand(settings_of):
     given = ["trainer.steps=102", "validation.times=5", "optim.warmup_steps=0.1", "trainer.log_every_n_steps=auto"]
-    plan = Plan.of(settings_of(*given), 52)
-    assert plan == Plan(102, steps_per_epoch=52, batches=102, warmup_steps=10, validation_interval=21, log_interval=2)
+    plan = RunPlan.of(settings_of(*given), 52)
+    assert plan == RunPlan(
+        102, steps_per_epoch=52, batches=102, warmup_steps=10, validation_interval=21, log_interval=2
+    )
     assert plan.epochs == 2
     # An epoch takes 5 of 52 batches, in 3 steps. The seventh step takes batches 104 and 105.
     limited = settings_of("trainer.steps=7", "+trainer.limit_train_batches=5", "+trainer.accumulate_grad_batches=2")
-    plan = Plan.of(limited, 52)
+    plan = RunPlan.of(limited, 52)
     assert (plan.steps_per_epoch, plan.epochs, plan.batches) == (3, 3, 106)
 
 
 def test_what_the_user_gives_decides_over_the_recipe(settings_of):
-    assert Plan.of(settings_of("experiment=finetune", "trainer.max_epochs=3"), 7).steps == 21
-    assert Plan.of(settings_of("experiment=small", "trainer.steps=9"), 7).steps == 9
+    assert RunPlan.of(settings_of("experiment=finetune", "trainer.max_epochs=3"), 7).steps == 21
+    assert RunPlan.of(settings_of("experiment=small", "trainer.steps=9"), 7).steps == 9
     assert settings_of("experiment=finetune").validation.times
     assert settings_of("experiment=finetune", "+trainer.val_check_interval=0.5").validation.times is None
 

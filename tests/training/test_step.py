@@ -5,7 +5,7 @@ import torch
 from tern.backbones.text_cache import CachedStates
 from tern.training.losses.hinge import HingeLoss
 from tern.training.optimizers import lr_multiplier, make_optimizer
-from tern.training.plan import Plan
+from tern.training.plan import RunPlan
 from tern.training.settings import OptimSettings
 from tern.training.step import batch_loss
 from tests.support import assert_caching_repeats_dropout, batches_for, gradients, hinge_loss, sequences, tiny_model
@@ -144,7 +144,7 @@ def optim(**changes):
 
 
 def test_schedules_by_hand():
-    plan = Plan(steps=30, steps_per_epoch=10, batches=30, warmup_steps=4, validation_interval=10, log_interval=1)
+    plan = RunPlan(steps=30, steps_per_epoch=10, batches=30, warmup_steps=4, validation_interval=10, log_interval=1)
     assert [lr_multiplier(optim(), plan, step) for step in (0, 3, 19, 20)] == [0.25, 1, 1, 0.1]
     assert lr_multiplier(optim(schedule="cosine"), plan, 10) == pytest.approx(0.75)
 

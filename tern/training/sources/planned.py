@@ -10,7 +10,7 @@ from tern.data.image_set import ImageSet
 from tern.models.encoding import Encoding
 from tern.models.inference import encode_collection
 from tern.training.batch import Batch
-from tern.training.plan import Plan
+from tern.training.plan import RunPlan
 from tern.training.settings import TrainSettings
 from tern.training.sources.base import BatchSource
 from tern.training.sources.batch_reader import BatchPlan
@@ -62,7 +62,7 @@ class PlannedSource(BatchSource):
     def _planned_steps(self) -> range:
         """The numbers of the batches that this command may read, unless the trainer cuts its epochs short."""
         trainer = self.settings.trainer
-        batches = Plan.of(self.settings, self.steps_per_epoch).batches
+        batches = RunPlan.of(self.settings, self.steps_per_epoch).batches
         if trainer.max_steps:
             batches = min(batches, trainer.max_steps * trainer.accumulate_grad_batches)
         return range(batches)
