@@ -16,6 +16,7 @@ dimensions: null  # score by only the first so many of each vector
 data:
   path: null  # a caption file, a data set's folder or a store
   images: null  # the photos' folder, where data.path does not lead to it
+  encoding: null  # the code page of text that is not Unicode, such as cp1250
   image_field: null  # for a caption file: a field's name, or a path into a record
   caption_field: null
   split_field: null

@@ -1,6 +1,7 @@
 _target_: tern.training.sources.built_in.built_in_source
 path: ???  # a caption file, a data set's folder, shards or a store; or several, as [A,B]
 images: null  # the photos' folder, if it is not beside the captions
+encoding: null  # the code page of text that is not Unicode, such as cp1250
 image_field: null  # for a caption file: a field's name, or a path into a record
 caption_field: null
 split_field: null

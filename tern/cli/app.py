@@ -14,6 +14,7 @@ from tern.cli.options import (
     CaptionField,
     Catalogue,
     Devices,
+    Encoding,
     GroupField,
     IdField,
     ImageField,
@@ -118,6 +119,7 @@ def prepare(
     source: Source,
     out: Annotated[Path | None, Option(metavar="STORE")] = None,
     images: Images = None,
+    encoding: Encoding = None,
     extractor: Annotated[
         str | None, Option(help="siglip2 (the default), detr, or a Hugging Face vision backbone.")
     ] = None,
@@ -162,6 +164,7 @@ def prepare(
     overrides = Overrides(
         contents=Contents.PHOTOS if no_captions else Contents.CAPTIONED_PHOTOS,
         images=images,
+        encoding=encoding,
         image_field=image_field,
         caption_field=caption_field,
         split_field=split_field,
@@ -227,6 +230,7 @@ def relevance(
     metric: Annotated[str, Option(help="rouge_l or spice.")],
     out: Annotated[Path, Option(metavar="FILE.npy")],
     split: Split = "test",
+    encoding: Encoding = None,
     image_field: ImageField = None,
     caption_field: CaptionField = None,
     split_field: SplitField = None,
@@ -240,7 +244,9 @@ def relevance(
     from tern.io.files import check_suffix, replacing_file
 
     check_suffix(out, ".npy")
-    overrides = Overrides(image_field=image_field, caption_field=caption_field, split_field=split_field)
+    overrides = Overrides(
+        encoding=encoding, image_field=image_field, caption_field=caption_field, split_field=split_field
+    )
     collection, _ = open_source(source, overrides)
     found = relevance(metric, collection.split(split))
     with replacing_file(out) as draft, draft.open("wb") as stream:

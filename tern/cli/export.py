@@ -11,6 +11,7 @@ from tern.cli.options import (
     Catalogue,
     Devices,
     Dimensions,
+    Encoding,
     GroupField,
     IdField,
     ImageField,
@@ -22,7 +23,7 @@ from tern.cli.options import (
 from tern.errors import TernError, check_choice, check_exists
 
 _SOURCE_OPTIONS = (
-    *("--images", "--image-field", "--caption-field", "--split-field"),
+    *("--images", "--encoding", "--image-field", "--caption-field", "--split-field"),
     *("--group-field", "--weight-field", "--catalogue", "--id-field"),
 )
 # For each --to, the options that it needs, and those that it also takes.
@@ -49,6 +50,7 @@ def export(
         str | None, Option(help="Of a store or a data set: train, val, test or all. By default test.")
     ] = None,
     images: Images = None,
+    encoding: Encoding = None,
     image_field: ImageField = None,
     caption_field: CaptionField = None,
     split_field: SplitField = None,
@@ -73,6 +75,7 @@ def export(
     """Write vectors to a file, an index to Qdrant, or a run to ONNX, transformers or the Hugging Face hub."""
     reading = {  # how to read the source, by the names of `SourceSettings`
         "images": images and str(images),
+        "encoding": encoding,
         "image_field": image_field,
         "caption_field": caption_field,
         "split_field": split_field,

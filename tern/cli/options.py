@@ -26,6 +26,9 @@ CaptionField = Annotated[str | None, Option(metavar="NAME", help="The field, or 
 SplitField = Annotated[str | None, Option(metavar="NAME", help="The field, or JMESPath, with the split.")]
 TrustCode = Annotated[bool, Option("--trust-code", help="Let a run import the classes outside tern that it names.")]
 Images = Annotated[Path | None, Option(metavar="DIR", help="The photos, if not beside the captions.")]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="The code page of text that is not Unicode, such as cp1250.")
+]
 GroupField = Annotated[
     str | None, Option(metavar="NAME", help="Photos with the same value are right for each other's texts.")
 ]

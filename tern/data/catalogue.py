@@ -38,6 +38,7 @@ def read_catalogue(
     source: Path,
     photo_folder: Path | None,
     *,
+    encoding: str | None = None,
     id_field: str | None = None,
     image_field: str | None = None,
     caption_field: str | None = None,
@@ -50,6 +51,7 @@ def read_catalogue(
     overrides = Overrides(
         contents=Contents.CATALOGUE,
         images=photo_folder,
+        encoding=encoding,
         id_field=id_field,
         image_field=image_field,
         caption_field=caption_field,

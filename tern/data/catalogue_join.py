@@ -29,7 +29,9 @@ def join_catalogue(pairs: LoadedSource, table: CatalogueTable) -> LoadedSource:
     If ids and photos match one to one, the catalogue's ids become the image ids. Otherwise the photos' names stay.
     """
     given = pairs.layout.overrides
-    overrides = Overrides(contents=Contents.CATALOGUE, images=given.images, group_field=given.group_field)
+    overrides = Overrides(
+        contents=Contents.CATALOGUE, images=given.images, encoding=given.encoding, group_field=given.group_field
+    )
     catalogue = read_untyped(detect(table.path, overrides))
     key = _id_field(catalogue, pairs.layout, table)
     fields, kinds = _typed_fields(catalogue, key, given.group_field)

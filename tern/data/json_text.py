@@ -40,12 +40,9 @@ class JsonFile(NamedTuple):
     lines: list[int]  # the number of the line on which each value begins
 
 
-def read_json_file(file: Path, encoding: str | None = None) -> JsonFile:
-    """Parse a whole file. The encoding is detected unless it is given."""
-    if encoding is None:
-        _, encoding, text = read_text_file(file)
-    else:
-        text = read_text(file, encoding)
+def read_json_file(file: Path, code_page: str | None = None) -> JsonFile:
+    """Parse a whole file. `code_page` is as for `read_text_file`."""
+    _, encoding, text = read_text_file(file, code_page)
     parsed = JsonFile(file, encoding, [], [])
     for line, value in parse_json(text, str(file)):
         parsed.lines.append(line)

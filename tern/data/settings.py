@@ -15,6 +15,7 @@ class SourceSettings(Settings):
     """The options of `tern prepare`, under the same names."""
 
     images: str | None = None
+    encoding: str | None = None
     image_field: str | None = None
     caption_field: str | None = None
     split_field: str | None = None
@@ -42,6 +43,7 @@ class SourceSettings(Settings):
     def overrides(self) -> Overrides:
         return Overrides(
             images=Path(self.images) if self.images else None,
+            encoding=self.encoding,
             image_field=self.image_field,
             caption_field=self.caption_field,
             split_field=self.split_field,

@@ -51,6 +51,7 @@ class Index:
         *,
         model: PathLike | None = None,
         images: PathLike | None = None,
+        encoding: str | None = None,
         id_field: str | None = None,
         image_field: str | None = None,
         caption_field: str | None = None,
@@ -70,6 +71,7 @@ class Index:
         Args:
             model: a run, or a CLIP or SigLIP model's name. By default `siglip2`.
             images: the folder of a table's photos, if they are not beside it.
+            encoding: the code page of a table that is not Unicode, such as "cp1250".
             id_field, image_field, caption_field: the table's columns, if they cannot be recognised by their names.
             factory: a FAISS factory string, or "auto" for the structure chosen by size.
             recall: the fraction of the exact shortlist that an approximate one is tuned to find. By default 0.95.
@@ -84,6 +86,7 @@ class Index:
             factory=factory,
             recall=recall,
             images=None if images is None else Path(images),
+            encoding=encoding,
             id_field=id_field,
             image_field=image_field,
             caption_field=caption_field,

@@ -62,6 +62,7 @@ class Listing:
             kind=self.kind,
             path=record_path(self.path, index),
             images=record_path(self.options.images, index),
+            encoding=self.options.encoding,
             id_field=self.options.id_field,
             image_field=self.options.image_field,
             caption_field=self.options.caption_field,
@@ -85,7 +86,9 @@ def list_source(path: Path, index: Path, options: IndexOptions) -> Listing:
     is_store = (path / "store.json").is_file()
     if is_store or _holds_vectors(path):
         if options.describes_table:
-            raise TernError(f"{path} is no table, so `images` and the names of fields have no effect. Leave them out.")
+            raise TernError(
+                f"{path} is no table, so `images`, `encoding` and fields' names have no effect. Leave them out."
+            )
         return Listing("store" if is_store else "embeddings", path, options)
     if path.is_dir() and not options.describes_table:
         listing = _list_folder(path, options)
@@ -107,6 +110,7 @@ def _with_remembered_table_options(
     return replace(
         options,
         images=options.images or earlier_images,
+        encoding=options.encoding or earlier.encoding,
         id_field=options.id_field or earlier.id_field,
         image_field=options.image_field or earlier.image_field,
         caption_field=options.caption_field or earlier.caption_field,
@@ -134,6 +138,7 @@ def _list_table(path: Path, options: IndexOptions, manifest: Manifest | None) ->
     catalogue = read_catalogue(
         path,
         options.images,
+        encoding=options.encoding,
         id_field=options.id_field,
         image_field=options.image_field,
         caption_field=options.caption_field,

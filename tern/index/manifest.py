@@ -44,6 +44,7 @@ class SourceRecord:
     kind: str | None  # folder, table, store or embeddings; None if that is not known
     path: RecordedPath | None
     images: RecordedPath | None = None  # the folder of a table's photos
+    encoding: str | None = None
     id_field: str | None = None
     image_field: str | None = None
     caption_field: str | None = None

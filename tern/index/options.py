@@ -18,6 +18,7 @@ class IndexOptions:
     factory: str | None = None  # a FAISS factory string, or "auto" to choose by size
     recall: float | None = None
     images: Path | None = None
+    encoding: str | None = None
     id_field: str | None = None
     image_field: str | None = None
     caption_field: str | None = None
@@ -39,7 +40,7 @@ class IndexOptions:
     @property
     def describes_table(self) -> bool:
         """Whether any option that applies only to tables is given."""
-        return self.images is not None or any((self.id_field, self.image_field, self.caption_field))
+        return self.images is not None or any((self.encoding, self.id_field, self.image_field, self.caption_field))
 
     @cached_property
     def extractors(self) -> ExtractorOptions:

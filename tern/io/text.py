@@ -1,6 +1,7 @@
 """Reads text files in whatever encoding and line ending they were saved, and guards text that is written to a CSV."""
 
 import logging
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +14,14 @@ log = logging.getLogger(__name__)
 MAX_FILE_BYTES = 2 * 2**30
 
 _SAMPLE_BYTES = 2**16
-_CERTAIN = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-# Of the one-byte code pages only the Western one: a few accents would fit any of them.
+_SELF_EVIDENT = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # by their structure, or by a byte order mark
+_CERTAIN = ("ascii", *_SELF_EVIDENT, "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+# Of the Latin code pages only the Western one: a few accents would fit any of them.
 _GUESSED = ("cp1252", "cp932", "gb18030", "big5hkscs", "cp949")
+# Cyrillic, Greek, Hebrew, Arabic and Thai. They are candidates only where letters outside ASCII form words, since
+# chardet would take the lone accent of "café" for one of them.
+_OTHER_ALPHABETS = ("cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp874")
+_WORD_OUTSIDE_ASCII = re.compile(rb"[\xc0-\xff]{3}")
 
 
 class TextFile(NamedTuple):
@@ -33,18 +39,29 @@ def read_text(file: Path, encoding: str | None = None) -> str:
     return _decode_as(encoding, _read_bytes(file), str(file))
 
 
-def read_text_file(file: Path) -> TextFile:
-    """As `read_text`, and says which encoding it detected."""
-    return TextFile(file, *_detect_and_decode(_read_bytes(file), str(file)))
+def read_text_file(file: Path, code_page: str | None = None) -> TextFile:
+    """As `read_text`, and says which encoding it used.
+
+    `code_page` is the user's choice. It replaces any guess, but a file that is evidently Unicode is read as that: a
+    source may have several files, and an index remembers the choice when its table is saved again as UTF-8.
+    """
+    return TextFile(file, *_detect_and_decode(_read_bytes(file), str(file), code_page))
 
 
-def decode(data: bytes, origin: str) -> str:
-    """As `read_text`, for bytes from elsewhere. `origin` names them in messages."""
-    return _detect_and_decode(data, origin)[1]
+def decode(data: bytes, origin: str, code_page: str | None = None) -> str:
+    """The text that `read_text_file` gives, for bytes from elsewhere. `origin` names them in messages."""
+    return _detect_and_decode(data, origin, code_page)[1]
 
 
-def read_lines(file: Path) -> list[str]:
-    return lines_of(read_text(file))
+def check_encoding(name: str | None) -> None:
+    try:
+        "a".encode(name or "utf-8")
+    except (LookupError, ValueError):
+        raise TernError(f"`encoding` must name a text encoding, such as cp1250 or latin-1; got {name!r}.") from None
+
+
+def read_lines(file: Path, code_page: str | None = None) -> list[str]:
+    return lines_of(read_text_file(file, code_page).text)
 
 
 def lines_of(text: str) -> list[str]:
@@ -79,23 +96,33 @@ def _read_bytes(file: Path) -> bytes:
         raise TernError(f"Cannot read {file}: {error.strerror}.") from error
 
 
-def _detect_and_decode(data: bytes, origin: str) -> tuple[str, str]:
+def _detect_and_decode(data: bytes, origin: str, code_page: str | None) -> tuple[str, str]:
     """The encoding and the text. Where the encoding is a guess, a warning shows a line by which to check it."""
-    encoding = chardet.detect(data, include_encodings=_CERTAIN + _GUESSED, max_bytes=len(data) + 1)["encoding"]
+    candidates: tuple[str, ...] = _CERTAIN + _GUESSED
+    if not data.isascii() and _WORD_OUTSIDE_ASCII.search(data):
+        candidates += _OTHER_ALPHABETS
+    encoding = chardet.detect(data, include_encodings=candidates, max_bytes=len(data) + 1)["encoding"]
+    if code_page and str(encoding).lower() not in _SELF_EVIDENT:
+        return code_page, _decode_as(code_page, data, origin)
     if encoding is None:
         raise _not_text(origin)
     text = _decode_as(encoding, data, origin)
     if encoding.lower() not in _CERTAIN and not text.isascii():
         number, line = next((number, line) for number, line in enumerate(text.split("\n"), 1) if not line.isascii())
-        log.warning("Read %s as %s. If line %d is not %.200r, save it as UTF-8.", origin, encoding, number, line)
+        message = "Read %s as %s. If line %d is not %.200r, save it as UTF-8, or give a source's `encoding`."
+        log.warning(message, origin, encoding, number, line)
     return encoding, text
 
 
 def _decode_as(encoding: str, data: bytes, origin: str) -> str:
     try:
         text = data.decode(encoding)
-    except UnicodeDecodeError:
-        raise _not_text(origin) from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise TernError(
+            f"{origin} is damaged or is not a text file in {encoding}: see line {line}. "
+            "Save it as UTF-8, or give a source's `encoding`."
+        ) from None
     if "\0" in text:
         raise _not_text(origin)
     # Files that were joined end to end have marks in the middle too.

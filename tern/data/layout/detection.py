@@ -148,13 +148,13 @@ def _detect_file(file: Path, subset: Subset, overrides: Overrides, search: Photo
         return detect_workbook(file, subset, overrides, search)
     if file.name.endswith(CAPS_SUFFIX):
         _refuse_chosen_fields(file, "SCAN's one caption per line", overrides)
-        return detect_scan(file)
+        return detect_scan(file, overrides.encoding)
     if name.endswith(_JSON_SUFFIXES) or _JSON_OPENING.match(opening):
         return _detect_json(file, subset, overrides, search)
     if is_token_text(opening):
         _refuse_chosen_fields(file, "a token file", overrides)
-        return detect_token_file(file)
-    text_file = read_text_file(file)
+        return detect_token_file(file, overrides.encoding)
+    text_file = read_text_file(file, overrides.encoding)
     if table := detect_table(text_file, subset, overrides, search):
         return table
     first_line = text_file.text.lstrip()[:80].partition("\n")[0]
@@ -162,7 +162,7 @@ def _detect_file(file: Path, subset: Subset, overrides: Overrides, search: Photo
 
 
 def _detect_json(file: Path, subset: Subset, overrides: Overrides, search: PhotoSearch) -> Detected:
-    parsed = read_json_file(file)
+    parsed = read_json_file(file, overrides.encoding)
     if parsed.values and not overrides.image_field and all(map(is_coco, parsed.values)):
         return detect_coco(parsed, subset.split, overrides)
     if parsed.values and not overrides.chooses_roles and all(map(is_karpathy, parsed.values)):

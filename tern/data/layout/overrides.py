@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
+from tern.io.text import check_encoding
+
 
 class Contents(Enum):
     """What a source is expected to hold."""
@@ -21,6 +23,7 @@ class Overrides:
 
     contents: Contents = Contents.CAPTIONED_PHOTOS
     images: Path | None = None  # the photos' folder
+    encoding: str | None = None  # of the text files that are not Unicode, such as cp1250
     image_field: str | None = None
     caption_field: str | None = None
     split_field: str | None = None
@@ -31,6 +34,9 @@ class Overrides:
     kinds: Mapping[str, str] = field(default_factory=dict)  # by field: text, number, date or boolean
     # If set, shards that contain photos are detected from only this many records. Other sources are parsed in full.
     sample_size: int | None = None
+
+    def __post_init__(self) -> None:
+        check_encoding(self.encoding)
 
     @property
     def is_catalogue(self) -> bool:

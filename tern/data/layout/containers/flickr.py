@@ -100,11 +100,11 @@ def is_token_text(text: str) -> bool:
     return any(match and "." in match[1] for match in matches) or (bool(matches) and all(matches))
 
 
-def detect_token_file(file: Path) -> Detected:
+def detect_token_file(file: Path, code_page: str | None) -> Detected:
     split_lists = []
     for path in sorted(file.parent.glob("[!.]*")):
         if match := _SPLIT_LIST.fullmatch(path.name):
             split_lists.append((path, parse_split(str(path), match[1])))
-    _, encoding, text = read_text_file(file)
+    _, encoding, text = read_text_file(file, code_page)
     container = TokenFile(file, encoding, tuple(split_lists))
     return Detected(container, list(container.records_in(text)))

@@ -12,7 +12,7 @@ from tern.data.layout.records import Record, Skipped, checked_caption, checked_f
 from tern.data.layout.roles import NO_ROLES
 from tern.data.layout.splits import split_in_name
 from tern.errors import TernError
-from tern.io.text import read_lines
+from tern.io.text import lines_of, read_lines, read_text, read_text_file
 
 CAPTIONS_PER_IMAGE = 5
 CAPS_SUFFIX = "_caps.txt"
@@ -23,6 +23,7 @@ class ScanCaptions(Container):
     """One *_caps.txt. The lists beside it have one line per caption, or one per five captions."""
 
     path: Path
+    encoding: str
     split: str | None
     id_list: Path | None  # *_ids.txt. Without it, the ids count up: test-0, test-1
     photo_list: Path | None  # *_filename.txt
@@ -38,7 +39,7 @@ class ScanCaptions(Container):
         return [self.path]
 
     def records(self) -> Iterator[Record | Skipped]:
-        return self.records_in(read_lines(self.path), _entries(self.id_list or self.photo_list))
+        return self.records_in(lines_of(read_text(self.path, self.encoding)), _entries(self.id_list or self.photo_list))
 
     def records_in(self, lines: list[str], listed: list[str] | None) -> Iterator[Record | Skipped]:
         """Yield the records. `listed` holds the entries of `id_list`, or else those of `photo_list`."""
@@ -97,8 +98,8 @@ def _filled(lines: list[str]) -> list[int]:
 # Detection
 
 
-def detect_scan(file: Path) -> Detected:
-    container, lines, listed = _inspect(file)
+def detect_scan(file: Path, code_page: str | None) -> Detected:
+    container, lines, listed = _inspect(file, code_page)
     return Detected(container, list(container.records_in(lines, listed)))
 
 
@@ -114,7 +115,7 @@ def without_test_subset(files: Sequence[Path]) -> list[Path]:
     return [file for file in files if file not in subsets]
 
 
-def _inspect(file: Path) -> tuple[ScanCaptions, list[str], list[str] | None]:
+def _inspect(file: Path, code_page: str | None = None) -> tuple[ScanCaptions, list[str], list[str] | None]:
     """The container, with the two arguments of its `records_in`."""
     prefix = file.name.removesuffix(CAPS_SUFFIX)
     ids = file.with_name(f"{prefix}_ids.txt")
@@ -122,9 +123,11 @@ def _inspect(file: Path) -> tuple[ScanCaptions, list[str], list[str] | None]:
     photo_list = _first_present(file.with_name(f"{prefix}_filename.txt"), file.with_name(f"{prefix}_filenames.txt"))
     mapping = _first_present(file.parent / "id_mapping.json", file.absolute().parent.parent / "id_mapping.json")
     listed = _entries(id_list or photo_list)
-    lines = read_lines(file)
+    _, encoding, text = read_text_file(file, code_page)
+    lines = lines_of(text)
     caption_lines = _caption_lines(file, lines, id_list or photo_list or ids, listed)
-    return ScanCaptions(file, split_in_name(file.name), id_list, photo_list, mapping, caption_lines), lines, listed
+    container = ScanCaptions(file, encoding, split_in_name(file.name), id_list, photo_list, mapping, caption_lines)
+    return container, lines, listed
 
 
 def _first_present(*files: Path) -> Path | None:

@@ -15,7 +15,7 @@ from tern.data.layout.records import Record, Skipped, skipped_for
 from tern.data.layout.role_detection import detect_roles
 from tern.data.layout.roles import NO_ROLES, RawRecord, Roles, Values, apply_roles
 from tern.io.photo_files import is_photo_name, passed_over
-from tern.io.text import read_text
+from tern.io.text import read_text_file
 
 # Best first. Where a photo has a .caption, its .txt holds tags.
 _TEXT_ENDINGS = ("caption", "caption.txt", "txt")
@@ -97,6 +97,7 @@ class SidecarFolder(Container):
     sidecars: Mapping[str, Sidecars] = field(repr=False)  # by photo
     unknown_files: Mapping[str, list[str]] = field(repr=False)  # by the reason for skipping them
     merger: SidecarMerger
+    code_page: str | None  # the user's choice; without one, each file's encoding is detected
     roles: Roles = NO_ROLES
 
     name = "a file beside each photo"
@@ -112,9 +113,12 @@ class SidecarFolder(Container):
         for reason, names in self.unknown_files.items():
             yield from skipped_for(reason, names)
         for photo, files in self.sidecars.items():
-            values, extra = self.merger.merge(files, lambda file: read_text(self.folder / file), f"{self.folder}/")
+            values, extra = self.merger.merge(files, self._read, f"{self.folder}/")
             where = str(self.folder / next(iter(files.values()), photo))
             yield RawRecord(where, values | {"file_name": photo}, extra=extra)
+
+    def _read(self, file: str) -> str:
+        return read_text_file(self.folder / file, self.code_page).text
 
 
 # Detection
@@ -141,6 +145,7 @@ def detect_sidecars(
     folder: Path, sidecars: Mapping[str, Sidecars], files: Iterable[str], overrides: Overrides, search: PhotoSearch
 ) -> Detected:
     """`sidecars` is what `find_sidecars` gives for the folder's `files`."""
-    container = SidecarFolder(folder, sidecars, dict(passed_over(files, sidecars)), SidecarMerger.of(overrides))
+    unknown_files = dict(passed_over(files, sidecars))
+    container = SidecarFolder(folder, sidecars, unknown_files, SidecarMerger.of(overrides), overrides.encoding)
     roles, records = detect_roles(str(folder), container.raw_records(), overrides, search)
     return Detected(replace(container, roles=roles), records)

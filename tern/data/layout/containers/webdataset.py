@@ -30,6 +30,7 @@ class TarShards(Container):
     folder: Path
     shards: Mapping[str, Subset]  # by their paths from the folder
     merger: SidecarMerger
+    code_page: str | None  # the user's choice; without one, each file's encoding is detected
     roles: Roles = NO_ROLES
 
     name = "WebDataset"
@@ -56,7 +57,7 @@ class TarShards(Container):
         for name, files in sidecars.items():
             try:
                 values, extra = self.merger.merge(
-                    files, lambda text: decode(texts[text], f"{file}, {text}"), f"{file}, "
+                    files, lambda text: decode(texts[text], f"{file}, {text}", self.code_page), f"{file}, "
                 )
             except TernError as error:
                 yield Skipped(DAMAGED, str(error))
@@ -127,7 +128,7 @@ def _check_ending(archive: Any) -> None:
 
 
 def detect_webdataset(folder: Path, shards: dict[str, Subset], overrides: Overrides, search: PhotoSearch) -> Detected:
-    container = TarShards(folder, shards, SidecarMerger.of(overrides))
+    container = TarShards(folder, shards, SidecarMerger.of(overrides), overrides.encoding)
     rows = islice(container.raw_records(), overrides.sample_size)
     roles, records = detect_roles(abridge(container.paths, 1), rows, overrides, search, [_PHOTO_FIELD])
     return Detected(replace(container, roles=roles), records, is_sample=True)
