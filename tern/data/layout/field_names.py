@@ -15,9 +15,12 @@ from tern.io.photo_files import is_photo_name
 PHOTO_NAMES = (
     *("filename", "imagefilename", "imagefile", "imagepath", "imgpath", "filepath", "path", "file"),
     *("imagename", "imgname", "image", "img", "photo", "picture", "images", "imagepaths", "filenames", "photos"),
+    "imagesrc",
 )
 IMAGE_ID_NAMES = ("imageid", "cocoid", "imgid", "photoid")
 PRODUCT_ID_NAMES = ("sku", "productid", "itemid", "product", "item")
+HANDLE_NAMES = ("handle", "urlhandle", "producthandle", "handleid", "productid", "itemid", "sku")
+PRODUCT_TITLE_NAMES = ("title", "producttitle", "productname", "name", "description")
 CAPTION_NAMES = ("caption", "text", "sentence", "comment", "description", "raw")
 CATALOGUE_CAPTION_NAMES = ("caption", "sentence")  # in a catalogue, the other names are ordinary fields
 TITLE_NAMES = ("title", "txt", "alttext", "query", "searchterm", "searchquery")  # captions only if nothing else is

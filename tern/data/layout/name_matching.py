@@ -1,34 +1,52 @@
-"""Matches images to their photo or feature files, whose names may differ in suffix, folder or leading zeros."""
+"""Matches images to their photo or feature files, whose names may differ in suffix, folders or leading zeros."""
 
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from urllib.parse import unquote
 
 from tern.io.photo_files import without_photo_suffix
 
+_NUMBER = re.compile(r"(?P<coco>COCO_[a-z]+\d{4}_)?(?P<digits>\d+)(?:\.0+)?")
 
-def _composed(name: str) -> str:
-    """The name in Unicode's NFC form, since macOS writes an accent as a separate combining character."""
-    return unicodedata.normalize("NFC", name)
+
+def _as_written(name: str) -> str:
+    """Without a URL's escapes, and in Unicode's NFC form, since macOS writes an accent as a separate character."""
+    return unicodedata.normalize("NFC", unquote(name, errors="surrogateescape"))
 
 
 def _without_suffix(name: str) -> str:
-    return _composed(without_photo_suffix(name))
+    return _as_written(without_photo_suffix(name))
 
 
-def _stem(name: str) -> str:
-    return _without_suffix(name.rpartition("/")[2])
+def _loose_path(name: str) -> str:
+    """Without the suffix, and without what other systems change: the folders' letter case, and + for a space."""
+    *folders, stem = _without_suffix(name).replace("+", " ").split("/")
+    return "/".join([*(folder.casefold() for folder in folders if folder.strip(".")), stem])
 
 
-def _number(name: str) -> str:
-    """The stem, or the number in it: COCO_val2014_000000000042.jpg and 000000000042.jpg are both "42"."""
-    stem = _stem(name)
-    number = re.fullmatch(r"(?:COCO_[a-z]+\d{4}_)?(\d+)(?:\.0+)?", stem)
-    return (number[1].lstrip("0") or "0") if number else stem
+def _numbered_path(name: str) -> str:
+    """The loose path without leading zeros. COCO's numbers are unique across its folders, which are then left out.
+
+    >>> _numbered_path("hats/007.jpg"), _numbered_path("val2014/COCO_val2014_000000000042.jpg")
+    ('hats/7', '42')
+    """
+    path = _loose_path(name)
+    folders, slash, stem = path.rpartition("/")
+    number = _NUMBER.fullmatch(stem)
+    if not number:
+        return path
+    digits = number["digits"].lstrip("0") or "0"
+    return digits if number["coco"] else folders + slash + digits
 
 
-_SPELLINGS: tuple[Callable[[str], str], ...] = (_composed, _without_suffix, _stem, _number)  # strictest first
+def _file_name(name: str) -> str:
+    return _numbered_path(name).rpartition("/")[2]
+
+
+# Strictest first, each with whether a path may match a longer one that ends with it.
+_SPELLINGS = ((_as_written, False), (_without_suffix, False), (_loose_path, True), (_numbered_path, True))
 
 
 def match_names(namings: Iterable[Mapping[str, str]], offered: Iterable[str]) -> dict[str, str]:
@@ -36,24 +54,66 @@ def match_names(namings: Iterable[Mapping[str, str]], offered: Iterable[str]) ->
 
     Each of `namings` maps image ids to names to look for, such as their files' names. The same naming and the same
     normalisation (one of `_SPELLINGS`) are used for all images, so that a missing image cannot match a similar name.
+    Folders are dropped only where one path ends with the other: hats/1.jpg matches 1.jpg, and never bags/1.jpg.
     """
     offered = list(offered)
     namings = list(namings)
     attempts = []
-    for spell in _SPELLINGS:
-        available = _unique({name: spell(name) for name in offered})
+    for spell, by_ending in _SPELLINGS:
+        available = _OfferedNames(offered, spell, by_ending)
         for naming in namings:
-            wanted = _unique({image_id: spell(name) for image_id, name in naming.items()})
-            attempts.append({image_id: available[key] for key, image_id in wanted.items() if key in available})
+            attempts.append(available.match(naming))
             if naming and len(attempts[-1]) == len(naming):
                 return _strictest(attempts)
     return _strictest(attempts)
 
 
-def _unique(keys: Mapping[str, str]) -> dict[str, str]:
-    """Invert a mapping of names to keys, dropping any key that several names share."""
-    counts = Counter(keys.values())
-    return {key: name for name, key in keys.items() if counts[key] == 1}
+def look_alikes(wanted: Mapping[str, str], offered: Iterable[str]) -> dict[str, str]:
+    """As `match_names`, but whatever the folders. These matches are only for suggestions."""
+    return _OfferedNames(offered, _file_name, by_ending=False).match(wanted)
+
+
+def dropped_folder(name: str, match: str) -> str | None:
+    """The innermost of the folders that `name` has and its `match` lacks, in lower case.
+
+    >>> dropped_folder("old/Hats/1.jpg", "1.jpg"), dropped_folder("1.jpg", "hats/1.jpg")
+    ('hats', None)
+    """
+    dropped = _numbered_path(name).split("/")[: -len(match.split("/"))]
+    return dropped[-1] if dropped else None
+
+
+class _OfferedNames:
+    """The offered names, by one spelling."""
+
+    def __init__(self, names: Iterable[str], spell: Callable[[str], str], by_ending: bool) -> None:
+        self._spell = spell
+        self._by_ending = by_ending
+        self._with_path: dict[str, list[str]] = defaultdict(list)
+        self._with_ending: dict[str, list[str]] = defaultdict(list)
+        for name in dict.fromkeys(names):
+            path = spell(name)
+            self._with_path[path].append(name)
+            for ending in self._endings(path):
+                self._with_ending[ending].append(name)
+
+    def match(self, wanted: Mapping[str, str]) -> dict[str, str]:
+        """Only one to one: a name that fits two files matches neither, nor does a file that fits two names."""
+        matches = {}
+        for image_id, name in wanted.items():
+            path = self._spell(name)
+            fitting = [self._with_path.get(ending, ()) for ending in (path, *self._endings(path))]
+            fitting.append(self._with_ending.get(path, ()))
+            if sum(map(len, fitting)) == 1:
+                matches[image_id] = next(names[0] for names in fitting if names)
+        counts = Counter(matches.values())
+        return {image_id: name for image_id, name in matches.items() if counts[name] == 1}
+
+    def _endings(self, path: str) -> Iterator[str]:
+        """The path without its first folder, without its first two, and so on."""
+        while self._by_ending and "/" in path:
+            path = path.partition("/")[2]
+            yield path
 
 
 def _strictest(attempts: list[dict[str, str]]) -> dict[str, str]:

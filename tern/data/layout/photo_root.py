@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from tern.data.layout.name_matching import match_names
+from tern.data.layout.name_matching import dropped_folder, look_alikes, match_names
 from tern.data.layout.overrides import Overrides
 from tern.data.layout.records import Record
+from tern.data.layout.shop_exports import photos_in_cell
 from tern.data.layout.splits import first_split_in, split_in_name
 from tern.io.packed import file_on_disk, is_present
 from tern.io.photo_files import find_photos, is_photo_name, is_visible, visible_files
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 _SAMPLE_SIZE = 50
 _MAX_DEPTH = 3  # limits the search below the captions' folder, which may be a whole home directory
 _PHOTO_FOLDER = re.compile(r"image|img|photo|picture|flicke?r8k_dataset|(train|val)20\d\d", re.IGNORECASE)
+_PLAIN_PHOTO_FOLDER = re.compile(r"(image|img|photo|picture)s?", re.IGNORECASE)
 _CAPTION_FOLDER = re.compile(r"annotations?|captions?|\w*precomp|flickr8k_text", re.IGNORECASE)
 
 
@@ -59,7 +61,8 @@ class PhotoSearch:
 
     def are_on_disk(self, names: Sequence[object]) -> bool:
         """Whether most of these names lead to photos."""
-        wanted = {name: name.replace("\\", "/") for name in names if isinstance(name, str)}
+        firsts = [photos[0] if isinstance(photos, list) else photos for photos in map(photos_in_cell, names)]
+        wanted = {name: name.replace("\\", "/") for name in firsts if isinstance(name, str)}
         folders = [self.given] if self.given else self._folders_worth_walking()
         return any(2 * len(match_names([wanted], self._photos_in(folder))) > len(wanted) for folder in folders)
 
@@ -166,14 +169,30 @@ class PhotoSearch:
         folders = [best] if best else self._folders_worth_walking()
         if best and not self.given and (split_in_name(best.name) or not self._looks_like_photo_folder(best)):
             folders.append(self.home)  # `best` may be one of several folders, as train/ or shoes/ are
-        matches = {folder: match_names([wanted], self._photos_in(folder)) for folder in folders}
+        matches = {folder: self._match_in(folder, wanted) for folder in folders}
         if folders[-1] == self.home != folders[0] and 2 * len(matches[self.home]) <= len(wanted):
             del matches[self.home]  # a few matching names somewhere below `home` are a coincidence
         folder = max(matches, key=lambda candidate: len(matches[candidate]))
-        if not matches[folder]:
-            return PhotoRoot(best)
         _point_out_look_alikes(wanted, self._photos_in(folder), matches[folder])
-        return PhotoRoot(folder, files=matches[folder])
+        return PhotoRoot(folder, files=matches[folder]) if matches[folder] else PhotoRoot(best)
+
+    def _match_in(self, folder: Path, wanted: dict[str, str]) -> dict[str, str]:
+        """The folder's own name may count as part of its photos' paths: test_images/1.jpg is not in train_images/.
+
+        It counts if other names hold it, or if the folder is a guess and its name says more than "images". The
+        folders of a URL are the server's, and do not count.
+        """
+        matches = match_names([wanted], self._photos_in(folder))
+        dropped = {
+            image_id: dropped_folder(wanted[image_id], file)
+            for image_id, file in matches.items()
+            if "/" in wanted[image_id] and "://" not in wanted[image_id]
+        }
+        name = (folder.name or folder.resolve().name).casefold()
+        is_telling_guess = folder not in (self.given, self.home) and not _PLAIN_PHOTO_FOLDER.fullmatch(folder.name)
+        if not (is_telling_guess or name in dropped.values()):
+            return matches
+        return {image_id: file for image_id, file in matches.items() if dropped.get(image_id) in (None, name)}
 
     def _nearby_folders(self) -> list[Path]:
         """The folders near `home` that may hold the photos, likeliest first."""
@@ -232,12 +251,12 @@ def _splits_by_folder(images: list[_Wanted], root: PhotoRoot) -> dict[str, str]:
 def _point_out_look_alikes(wanted: dict[str, str], offered: list[str], found: dict[str, str]) -> None:
     """Warn of unused files that are named like missing photos. They are not taken: one may be a mask or thumbnail."""
     missing = {image_id: name for image_id, name in wanted.items() if image_id not in found}
-    alike = match_names([missing], set(offered) - set(found.values())) if missing else {}
+    alike = look_alikes(missing, set(offered) - set(found.values())) if missing else {}
     if alike:
         image_id, file = next(iter(alike.items()))
         log.warning(
             "Missing photos may be there under another path, %d in all: is %s perhaps %s? "
-            "If so, write those paths in the captions.",
+            "If so, write those paths in the captions, or point `images` at their folder.",
             len(alike),
             wanted[image_id],
             file,

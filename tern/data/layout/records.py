@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from tern.data.columns import NOT_TEXT, FieldValues
-from tern.data.layout.splits import parse_split
+from tern.data.layout.splits import is_split, parse_split, split_among
 from tern.errors import TernError
 
 MAX_CAPTION_CHARACTERS = 100_000
@@ -81,7 +81,13 @@ def checked_file(where: str, value: object) -> str | None:
 
 
 def checked_split(where: str, value: object) -> str | None:
-    return None if value is None else parse_split(where, checked_text(where, "split", value))
+    """The split that a value names. Among tags, in a list or in one text, it is the one that is a split."""
+    if isinstance(value, list):
+        return split_among(where, [tag for tag in value if isinstance(tag, str)])
+    text = checked_text(where, "split", value)
+    if is_split(text):
+        return parse_split(where, text)
+    return split_among(where, re.split("[,;|]", text)) or parse_split(where, text)
 
 
 def checked_caption(where: str, value: object) -> str:

@@ -33,6 +33,7 @@ from tern.data.layout.roles import (
     Values,
     apply_roles,
 )
+from tern.data.layout.shop_exports import detect_continued_products
 from tern.data.layout.splits import is_split
 from tern.errors import TernError, abridge
 from tern.io.photo_files import is_photo_name
@@ -149,6 +150,10 @@ def _choose_roles(fields: _Fields, overrides: Overrides, search: PhotoSearch, pa
         used = {name for name in used if plain_name(name) != plain_name(overrides.group_field)}
     if overrides.id_field and image_id:
         used -= set(image_id.names)
+    continued = None
+    if photo and not packed_fields and overrides.contents is not Contents.PAIRS_BY_ID:
+        ids = [name for selector in (image_id, caption_id) if selector for name in selector.names]
+        continued = detect_continued_products(fields.names, fields.rows, photo.label, ids)
     return Roles(
         image_id=image_id,
         photo=photo,
@@ -161,7 +166,7 @@ def _choose_roles(fields: _Fields, overrides: Overrides, search: PhotoSearch, pa
         used=frozenset(used).union(packed_fields),
         likely_split=None if split else _likely_split(fields),
         requires_id=bool(overrides.id_field),
-        photos_share_a_cell=overrides.is_catalogue,
+        continued=continued,
     )
 
 
@@ -195,7 +200,7 @@ def _id_and_photo(
         photo = fields.chosen("image", overrides.image_field)[0]
     elif overrides.contents is Contents.PAIRS_BY_ID:
         photo = _catalogue_id(fields)
-    elif overrides.is_catalogue and len(captions) < 2 and (photo := _numbered_photos(fields)):
+    elif len(captions) < 2 and (photo := _numbered_photos(fields)):
         image_id = fields.named(*IMAGE_ID_NAMES)
     else:
         image_id, photo = _guess_id_and_photo(fields, captions, search)
@@ -286,6 +291,10 @@ def _split(fields: _Fields, overrides: Overrides) -> Selector | None:
             for value in cell if isinstance(cell, list) else [cell]:
                 if value not in (None, "") and not is_split(str(value).strip()):
                     return None
+    elif split and overrides.split_field:
+        tags = [tag for cell in map(split.get, fields.rows) if isinstance(cell, list) for tag in cell]
+        if tags and not any(is_split(str(tag).strip()) for tag in tags):
+            raise fields.refusal(f"no tag in {split.label} is train, val or test", "split")
     return split
 
 

@@ -1,6 +1,5 @@
 """Which fields hold the photo, the captions and the split (`Roles`), and how they turn rows into records."""
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,6 +21,8 @@ from tern.data.layout.records import (
     checked_text,
     pixel_size,
 )
+from tern.data.layout.shop_exports import ContinuedProducts, photos_in_cell
+from tern.data.layout.splits import is_split
 from tern.errors import TernError, abridge
 from tern.io.photo_files import is_photo_name
 
@@ -101,7 +102,7 @@ class Roles:
     used: frozenset[str] = frozenset()  # the names that have a role, and so are not among the other fields
     likely_split: str | None = None  # a field whose values look like splits; it is only suggested to the user
     requires_id: bool = False  # the user chose the id field, so an empty id never falls back on a packed photo's name
-    photos_share_a_cell: bool = False  # one cell may list several photos, as shops do: "a.jpg, b.jpg"
+    continued: ContinuedProducts | None = None
 
     def describe(self, *, names_ids: bool = False) -> str:
         """Describe the roles for the user. With `names_ids`, the photo's field holds a catalogue's ids."""
@@ -116,6 +117,8 @@ class Roles:
         for role, selectors in by_role.items():
             if labels := [selector.label for selector in selectors if selector]:
                 phrases.append(f"{role} from {abridge(labels)}")
+        if self.continued:
+            phrases.append(f"a row without {self.continued.title} continues the product of its {self.continued.handle}")
         if self.likely_split:
             phrases.append(f"`split_field={self.likely_split!r}` would give splits")
         return "; ".join(phrases)
@@ -136,14 +139,16 @@ class _ImageValues(NamedTuple):
 
 def apply_roles(rows: Iterable[RawRecord | Skipped], roles: Roles) -> Iterator[Record | Skipped]:
     """A Record for each image of each row."""
+    if roles.continued:
+        rows = list(rows)  # a sorted table may have a product's rows in any order
+        roles.continued.fill_in([row.values for row in rows if isinstance(row, RawRecord)])
     for row in rows:
         if isinstance(row, Skipped):
             yield row
             continue
-        photo = _select(roles.photo, row.values)
         whole = _ImageValues(
             _select(roles.image_id, row.values),
-            _photos_in_cell(photo) if roles.photos_share_a_cell else photo,
+            photos_in_cell(_select(roles.photo, row.values)) or None,  # a row with an empty list is not to be lost
             _select(roles.split, row.values),
             [selector.get(row.values) for selector in roles.captions],
             [selector.get(row.values) for selector in roles.negatives],
@@ -162,15 +167,6 @@ def _select(selector: Selector | None, values: Values) -> Any:
     return selector.get(values) if selector else None
 
 
-def _photos_in_cell(cell: Any) -> Any:
-    """Split a cell that names several photos into a list. An empty list becomes None, so that its row is not lost."""
-    if isinstance(cell, str):
-        names = re.split(r"\s*[,;|\n]\s*", cell.strip(",;| "))
-        if len(names) > 1 and all(map(is_photo_name, names)):
-            return names
-    return cell or None
-
-
 def _each_image(where: str, row: _ImageValues) -> list[_ImageValues]:
     """Split a row that lists several images. Its other lists have one entry per image; single values apply to all."""
     listed = row.photo if isinstance(row.photo, list) else row.image_id
@@ -187,6 +183,10 @@ def _each_image(where: str, row: _ImageValues) -> list[_ImageValues]:
             )
         return value[place]
 
+    # Splits that do not run parallel to the photos are the row's tags.
+    has_tags = isinstance(row.split, list) and not all(not tag or is_split(str(tag)) for tag in row.split)
+    has_one_split = has_tags or (isinstance(row.split, list) and len(row.split) < 2)
+
     def texts_at(place: int, fields: list[Any]) -> list[Any]:
         return fields if len(listed) == 1 else [at(place, value) for value in fields]
 
@@ -194,7 +194,7 @@ def _each_image(where: str, row: _ImageValues) -> list[_ImageValues]:
         _ImageValues(
             at(place, row.image_id),
             at(place, row.photo),
-            at(place, row.split),
+            row.split if has_one_split else at(place, row.split),
             texts_at(place, row.captions),
             texts_at(place, row.negatives),
         )

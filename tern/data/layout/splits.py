@@ -22,6 +22,14 @@ def parse_split(where: str, name: str) -> str | None:
     return _SPELLINGS.get(name.lower())
 
 
+def split_among(where: str, tags: list[str]) -> str | None:
+    """The split that one of an image's tags names, if any does."""
+    splits = sorted({_SPELLINGS[tag.strip().lower()] for tag in tags if is_split(tag.strip())})
+    if len(splits) > 1:
+        raise TernError(f"{where}: the image is tagged as both {' and '.join(splits)}. Keep it in one split.")
+    return splits[0] if splits else None
+
+
 def split_in_name(name: str) -> str | None:
     """The one split that a file's or folder's name mentions.
 

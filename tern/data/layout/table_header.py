@@ -11,6 +11,10 @@ from tern.io.photo_files import is_photo_name
 SEPARATORS = "\t|;,"
 MAX_HEADER_ROW = 50  # how far down the header may lie
 
+_OPENING_CHARACTERS = 2**20
+_QUOTED_CELL = rf'(?<![^{SEPARATORS}\n]) *"[^"]*(?:""[^"]*)*" *(?![^{SEPARATORS}\n])'
+_ROW = re.compile(rf"(?:{_QUOTED_CELL}|[^\n])*")  # a line, and those that its quoted cells run on to
+
 
 def is_caption_table(text: str, overrides: Overrides) -> bool:
     """Whether the text surely holds captions, and so takes precedence over the other files in its folder."""
@@ -22,8 +26,26 @@ def is_caption_table(text: str, overrides: Overrides) -> bool:
 
 def opening_rows(text: str) -> list[list[str]]:
     """The text's first rows, split at every possible separator, since the real one is not known yet."""
-    lines = text[: 2**16].split("\n")[:MAX_HEADER_ROW]
-    return [[cell.strip(' "') for cell in re.split(f"[{SEPARATORS}]", line)] for line in lines]
+    return [[cell.strip(' "') for cell in re.split(f"[{SEPARATORS}]", line)] for line in opening_lines(text)]
+
+
+def opening_lines(text: str) -> list[str]:
+    r"""The first lines. A row with line breaks in quoted cells is joined in its first line, and its others are empty.
+
+    >>> opening_lines('a,"b\nc",d\ne')
+    ['a,"b c",d', '', 'e']
+    """
+    text = text[:_OPENING_CHARACTERS]
+    lines = []
+    position = 0
+    for _ in range(MAX_HEADER_ROW):
+        row = _ROW.match(text, position)
+        if row is None or position > len(text):
+            break
+        lines.append(row[0].replace("\n", " "))
+        lines += [""] * row[0].count("\n")
+        position = row.end() + 1
+    return lines
 
 
 def is_header(cells: list[str], overrides: Overrides) -> bool:

@@ -254,6 +254,14 @@ def test_text_beside_photos_in_split_folders(lay_out):
         (["C:\\old\\a.jpg"], ["a.jpg"], ["a.jpg"]),
         (["x/1.jpg", "x/2.jpg"], ["x/1.jpg", "y/2.jpg"], ["x/1.jpg", "x/2.jpg"]),  # no look-alike stands in
         (["a.jpg", "caf\u00e9.jpg"], ["a.jpg", "cafe\u0301.jpg"], ["a.jpg", "cafe\u0301.jpg"]),
+        (["old/x/1.jpg", "old/y/1.jpg"], ["x/1.png", "y/1.png"], ["x/1.png", "y/1.png"]),
+        (["Hats/1.jpg", "./bags/1.jpg"], ["all/hats/1.jpg", "all/bags/1.jpg"], ["all/hats/1.jpg", "all/bags/1.jpg"]),
+        (["val2014/COCO_val2014_000000000042.jpg"], ["train2017/000042.jpg"], ["train2017/000042.jpg"]),
+        (
+            [f"https://example.com/i/{name}" for name in ("a%20b.jpg", "c%20d.jpg?v=1", "e+f.jpg", "caf%C3%A9.jpg")],
+            ["a b.jpg", "c%20d.jpg", "e f.jpg", "cafe\u0301.jpg"],
+            ["a b.jpg", "c%20d.jpg", "e f.jpg", "cafe\u0301.jpg"],
+        ),
     ],
 )
 def test_photos_are_matched_by_name(lay_out, names, photos, expected):
@@ -264,6 +272,28 @@ def test_photos_are_matched_by_name(lay_out, names, photos, expected):
         expected,
         folder / "images",
     )
+
+
+@pytest.mark.parametrize(
+    ("names", "photos", "given"),
+    [
+        (["hats/1.jpg", "hats/2.jpg"], ["bags/1.jpg", "bags/2.jpg"], None),
+        (["hats/1.jpg", "hats/2.jpg"], ["images/bags/1.png", "images/bags/002.png"], "images"),
+        (["https://example.com/hats/1.jpg"], ["images/bags/1.jpg"], None),
+        (["test_images/1.jpg", "test_images/2.jpg"], ["train_images/1.jpg", "train_images/2.jpg"], None),
+        (["bags/1.jpg", "hats/2.jpg", "hats/3.jpg"], ["bags/1.jpg", "bags/2.jpg", "bags/3.jpg"], "bags"),
+        (["a/hats/1.jpg", "a/hats/2.jpg"], ["b/hats/1.jpg", "b/hats/2.jpg"], None),
+    ],
+)
+def test_a_namesake_in_another_folder_is_only_pointed_out(lay_out, caplog, names, photos, given):
+    table = lines("image,caption", *(f"{name},A" for name in names))
+    folder = lay_out({"captions.csv": table} | dict.fromkeys(photos, ""))
+    collection = read_captions(folder, Overrides(images=given and folder / given))
+    found = {image.id: collection.photo(image) for image in collection.images}
+    assert {name: path for name, path in found.items() if path and path.exists()} == {
+        name: folder / name for name in names if name in photos
+    }
+    assert "may be there under another path" in caplog.text
 
 
 def test_a_look_alike_is_pointed_out(lay_out, caplog):

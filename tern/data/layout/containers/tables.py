@@ -24,6 +24,7 @@ from tern.data.layout.table_header import (
     SEPARATORS,
     is_header,
     is_photo_and_caption,
+    opening_lines,
     opening_rows,
     table_start,
 )
@@ -54,7 +55,10 @@ class Columns:
     def raw_records(self, rows: Iterable[TableRow], notation: Notation, subset: Subset) -> Iterator[RawRecord]:
         """Name the cells of `rows`, which begin at the index `start`."""
         names = list(self.names)
-        keys = [f"{name}_{place}" if name in names[:place] else name for place, name in enumerate(names)]
+        first_places: dict[str, int] = {}
+        for place, name in enumerate(names):
+            first_places.setdefault(name, place)
+        keys = [name if first_places[name] == place else f"{name}_{place}" for place, name in enumerate(names)]
         width = max((place + 1 for place, name in enumerate(names) if name), default=0)
         for row in rows:
             # Concatenated files repeat their header.
@@ -175,7 +179,7 @@ def _repaired_rows(
     rejoined = []
     for row in split_rows(file, lines, dialect, start):
         if row.is_multiline:
-            if any(_swallows_rows(cell, dialect.separator) for cell in row.cells):
+            if any(_swallows_rows(cell, column, dialect.separator) for column, cell in enumerate(row.cells)):
                 raise unsplittable(row.where)
         elif last_caption and last_caption.overflows(row.cells):
             caption = lines[row.number - 1].split(",", last_caption.column)[-1].strip()
@@ -187,10 +191,16 @@ def _repaired_rows(
         log.warning("%s has unquoted commas, which are read as part of the caption: line %s.", file, abridge(rejoined))
 
 
-def _swallows_rows(cell: str, separator: str) -> bool:
-    """Whether a cell's further lines are really rows, which an unclosed quotation mark has merged into it."""
-    lines = cell.split("\n")[1:]
-    return any(any(map(is_photo_name, line.split(separator))) for line in lines if separator in line)
+def _swallows_rows(cell: str, column: int, separator: str) -> bool:
+    """Whether a cell's further lines are really rows, which an unclosed quotation mark has merged into it.
+
+    Such a line names a photo, outside any HTML, and reaches at least to the cell's `column`.
+    """
+    lines = cell.split("\n")
+    if all(is_photo_name(line.rstrip(",;| ")) for line in lines if line):
+        return False  # a product's photos, one a line
+    rows = [line.split(separator) for line in lines[1:] if line.count(separator) >= max(column, 1)]
+    return any(is_photo_name(piece) and "<" not in piece for row in rows for piece in row)
 
 
 def _fit_to_header(row: TableRow, names: list[str], width: int) -> list[str]:
@@ -232,7 +242,7 @@ def _detect_dialect(
     """Also returns the rows, since only splitting them all shows whether the file follows CSV's quoting."""
     lines = file.text.split("\n")
     # If the first row is data, ignore what follows the photo's name: a caption's punctuation would mislead the sniffer.
-    first = re.sub(r"^([^\t]*?\.\w{3,4}\"? *[\t|;,]).*", r"\1", lines[start])
+    first = re.sub(r"^([^\t]*?\.\w{3,4}\"? *[\t|;,]).*", r"\1", opening_lines(file.text)[start])
     separator = sniff_separator([first], SEPARATORS)
     dialect = Dialect(separator, spaced=separator in ",;")
     last_caption = None

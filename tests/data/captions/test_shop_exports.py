@@ -1,0 +1,121 @@
+"""Tables as shops and labelling tools export them. Training and an index must read them alike."""
+
+import csv
+import io
+import json
+
+import pytest
+
+from tern.data.captions import read_captions
+from tern.data.catalogue import read_untyped
+from tern.data.layout import Contents, Overrides, detect, read
+from tern.errors import TernError
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(rows, separator=",", line_end="\n"):
+        text = io.StringIO()
+        csv.writer(text, delimiter=separator, lineterminator=line_end).writerows(rows)
+        (tmp_path / "export.csv").write_bytes(text.getvalue().encode())
+        return tmp_path / "export.csv"
+
+    return write
+
+
+def cells_by_photo(source):
+    """What an index is given of each photo. The photos must be those that training gets."""
+    catalogue = read_untyped(detect(source, Overrides(contents=Contents.CATALOGUE)))
+    assert catalogue.collection.image_ids == read_captions(source).image_ids
+    return {photo: rows[0].values for photo, rows in catalogue.rows.items()}
+
+
+@pytest.mark.parametrize("separator", [", ", ",", ";", " | ", "\n", ",\n"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["a.jpg", "b.jpg", "c.jpg"],
+        ["Mug, red.jpg", "Mug; blue.JPG"],
+        ["https://example.com/w_9,h_9/a.jpg?crop=1,2", "https://example.com/w_9,h_9/b.jpg"],
+    ],
+)
+def test_each_photo_in_a_cell_gets_the_row(write, names, separator):
+    source = write([["Title", "Images"], ["Mug", separator.join(names) + separator], ["Lamp", "z.jpg"]])
+    assert {photo: cells["Title"] for photo, cells in cells_by_photo(source).items()} == {
+        **dict.fromkeys(names, "Mug"),
+        "z.jpg": "Lamp",
+    }
+    assert read_captions(source).captions == ["Mug"] * len(names) + ["Lamp"]
+
+
+def test_numbered_photos_each_get_the_row(write):
+    source = write([["Title", "Image 1", "Image 2"], ["Mug", "a.jpg", "b.jpg"], ["Lamp", "c.jpg", ""]])
+    assert list(cells_by_photo(source)) == ["a.jpg", "b.jpg", "c.jpg"]
+
+
+@pytest.mark.parametrize("handle", ["Handle", "URL handle", "product_id"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_rows_under_a_handle_continue_its_product(write, handle, order):
+    header = [handle, "Title", "Vendor", "Variant Price", "Variant Compare At Price", "Image Src", "Image Alt Text"]
+    rows = [
+        ["mug", "Mug", "Acme", "9", "12", "a.jpg", "From above"],
+        ["mug", "", "", "11", "", "b.jpg", ""],  # a dearer size, which is not on sale
+        ["mug", "", "", "", "", "c.jpg", ""],
+        ["lamp", "Lamp", "", "120", "", "d.jpg", ""],
+        ["lamp", "", "", "", "", "e.jpg", "Lit"],
+    ]
+    source = write([header, *rows[::order]])
+    assert {photo: list(cells.values()) for photo, cells in cells_by_photo(source).items()} == {
+        "a.jpg": rows[0],
+        "b.jpg": ["mug", "Mug", "Acme", "11", "", "b.jpg", ""],
+        "c.jpg": ["mug", "Mug", "Acme", "9", "12", "c.jpg", ""],
+        "d.jpg": rows[3],
+        "e.jpg": ["lamp", "Lamp", "", "120", "", "e.jpg", "Lit"],
+    }
+    layout = detect(source)
+    assert f"a row without Title continues the product of its {handle}" in str(layout)
+    for _ in ("from detection", "from the file"):
+        assert [record.captions[0] for record in read(layout)] == (["Mug"] * 3 + ["Lamp"] * 2)[::order]
+
+
+def test_an_authors_handle_shares_no_title(write):
+    rows = [["handle", "title", "image"], ["ann", "A dog", "a.jpg"], ["ann", "A cat", "b.jpg"], ["ann", "", "c.jpg"]]
+    assert read_captions(write(rows)).image_ids == ["a.jpg", "b.jpg"]
+
+
+@pytest.mark.parametrize(("separator", "line_end"), [(",", "\n"), (";", "\r\n"), ("\t", "\n")])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "One\ntwo",
+        '<p>One</p>\n<p>Two, <img src="z.jpg?v=1">',
+        "One, two\nthree; four,\nfive",
+        'A 5" "mug"\n\nof clay',
+        "Line, line\n" * 8000 + "End",
+    ],
+    ids=len,
+)
+@pytest.mark.parametrize("heading", ["Body", "Body\n(HTML)"])
+@pytest.mark.parametrize("above", [[], [["Our shop"], []]])
+def test_line_breaks_in_the_first_rows_leave_the_header_in_place(write, separator, line_end, body, heading, above):
+    rows = [*above, [heading, "Title", "Price", "Src"], [body, "Mug", "9", "a.jpg"], ["Tall", "Lamp", "5", "b.jpg"]]
+    assert cells_by_photo(write(rows, separator, line_end)) == {
+        "a.jpg": {heading: body, "Title": "Mug", "Price": "9", "Src": "a.jpg"},
+        "b.jpg": {heading: "Tall", "Title": "Lamp", "Price": "5", "Src": "b.jpg"},
+    }
+
+
+def splits_of(tmp_path, *tags):
+    records = [{"image": f"{number}.jpg", "caption": "A", "tags": value} for number, value in enumerate(tags)]
+    (tmp_path / "samples.json").write_text(json.dumps(records))
+    return [image.split for image in read_captions(tmp_path / "samples.json", Overrides(split_field="tags")).images]
+
+
+def test_a_split_may_be_one_of_the_tags(tmp_path, caplog):
+    tags = (["train"], ["night", "Validation"], "blurred, test", ["night"], [])
+    assert splits_of(tmp_path, *tags) == ["train", "val", "test"]
+    assert "in no split (2)" in caplog.text
+    with pytest.raises(TernError, match="record 1: the image is tagged as both test and train"):
+        splits_of(tmp_path, ["train", "test"])
+    with pytest.raises(TernError, match="no tag in tags is train, val or test"):
+        splits_of(tmp_path, ["night"], ["day"])
