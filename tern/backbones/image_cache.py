@@ -23,6 +23,7 @@ from tern.backbones.tuning import Tunable
 from tern.data.batches import ActivationBatch, ImageBatch, PixelBatch
 from tern.data.image_set import ImageSet
 from tern.data.ragged import Ragged
+from tern.io.photos import DECODER_VERSION
 from tern.runtime.batching import batches_of
 from tern.runtime.devices import device_of
 
@@ -40,7 +41,7 @@ class CachedPhotos(CachedOutputs[Output]):
         self.images = images
 
     def _item_keys(self, rows: np.ndarray) -> list[bytes]:
-        return [digest.tobytes() for digest in self.images.photo_digests(rows)]
+        return [bytes([DECODER_VERSION]) + digest.tobytes() for digest in self.images.photo_digests(rows)]
 
 
 class CachedImageActivations(CachedPhotos[ActivationBatch]):

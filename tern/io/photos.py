@@ -1,4 +1,4 @@
-"""Loads a photo as a viewer shows it: upright, in 8-bit RGB, and over white where it is transparent.
+"""Loads a photo as a viewer shows it: upright, in 8-bit sRGB, and over white where it is transparent.
 
 Every photo that tern decodes comes through here, so a damaged or oversized one always gets the same clear error.
 """
@@ -17,12 +17,14 @@ from PIL import ExifTags, Image, PngImagePlugin
 from pillow_heif import register_heif_opener
 
 from tern.errors import TernError
+from tern.io.colour_profiles import transform_to_srgb
 from tern.io.packed import open_bytes
 
 register_heif_opener()
 
 Photo = str | os.PathLike[str] | Image.Image | bytes | np.ndarray
 
+DECODER_VERSION = 2  # raise it when a file would give other pixels, so that what was cached of photos is not used
 PHOTO_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".hif", ".bmp", ".gif", ".tif", ".tiff"}
 )
@@ -125,18 +127,27 @@ def shown_size(path: Path) -> tuple[int, int] | None:
     return None
 
 
-def as_shown(photo: Image.Image) -> Image.Image:
-    """The photo as a viewer shows it: upright, in 8-bit RGB, over white where transparent, and shrunk if huge."""
+def as_shown(photo: Image.Image, side: int | None = None) -> Image.Image:
+    """The photo as a viewer shows it: upright, in 8-bit sRGB, over white where transparent, and shrunk if huge.
+
+    Converting colours is slow, so a photo that needs it is first shrunk as far as leaves its longer side `side` long.
+    """
     if max(photo.size) > MAX_ASPECT * min(photo.size):
         raise TernError(f"A photo of {photo.width} by {photo.height} pixels is beyond the limit of {MAX_ASPECT} to 1")
     photo.load()  # which already turns a TIFF
     turn = _TURNS.get(_orientation(photo))
+    to_srgb = transform_to_srgb(photo)
     photo = _in_eight_bits(photo)
     factor = _shrink_factor(photo)
-    photo = _shrunk(photo, factor) if factor > 1 else _opaque(photo)
+    if to_srgb and side:
+        factor = max(factor, max(photo.size) // side)
+    mode = to_srgb.input_mode if to_srgb else "RGB"
+    photo = _shrunk(photo, factor, mode) if factor > 1 else _opaque(photo, mode)
+    if to_srgb:
+        photo = to_srgb.apply(photo)
     if turn is not None:
         photo = photo.transpose(turn)
-    photo.info = {}  # or it would be turned a second time
+    photo.info = {}  # or it would be turned, and its colours converted, a second time
     return photo
 
 
@@ -179,23 +190,23 @@ def _decode(stream: IO[bytes], most_pixels: int, side: int | None, short_side: i
             f"A {photo.format} of {photo.width} by {photo.height} is beyond the limit of {MAX_WHOLE_PIXELS:,} pixels "
             "for any format but JPEG"
         )
-    return as_shown(photo)
+    return as_shown(photo, side)
 
 
-def _opaque(photo: Image.Image) -> Image.Image:
-    """A copy in RGB, over white where it is transparent."""
+def _opaque(photo: Image.Image, mode: str) -> Image.Image:
+    """A copy in that mode, over white where it is transparent."""
     if photo.has_transparency_data:
         photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
-    return photo.convert("RGB")
+    return photo.convert(mode)
 
 
-def _shrunk(photo: Image.Image, factor: int) -> Image.Image:
+def _shrunk(photo: Image.Image, factor: int, mode: str) -> Image.Image:
     """`_opaque`, at a fraction of the size. Strip by strip, so that a huge photo is never held twice."""
-    shrunk = Image.new("RGB", (math.ceil(photo.width / factor), math.ceil(photo.height / factor)))
+    shrunk = Image.new(mode, (math.ceil(photo.width / factor), math.ceil(photo.height / factor)))
     rows = factor * math.ceil(_STRIP_PIXELS / (factor * photo.width))
     for top in range(0, photo.height, rows):
         strip = photo.crop((0, top, photo.width, min(top + rows, photo.height)))
-        shrunk.paste(_opaque(strip).reduce(factor), (0, top // factor))
+        shrunk.paste(_opaque(strip, mode).reduce(factor), (0, top // factor))
     return shrunk
 
 
