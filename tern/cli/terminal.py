@@ -1,5 +1,6 @@
 """How every command reports: logs and errors go to standard error, and bad input is one line with no traceback."""
 
+import io
 import logging
 import socket
 import sys
@@ -10,7 +11,10 @@ from contextlib import contextmanager
 
 from tern.cli.argument_names import as_typed
 from tern.errors import TernError, describe_error
+from tern.io.unicode import printable, printable_line
 from tern.runtime.placement import is_follower, read_placement
+
+__all__ = ["log", "printable", "printable_line", "reporting"]
 
 log = logging.getLogger("tern")
 
@@ -24,12 +28,10 @@ class _ConsoleHandler(logging.Handler):
         from tern.runtime.progress import console
 
         prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        console.print(prefix + printable(as_typed(record.getMessage())))
-
-
-def printable(text: str) -> str:
-    """The text with control characters escaped: captions and file names may hold some, and a terminal obeys them."""
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+        # In a warning of one line, any line break has come with a name.
+        is_one_line = record.levelno == logging.WARNING and "\n" not in str(record.msg)
+        escape = printable_line if is_one_line else printable
+        console.print(prefix + escape(as_typed(record.getMessage())))
 
 
 @contextmanager
@@ -37,6 +39,8 @@ def reporting() -> Iterator[None]:
     """Show the block's logs, and exit with status 1 on bad input. Ranks other than 0 show only errors."""
     if not any(isinstance(handler, _ConsoleHandler) for handler in log.handlers):
         log.addHandler(_ConsoleHandler())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error does, for what its encoding lacks
     log.propagate = False
     log.setLevel(logging.ERROR if is_follower() else logging.INFO)
     warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # of EXIF tags, which do not keep a photo out

@@ -10,23 +10,12 @@ from typing import NamedTuple
 
 from tern.evaluation import tables
 from tern.evaluation.comparison import ComparedModel, Comparison
+from tern.evaluation.latex_text import latex_text
 from tern.evaluation.notes import data_notes
 from tern.io.text import spreadsheet_text
+from tern.io.unicode import CONTROL_CHARACTER
 
 _MAX_LATEX_COLUMNS = 7
-_LATEX_ESCAPES = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "]": "{]}",
-    "*": "{*}",
-    "→": r"$\to$",
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-}
 
 
 class TableCell(NamedTuple):
@@ -201,9 +190,8 @@ def _latex_small(text: str) -> str:
 
 
 def _latex_text(text: str) -> str:
-    return "".join(_LATEX_ESCAPES.get(character, character) for character in _one_line(text))
+    return latex_text(_one_line(text))
 
 
 def _one_line(text: str) -> str:
-    printable = "".join(character if character.isprintable() else " " for character in text)
-    return " ".join(printable.split())
+    return " ".join(CONTROL_CHARACTER.sub(" ", text).split())

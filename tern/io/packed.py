@@ -1,4 +1,4 @@
-"""Reads photos that are packed in tar or Parquet files. Each is named by a path that leads into its container.
+"""Reads photos that are packed in tar, Parquet or Arrow files. Each is named by a path that leads into its container.
 
 `shard.tar/1536/dog.jpg` is the member whose header begins at byte 1536. `train.parquet/image/17` is row 17 of the
 column `image`, and `17.1` the second photo of a list there.
@@ -18,9 +18,12 @@ from typing import IO, Any
 from urllib.parse import quote, unquote
 
 from tern.errors import TernError
+from tern.io.arrow_files import open_arrow
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 PARQUET_SUFFIXES = (".parquet", ".pq")
+ARROW_SUFFIXES = (".arrow", ".feather")
+SHARD_SUFFIXES = TAR_SUFFIXES + PARQUET_SUFFIXES + ARROW_SUFFIXES
 MAX_MEMBER_BYTES = 2**28
 _ROWS_AT_ONCE = 16
 _MOST_ARROW_BYTES = 10**9
@@ -33,19 +36,19 @@ def member_path(shard: str, member: tarfile.TarInfo) -> str:
 
 
 def cell_path(shard: str, column: str, row: int) -> str:
-    """The path that names a photo in a Parquet file."""
+    """The path that names a photo in a Parquet or Arrow file."""
     return f"{shard}/{quote(column, safe='')}/{row}"
 
 
 def container_of(photo: Path) -> Path:
-    """The tar or Parquet file of a packed photo."""
+    """The shard of a packed photo."""
     return photo.parent.parent
 
 
 def file_on_disk(photo: Path) -> Path:
     """The file on disk that holds a photo: its container, or else itself."""
     container = container_of(photo)
-    is_container = container.name.lower().endswith(TAR_SUFFIXES + PARQUET_SUFFIXES) and container.is_file()
+    is_container = container.name.lower().endswith(SHARD_SUFFIXES) and container.is_file()
     return container if is_container else photo
 
 
@@ -67,7 +70,7 @@ class PackedReader:
     """Reads packed photos, for one thread. It keeps its place in the latest container, to read on from there."""
 
     def __init__(self) -> None:
-        self._open: _TarReader | _ParquetReader | None = None
+        self._open: _TarReader | _ParquetReader | _ArrowReader | None = None
         self._version: tuple[Path, int] | None = None  # the open container, and its time of modification
 
     def read(self, photo: Path) -> bytes:
@@ -77,8 +80,7 @@ class PackedReader:
                 version = (container, container.stat().st_mtime_ns)
                 if self._open is None or version != self._version:
                     self.close()
-                    is_tar = container.name.lower().endswith(TAR_SUFFIXES)
-                    self._open = _TarReader(container) if is_tar else _ParquetReader(container)
+                    self._open = _open_reader(container)
                     self._version = version
                 return self._open.read(photo.parent.name, photo.name)
         except BaseException:
@@ -121,7 +123,7 @@ def _arrow_bytes() -> int:
 
 @contextmanager
 def reading_container(file: Path) -> Iterator[None]:
-    """Report the many errors of a torn archive or Parquet file as one."""
+    """Report the many errors of a torn shard as one."""
     try:
         yield
     except TernError:
@@ -209,3 +211,22 @@ class _ParquetReader:
                 self.batches = self.table.iter_batches(_ROWS_AT_ONCE, [group], [column], use_threads=False)
                 return
         raise LookupError(f"it has no row {row}")
+
+
+class _ArrowReader:
+    def __init__(self, file: Path) -> None:
+        self.table = open_arrow(file)
+
+    def read(self, quoted_column: str, position: str) -> bytes:
+        row, _, item = position.partition(".")
+        return photo_bytes_in(self.table[unquote(quoted_column)][int(row)].as_py(), int(item or 0))
+
+    def close(self) -> None:
+        """The file is unmapped once nothing refers to the table."""
+
+
+def _open_reader(container: Path) -> _TarReader | _ParquetReader | _ArrowReader:
+    name = container.name.lower()
+    if name.endswith(TAR_SUFFIXES):
+        return _TarReader(container)
+    return _ArrowReader(container) if name.endswith(ARROW_SUFFIXES) else _ParquetReader(container)

@@ -43,6 +43,9 @@ def test_hydras_help_lists_the_experiments(tern):
 
 def test_control_characters_do_not_reach_the_terminal():
     assert printable("é\x1b[2J.jpg") == "é\\x1b[2J.jpg"
+    assert printable("a\u202egpj\u2028\udcff") == "a\\u202egpj\\u2028\\udcff"
+    joined = "\u0645\u06cc\u200c\u062f\u0648\u062f \U0001f469\u200d\U0001f373\u3000\xa0"
+    assert printable(joined) == joined
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from tern.evaluation.latex_text import latex_text
 from tests.support import tiny_overrides
 
 
@@ -81,6 +82,25 @@ def test_names_stay_text_and_the_latex_compiles(evaluated, tern, tmp_path):
     done = subprocess.run(["pdflatex", "-halt-on-error", "t.tex"], cwd=tmp_path, capture_output=True, check=False)
     assert b"Output written on t.pdf (1 page" in done.stdout
     assert b"Overfull" not in done.stdout
+
+
+def test_latex_gets_commands_for_symbols_and_stand_ins_for_what_its_fonts_lack(caplog):
+    assert latex_text("λ≥0.5, Δ² e\u0301") == r"$\lambda$$\geq$0.5, $\Delta$$^2$ é"
+    assert not caplog.text
+    assert latex_text("ą") == r"\ifdefined\Umathchar ą\else a\fi{}"
+    assert "pdfLaTeX will show stand-ins" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
+def test_any_character_compiles(tmp_path):
+    characters = [chr(code) for code in (*range(0x20, 0x500), *range(0x2010, 0x2300), 0x2605, 0x72AC, 0x1F415)]
+    lines = "\n\n".join(latex_text(f"a{character}") for character in characters if character.isprintable())
+    (tmp_path / "t.tex").write_text(
+        f"\\documentclass{{article}}\\begin{{document}}\n{lines}\n\\end{{document}}", "utf-8"
+    )
+    done = subprocess.run(["pdflatex", "-halt-on-error", "t.tex"], cwd=tmp_path, capture_output=True, check=False)
+    assert b"Output written on t.pdf" in done.stdout, done.stdout[-500:]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Parquet files that name their photos or hold their bytes, as the Hugging Face hub stores them.
+"""Parquet and Arrow files that name their photos or hold their bytes, as Hugging Face stores data sets.
 
 The bytes are not read: a record only says in which cell they lie.
 """
@@ -14,13 +14,14 @@ import numpy as np
 
 from tern.data.columns import LONGEST_LIST, Notation, RawValue
 from tern.data.layout.containers import Container, Detected
+from tern.data.layout.containers.column_files import ColumnFile, open_column_file
 from tern.data.layout.overrides import Overrides
 from tern.data.layout.photo_root import PhotoSearch
 from tern.data.layout.records import Record, Skipped, skipped_for
 from tern.data.layout.role_detection import detect_roles
 from tern.data.layout.roles import NO_ROLES, PackedPhoto, RawRecord, Roles, Subset, apply_roles
 from tern.errors import abridge
-from tern.io.packed import cell_path, open_parquet, photo_bytes_in, reading_container
+from tern.io.packed import ARROW_SUFFIXES, cell_path, photo_bytes_in, reading_container
 
 _ROWS_AT_ONCE = 1024
 
@@ -46,9 +47,8 @@ class ParquetShards(Container):
     folder: Path
     shards: tuple[ParquetShard, ...]
     skipped_columns: tuple[str, ...]  # the unread columns that are reported to the user
+    name: str = "Parquet"
     roles: Roles = NO_ROLES
-
-    name = "Parquet"
 
     @property
     def paths(self) -> list[Path]:
@@ -69,11 +69,11 @@ class ParquetShards(Container):
 def _raw_records(file: Path, shard: ParquetShard) -> Iterator[RawRecord]:
     name = str(file)
     with reading_container(file):
-        table = open_parquet(file)
-        float32_columns = [column.name for column in table.schema_arrow if str(column.type) == "float"]
-        batches = table.iter_batches(_ROWS_AT_ONCE, columns=list(shard.columns))
+        table = open_column_file(file)
+        float32_columns = [column.name for column in table.schema if str(column.type) == "float"]
+        batches = table.batches(_ROWS_AT_ONCE, shard.columns)
         rows = (row for batch in batches for row in batch.to_pylist())
-        for number in range(table.metadata.num_rows):
+        for number in range(table.row_count):
             row: dict[str, Any] = next(rows, {})  # there are none if the photos are the only column
             for column in float32_columns:
                 if row[column] is not None:
@@ -113,11 +113,12 @@ def detect_parquet(folder: Path, subsets: dict[str, Subset], overrides: Override
     skipped_columns = []
     for path, subset in subsets.items():
         with reading_container(folder / path):
-            columns, photo_columns, others = _sort_columns(open_parquet(folder / path))
+            columns, photo_columns, others = _sort_columns(open_column_file(folder / path))
         shards.append(ParquetShard(path, subset, tuple(columns), tuple(photo_columns)))
         if overrides.is_catalogue:  # the user expects every column of a catalogue to become a field
             skipped_columns += [f"{column} ({path})" for column in others]
-    container = ParquetShards(folder, tuple(shards), tuple(skipped_columns))
+    name = "Arrow" if shards[0].path.lower().endswith(ARROW_SUFFIXES) else "Parquet"
+    container = ParquetShards(folder, tuple(shards), tuple(skipped_columns), name)
     packed_fields = {column for shard in shards for column in shard.photo_columns}
     # A sample is enough only for packed photos. Photos that are only named must all be located on disk.
     rows = islice(container.raw_records(), overrides.sample_size if packed_fields else None)
@@ -125,37 +126,26 @@ def detect_parquet(folder: Path, subsets: dict[str, Subset], overrides: Override
     return Detected(replace(container, roles=roles), records, is_sample=bool(packed_fields))
 
 
-def _sort_columns(table: Any) -> tuple[list[str], list[str], list[str]]:
+def _sort_columns(table: ColumnFile) -> tuple[list[str], list[str], list[str]]:
     """A ParquetShard's `columns` and `photo_columns`; and the other columns, of vectors or bytes."""
     columns: list[str] = []
     photo_columns: list[str] = []
     others: list[str] = []
-    leaves = [table.schema.column(leaf).path for leaf in range(len(table.schema))]
-    for column in table.schema_arrow:
+    for column in table.schema:
         name, kind = column.name, str(column.type)
         if _PHOTO.match(kind) and _HOLDS_BYTES.search(kind):
-            columns += [leaf for leaf in leaves if leaf.startswith(f"{name}.") and leaf.endswith(".path")]
+            columns += table.photo_names(name)
             if _has_bytes(table, name):
                 photo_columns.append(name)
-        elif _HOLDS_BYTES.search(kind) or (_FLOAT_LIST.search(kind) and _holds_vectors(table, name)):
+        elif _HOLDS_BYTES.search(kind) or (_FLOAT_LIST.search(kind) and table.values_per_row(name) > LONGEST_LIST):
             others.append(name)
         else:
             columns.append(name)
     return columns, photo_columns, others
 
 
-def _has_bytes(table: Any, column: str) -> bool:
+def _has_bytes(table: ColumnFile, column: str) -> bool:
     """Whether the column holds photos' bytes. A data set that was saved without its photos only names the files."""
-    first = next(table.iter_batches(16, columns=[column], use_threads=False), None)
+    first = next(table.batches(16, [column]), None)
     cells = first[column].to_pylist() if first else []
     return any(map(photo_bytes_in, cells)) or not any(cells)
-
-
-def _holds_vectors(table: Any, column: str) -> bool:
-    """Whether the column averages more than LONGEST_LIST values per row in the first row group."""
-    if not table.num_row_groups:
-        return False
-    group = table.metadata.row_group(0)
-    leaves = map(group.column, range(group.num_columns))
-    counts = [leaf.num_values for leaf in leaves if leaf.path_in_schema.startswith(f"{column}.")]
-    return any(count > LONGEST_LIST * group.num_rows for count in counts)
