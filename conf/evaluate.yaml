@@ -23,6 +23,7 @@ data:
   negative_field: null
   catalogue: null  # for a table of pairs that names its images by id: the table of those images
   id_field: null  # the catalogue's field with the ids
+  fields: null  # the kinds of other columns, where they are in doubt: {price:number,notes:skip}
   group_field: null  # images with the same value are right for each other's texts; by default the store's or the run's
   weight_field: null  # a pair with 0 in this field is wrong; likewise
 out: ???  # the folder for metrics.json, report.html and queries.csv

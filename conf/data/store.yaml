@@ -8,6 +8,7 @@ split_field: null
 negative_field: null  # the field with wrong captions for the photo
 catalogue: null  # for a table of pairs that names its images by id: the table of those images
 id_field: null  # the catalogue's field with the ids
+fields: null  # the kinds of other columns, where they are in doubt: {price:number,notes:skip}
 batch_size: 40  # image-caption pairs a step, over all devices together
 captions_per_image: 1  # above 1, an image is encoded once for so many of its captions
 region_dropout: 0.0  # the fraction of each image's regions left out of a step

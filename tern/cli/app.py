@@ -15,6 +15,7 @@ from tern.cli.options import (
     Catalogue,
     Devices,
     Encoding,
+    FieldKinds,
     GroupField,
     IdField,
     ImageField,
@@ -140,6 +141,7 @@ def prepare(
     ] = None,
     catalogue: Catalogue = None,
     id_field: IdField = None,
+    fields: FieldKinds = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print what would be read and skipped, and stop.")] = False,
     precision: Precision = None,
     devices: Devices = None,
@@ -155,6 +157,7 @@ def prepare(
     check_exists("--catalogue", catalogue)
     from tern import preparation
     from tern.data.captions import CatalogueTable
+    from tern.data.kinds.choices import checked_kinds
     from tern.data.layout import Contents, Overrides
     from tern.data.precision import check_precision
     from tern.rerank.extraction import requested_extractors
@@ -171,6 +174,7 @@ def prepare(
         negative_field=negative_field,
         group_field=group_field,
         weight_field=weight_field,
+        fields=checked_kinds(fields),
     )
     table = CatalogueTable(catalogue, id_field) if catalogue else None
     plan = preparation.plan(source, overrides, extractor=extractor, features=features, catalogue=table)

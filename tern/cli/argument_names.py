@@ -4,7 +4,9 @@ A message puts an argument in backticks: `image_field`, `replace=True` or `split
 as --image-field, and `tern evaluate` as data.image_field. A name that no command takes stays as it is.
 """
 
+import ast
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -42,7 +44,19 @@ def _spell(argument: re.Match[str]) -> str:
         return argument[0]
     if value is None:
         return spelling
+    if value.startswith("{"):  # `fields={'price': 'number'}`
+        return _spell_pair(spelling, value) or argument[0]
     if spelling.startswith("--"):
         value = value.removeprefix("['").removesuffix("']")  # a flag that may be repeated takes one value
         return spelling if value == "True" else f"{spelling} {value}"
     return f"{spelling}=true" if value == "True" else f"{spelling}={value}"
+
+
+def _spell_pair(spelling: str, value: str) -> str | None:
+    """A dict of one entry as NAME=VALUE, quoted for a shell. None for any other text."""
+    try:
+        ((name, entry),) = ast.literal_eval(value).items()
+    except (ValueError, SyntaxError, AttributeError, TypeError):
+        return None
+    pair = f"{name}={entry}"
+    return f"{spelling} {shlex.quote(pair)}" if spelling.startswith("--") else f'{spelling}="[{pair!r}]"'

@@ -12,6 +12,7 @@ from tern.cli.options import (
     Devices,
     Dimensions,
     Encoding,
+    FieldKinds,
     GroupField,
     IdField,
     ImageField,
@@ -24,7 +25,7 @@ from tern.errors import TernError, check_choice, check_exists
 
 _SOURCE_OPTIONS = (
     *("--images", "--encoding", "--image-field", "--caption-field", "--split-field"),
-    *("--group-field", "--weight-field", "--catalogue", "--id-field"),
+    *("--group-field", "--weight-field", "--catalogue", "--id-field", "--field"),
 )
 # For each --to, the options that it needs, and those that it also takes.
 _OPTIONS = {
@@ -58,6 +59,7 @@ def export(
     weight_field: WeightField = None,
     catalogue: Catalogue = None,
     id_field: IdField = None,
+    fields: FieldKinds = None,
     onnx: Annotated[Path | None, Option(metavar="DIR", help="Write the model's encoders there, for ONNX.")] = None,
     transformers: Annotated[
         Path | None, Option(metavar="DIR", help="Write a fine-tuned run there, as a plain CLIP or SigLIP model.")
@@ -86,6 +88,7 @@ def export(
     }
     values = {
         **{f"--{name.replace('_', '-')}": value for name, value in reading.items()},
+        "--field": fields,
         "--model": model,
         "--out": out,
         "--tokens": tokens,
@@ -122,7 +125,7 @@ def export(
     elif url and collection:
         _to_qdrant(source, url, collection, trust_code)
     elif out:
-        _to_file(source, reading, model, out, split, tokens, dimensions, devices, trust_code)
+        _to_file(source, reading | {"fields": fields}, model, out, split, tokens, dimensions, devices, trust_code)
 
 
 def _check_options(to: str, given: list[str]) -> None:

@@ -36,4 +36,12 @@ WeightField = Annotated[str | None, Option(metavar="NAME", help="Each pair's cli
 Catalogue = Annotated[
     Path | None, Option(metavar="TABLE", help="The photos and their fields, where the source names them by id.")
 ]
+FieldKinds = Annotated[
+    list[str] | None,
+    Option(
+        "--field",
+        metavar="NAME=KIND",
+        help="A column's kind: text, number, date[:FORMAT], boolean, list, skip or auto; may be repeated.",
+    ),
+]
 IdField = Annotated[str | None, Option(metavar="NAME", help="The catalogue's field with those ids.")]

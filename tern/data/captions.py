@@ -7,6 +7,7 @@ from pathlib import Path
 from tern.data.catalogue_join import CatalogueTable, join_catalogue
 from tern.data.collection import Collection
 from tern.data.field_roles import with_roles
+from tern.data.kinds.choices import check_are_fields
 from tern.data.layout import Contents, Layout, Overrides, Record, detect, read
 from tern.data.layout.overrides import NO_OVERRIDES
 from tern.data.listed_images import SkippedNames, list_images, nothing_left
@@ -46,12 +47,14 @@ def load_source(
     if not catalogue:
         return load_layout(layout or detect(source, overrides))
     loaded = join_catalogue(_load(detect(source, replace(overrides, contents=Contents.PAIRS_BY_ID))), catalogue)
+    check_are_fields(overrides.fields, loaded.field_types)
     return replace(loaded, collection=with_roles(loaded.collection, overrides.group_field, overrides.weight_field))
 
 
 def load_layout(layout: Layout) -> LoadedSource:
     """Read a source whose layout is known, with the groups and weights that its overrides choose."""
     overrides = layout.overrides
+    check_are_fields(overrides.fields, layout.field_types)
     loaded = _load(layout)
     collection = with_roles(loaded.collection, overrides.group_field, overrides.weight_field)
     loaded = replace(loaded, collection=collection)
@@ -86,7 +89,7 @@ def collect_images(records: Iterable[Record], layout: Layout, skipped: SkippedNa
             skipped.setdefault(IN_NO_SPLIT, []).append(image.id)
         else:
             usable.append(image)
-    fields, kinds = sort_fields(usable, overrides.kinds, overrides.group_field)
+    fields, kinds = sort_fields(usable, layout.field_types)
     images = tuple(
         image.to_image(layout, fields=of_image, caption_fields=of_captions)
         for image, (of_image, of_captions) in zip(usable, fields, strict=True)

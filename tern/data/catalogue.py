@@ -1,15 +1,20 @@
 """Reads a source as a catalogue, for an index: all its images, with or without captions, and their typed fields."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from tern.data.collection import Collection
-from tern.data.columns import FieldValues, Notation, typed_fields
+from tern.data.columns import NOT_TEXT, FieldValues, Notation, flat_values
+from tern.data.kinds.detection import detect_types
+from tern.data.kinds.field_type import FieldType
+from tern.data.kinds.reading import Fields, kinds_in, merged_values
 from tern.data.layout import Contents, Layout, Overrides, Record, detect, read
 from tern.data.listed_images import EMPTY_CAPTIONS, SkippedNames, list_images, nothing_left
-from tern.data.loaded_source import warn_of_skipped
+from tern.data.loaded_source import LoadedSource
+from tern.errors import TernError
 from tern.io.packed import file_on_disk
 from tern.io.photo_metadata import read_photo_metadata
 
@@ -20,10 +25,13 @@ PHOTO_KINDS = {"folder": "text", "size": "number", "width": "number", "height": 
 class Catalogue:
     """Images with the fields that a search can filter by."""
 
-    layout: Layout
-    collection: Collection
-    fields: dict[str, dict[str, Any]]  # by image id: str, int, float, bool or a list of those; dates as ISO text
+    source: LoadedSource
+    fields: dict[str, Fields]  # by image id
     kinds: dict[str, str]  # by field: text, number, date or boolean
+
+    @property
+    def collection(self) -> Collection:
+        return self.source.collection
 
 
 class UntypedCatalogue(NamedTuple):
@@ -42,12 +50,10 @@ def read_catalogue(
     id_field: str | None = None,
     image_field: str | None = None,
     caption_field: str | None = None,
-    kinds: Mapping[str, str] = {},
+    fields: Mapping[str, str] = {},
+    earlier_kinds: Mapping[str, str] = {},
 ) -> Catalogue:
-    """Detect the source's layout, read it, and warn of what is left out. The photos need not be there.
-
-    `kinds` are those that an index already has for its fields. They stay, and a value that does not fit is refused.
-    """
+    """Detect the source's layout and read it. The photos need not be there. The arguments are those of `Overrides`."""
     overrides = Overrides(
         contents=Contents.CATALOGUE,
         images=photo_folder,
@@ -55,15 +61,31 @@ def read_catalogue(
         id_field=id_field,
         image_field=image_field,
         caption_field=caption_field,
-        kinds=kinds,
+        fields=fields,
+        earlier_kinds=earlier_kinds,
     )
     layout = detect(source, overrides)
     collection, rows, skipped = read_untyped(layout)
-    warn_of_skipped(skipped)
+    _check_is_text(chain.from_iterable(rows.values()), layout.field_types)
+    splits = []
     for image in collection.images:
         if image.split:
-            rows[image.id].append(FieldValues(str(source), {"split": image.split}, Notation.CELLS))
-    return Catalogue(layout, collection, *typed_fields(rows, overrides.kinds))
+            splits.append(FieldValues(str(source), {"split": image.split}, Notation.CELLS))
+            rows[image.id].append(splits[-1])
+    loaded = LoadedSource(layout, collection, skipped, joined_types=detect_types(splits, fields, {}))
+    types = loaded.field_types
+    values = merged_values(rows, types, warns=True)
+    return Catalogue(loaded, values, kinds_in(values.values(), types))
+
+
+def _check_is_text(rows: Iterable[FieldValues], types: Mapping[str, FieldType]) -> None:
+    """An index is searched by these values, so none is changed in silence."""
+    skipped = {name for name, field_type in types.items() if field_type.kind == "skip"}
+    for row in rows:
+        for name, value, _ in flat_values(row):
+            stray = NOT_TEXT.search(name + value) if isinstance(value, str) else None
+            if stray and name not in skipped:
+                raise TernError(f"{row.where}: the field {name!a} holds {stray[0]!a}, which is not text. Remove it.")
 
 
 def read_untyped(layout: Layout) -> UntypedCatalogue:

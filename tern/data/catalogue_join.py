@@ -3,16 +3,17 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tern.data.catalogue import UntypedCatalogue, read_untyped
 from tern.data.collection import CaptionedImage, Collection
-from tern.data.columns import plain_name, typed_fields
+from tern.data.columns import plain_name
 from tern.data.field_roles import find_field, labels_of, with_roles
+from tern.data.kinds.field_type import TEXT
+from tern.data.kinds.reading import kinds_in, merged_values
 from tern.data.layout import Contents, Layout, Overrides, detect
 from tern.data.layout.field_names import id_names
 from tern.data.loaded_source import LoadedSource
-from tern.data.other_fields import text_kinds
 from tern.errors import TernError, abridge
 
 
@@ -30,11 +31,19 @@ def join_catalogue(pairs: LoadedSource, table: CatalogueTable) -> LoadedSource:
     """
     given = pairs.layout.overrides
     overrides = Overrides(
-        contents=Contents.CATALOGUE, images=given.images, encoding=given.encoding, group_field=given.group_field
+        contents=Contents.CATALOGUE,
+        images=given.images,
+        encoding=given.encoding,
+        group_field=given.group_field,
+        fields=given.fields,
     )
-    catalogue = read_untyped(detect(table.path, overrides))
+    layout = detect(table.path, overrides)
+    catalogue = read_untyped(layout)
     key = _id_field(catalogue, pairs.layout, table)
-    fields, kinds = _typed_fields(catalogue, key, given.group_field)
+    # The ids are kept as text, even if their field also names the photos.
+    types = {**layout.field_types, key: TEXT}
+    with_key = {name: [row._replace(used=row.used - {key}) for row in rows] for name, rows in catalogue.rows.items()}
+    fields = merged_values(with_key, types, warns=False)
     ids_by_photo = {photo.id: labels_of(fields[photo.id].get(key)) for photo in catalogue.collection.images}
     photo_counts = Counter(item_id for ids in ids_by_photo.values() for item_id in ids)
 
@@ -59,13 +68,13 @@ def join_catalogue(pairs: LoadedSource, table: CatalogueTable) -> LoadedSource:
         else:
             images.append(image)
 
-    kinds |= pairs.collection.kinds
+    kinds = {**kinds_in(fields.values(), types), **pairs.collection.kinds}
     collection = Collection(images=tuple(images), photo_folder=catalogue.collection.photo_folder, kinds=kinds)
     if not is_one_to_one:
         collection = replace(collection, id_field=key)
         if all(len(ids) <= 1 for ids in ids_by_photo.values()):
             collection = with_roles(collection, key, None)  # a product's photos are a group
-    joined = replace(pairs, collection=collection)
+    joined = replace(pairs, collection=collection, joined_types=types)
     more_skipped = {"images that are in no split": without_split, **catalogue.skipped}
     more_skipped["ids that the catalogue lacks"] = unknown
     for reason, names in more_skipped.items():
@@ -88,15 +97,6 @@ def _id_field(catalogue: UntypedCatalogue, pairs: Layout, table: CatalogueTable)
             f"Its fields are {abridge(names, 40)}. Choose with `id_field`."
         )
     return found[0]
-
-
-def _typed_fields(
-    catalogue: UntypedCatalogue, key: str, group_field: str | None
-) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
-    """The fields by photo, and their kinds. The id field `key` is kept as text, even if it also names the photos."""
-    with_key = {name: [row._replace(used=row.used - {key}) for row in rows] for name, rows in catalogue.rows.items()}
-    fixed_kinds = text_kinds((row for rows in with_key.values() for row in rows), key, group_field)
-    return typed_fields(with_key, fixed_kinds, for_filters=False)
 
 
 def _with_texts(image: CaptionedImage, texts: list[CaptionedImage], *, keeps_caption_ids: bool) -> CaptionedImage:

@@ -17,6 +17,7 @@ from tern.data.image_set import ImagesInMemory, content_sha256
 from tern.data.layout import Layout, Overrides, Record
 from tern.data.layout.containers import Container
 from tern.data.layout.containers.parquet import as_text
+from tern.data.layout.field_types import detect_field_types
 from tern.data.layout.photo_root import PhotoRoot, PhotoSearch
 from tern.data.layout.records import Skipped
 from tern.data.layout.role_detection import detect_roles
@@ -58,7 +59,9 @@ def open_dataset(dataset: Any, overrides: Overrides) -> ImagesInMemory:
     overrides = replace(overrides, image_field=next(iter(parts.values())).image_field)
     roles, records = detect_roles(_NAME, listing.records, overrides, PhotoSearch(Path(), None))
     container = _Rows(type(dataset).__name__, roles, records)
-    loaded = load_layout(Layout(Path(_NAME), overrides, (container,), PhotoRoot()))
+    loaded = load_layout(
+        Layout(Path(_NAME), overrides, (container,), PhotoRoot(), detect_field_types(records, overrides))
+    )
     log_summary(loaded)
     ids = loaded.collection.image_ids
     photos = _Photos([listing.places[image_id] for image_id in ids])

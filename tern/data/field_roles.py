@@ -11,6 +11,7 @@ from typing import Any
 
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.columns import plain_name
+from tern.data.kinds.choices import option
 from tern.errors import TernError, abridge
 
 
@@ -98,6 +99,11 @@ def weighted(collection: Collection, name: str) -> Collection:
         wrong = tuple(caption for caption, weight in zip(image.captions, weights, strict=True) if not weight)
         with_weights = replace(image, weights=weights, negatives=image.negatives + wrong)
         images.append(with_weights.with_captions(place for place, weight in enumerate(weights) if weight))
+    if collection.kinds.get(name) == "text":  # such as 1.241, whose point may mark thousands
+        raise TernError(
+            f"{name} is a text field, since its numbers are codes or could be read in two ways. Give its source "
+            f"{option(name, 'number:decimal-point')} or {option(name, 'number:decimal-comma')}."
+        )
     return replace(collection, images=tuple(images), weight_field=name)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from tern.data.collection import SPLITS, Collection
+from tern.data.kinds.field_type import FieldType, describe_fields
 from tern.data.layout.layout import Layout, format_summary
 from tern.data.relation import Relation
 from tern.errors import abridge, counted
@@ -24,6 +25,11 @@ class LoadedSource:
     collection: Collection
     skipped: Mapping[str, list[str]]  # maps a reason for skipping to the names of the skipped items
     notes: Mapping[str, str] = field(default_factory=dict)  # further lines of the summary, by their headings
+    joined_types: Mapping[str, FieldType] = field(default_factory=dict)  # of fields from elsewhere than the layout
+
+    @property
+    def field_types(self) -> dict[str, FieldType]:
+        return {**self.joined_types, **self.layout.field_types}
 
     def with_note(self, heading: str, text: str) -> "LoadedSource":
         return replace(self, notes={**self.notes, heading: text})
@@ -40,7 +46,8 @@ class LoadedSource:
 
     def __str__(self) -> str:
         skipped = [("skipped", f"{why} ({len(names):,}): {abridge(names)}") for why, names in self.skipped.items()]
-        contents = [*_counts(self.collection), *_relation(self.collection), *_samples(self.collection)]
+        contents = [*_counts(self.collection), *_relation(self.collection), *describe_fields(self.field_types)]
+        contents += _samples(self.collection)
         return format_summary([*self.layout.summary(), *self.notes.items(), *contents, *skipped])
 
 
@@ -64,7 +71,7 @@ def _counts(collection: Collection) -> Iterator[tuple[str, str]]:
 
 
 def _relation(collection: Collection) -> Iterator[tuple[str, str]]:
-    """The summary's lines on right and wrong pairs, groups, weights and the other fields."""
+    """The summary's lines on right and wrong pairs, groups and weights."""
     if collection.captions:
         repeated = Relation.of(collection).is_shared[: len(collection.captions)].sum()
         if repeated:
@@ -80,8 +87,6 @@ def _relation(collection: Collection) -> Iterator[tuple[str, str]]:
         yield "weights", f"none, so every row is a right pair; `weight_field={likely[0]!r}` would take its 0 for wrong"
     if collection.negatives:
         yield "wrong", f"{counted(len(collection.negatives), 'pair')} of a text and an image, as hard negatives"
-    if collection.kinds:
-        yield "kept", abridge([f"{name:.60} ({kind})" for name, kind in collection.kinds.items()], 12)
 
 
 def _samples(collection: Collection) -> Iterator[tuple[str, str]]:

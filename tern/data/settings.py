@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from tern.data.captions import CatalogueTable
+from tern.data.kinds.choices import checked_kinds
 from tern.data.layout import Overrides
 from tern.errors import TernError, check_exists
 from tern.runtime.settings import Settings
@@ -24,7 +25,13 @@ class SourceSettings(Settings):
     weight_field: str | None = None
     catalogue: str | None = None
     id_field: str | None = None
+    fields: dict[str, str] | None = None  # the kinds of other columns
     dataset: Any = Field(None, exclude=True)  # from Python: a Hugging Face or PyTorch data set, in place of a path
+
+    @field_validator("fields", mode="before")
+    @classmethod
+    def _check_kinds(cls, given: Any) -> dict[str, str] | None:
+        return checked_kinds(given) or None
 
     @model_validator(mode="after")
     def _check_catalogue(self) -> Self:
@@ -50,6 +57,7 @@ class SourceSettings(Settings):
             negative_field=self.negative_field,
             group_field=self.group_field,
             weight_field=self.weight_field,
+            fields=self.fields or {},
         )
 
     @property

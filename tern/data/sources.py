@@ -55,4 +55,6 @@ def is_photo_folder(source: Path) -> bool:
 def _open_store(folder: Path, overrides: Overrides, catalogue: CatalogueTable | None) -> Store:
     if overrides.chooses_roles or catalogue:
         raise TernError(f"{folder} is a store, whose fields were chosen when it was prepared. Leave out their names.")
+    if overrides.fields:
+        raise TernError(f"{folder} is a store, whose fields have their kinds. For `fields`, prepare it again.")
     return Store(folder, overrides.group_field, overrides.weight_field, overrides.images)

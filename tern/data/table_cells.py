@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import mode
 from typing import Any, NamedTuple
 
+from tern.data.columns import RawValue
 from tern.errors import TernError, abridge
 from tern.io.text import read_text
 
@@ -112,12 +113,16 @@ def _rows_of_only_sheet(file: Path) -> list[TableRow]:
 
 
 def _cells_of(sheet: Any) -> list[list[str]]:
-    """A sheet's cells as text. Whole numbers, such as ids, get no ".0". A merged cell is repeated in each row."""
-    rows = [
-        [str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip() for cell in row]
-        for row in sheet.to_python(skip_empty_area=False)
-    ]
+    """A sheet's cells as text. A merged cell is repeated in each row."""
+    rows = [list(map(_cell_text, row)) for row in sheet.to_python(skip_empty_area=False)]
     for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
         for row in rows[top + 1 : bottom + 1]:
             row[left : left + 1] = rows[top][left : left + 1]
     return rows
+
+
+def _cell_text(cell: object) -> str:
+    """Whole numbers, such as ids, get no ".0"."""
+    if isinstance(cell, str):
+        return cell.strip()
+    return RawValue(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)

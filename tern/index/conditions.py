@@ -1,6 +1,7 @@
 """The typed conditions of a search's filter, which a source of candidates applies in its own way."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +11,7 @@ from tern.index.items import Item
 Operator = Literal["=", "!=", "<", "<=", ">", ">="]
 
 _AFTER_ALL_TEXT = b"\xff"  # a byte that UTF-8 never holds
+_MIDNIGHT = re.compile(rb"T[0:]+$")
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ class FieldCondition:
         if isinstance(key, float):
             return key, math.nextafter(key, math.inf)
         if self.kind == "date":
-            return key, key + _AFTER_ALL_TEXT  # every date with this prefix
+            # Every date with this prefix. A day without a time counts as its midnight, and sorts just before that.
+            return _MIDNIGHT.sub(b"", key), key + _AFTER_ALL_TEXT
         return key, key + b"\0"  # only this exact text
 
 

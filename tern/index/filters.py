@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any
 
+from tern.data.kinds.choices import option
+from tern.data.kinds.dates import DATE_CONVENTIONS, parse_date
+from tern.data.kinds.numbers import NUMBER_CONVENTIONS, parse_amount
 from tern.errors import TernError
 from tern.index.conditions import FieldCondition
 from tern.index.fields import check_field
@@ -41,6 +44,9 @@ def parse_where(where: Where, kinds: Mapping[str, str]) -> list[FieldCondition]:
 def _parse_comparison(comparison: object, kinds: Mapping[str, str]) -> FieldCondition:
     field, operator, given_values = _split_comparison(comparison)
     check_field(field, kinds)
+    if kinds[field] == "text" and operator in ("<", "<=", ">", ">="):
+        for value in given_values:
+            _refuse_number_or_date(field, operator, value)
     values = tuple(_typed_value(field, kinds[field], value) for value in given_values)
     if operator == "==":
         operator = "="
@@ -79,14 +85,39 @@ def _unescape(text: str) -> str:
     return _ESCAPE_OR_OUTER_SPACE.sub(r"\1", text)
 
 
+def _refuse_number_or_date(field: str, operator: str, value: Any) -> None:
+    """Texts compare by their spelling, in which 100 comes before 50."""
+    text = str(value).strip()
+    if _NUMBER.fullmatch(text) or any(parse_amount(text, convention) for convention in NUMBER_CONVENTIONS):
+        kind = "number"
+    elif _DATE.fullmatch(text) or any(parse_date(text, convention) for convention in DATE_CONVENTIONS):
+        kind = "date"
+    else:
+        return
+    other_kind = f", or {option(field, 'date')} if it holds dates" if re.fullmatch(r"(19|20)\d\d", text) else ""
+    raise TernError(
+        f"The field {field!r} holds text, so {operator} would compare its spelling with {text:.80}. "
+        f"Index its source again with {option(field, kind)}{other_kind}."
+    )
+
+
 def _typed_value(field: str, kind: str, value: Any) -> str | float | bool:
     text = value.isoformat() if isinstance(value, date) else str(value)
     if kind == "text" and isinstance(value, str):
         return value
     if kind == "date" and _DATE.fullmatch(text):
-        return text.replace(" ", "T")
+        return _wall_clock(text.replace(" ", "T"))
     if kind == "boolean" and text.lower() in _BOOLEANS:
         return _BOOLEANS[text.lower()]
     if kind == "number" and _NUMBER.fullmatch(text):
         return float(text)
     raise TernError(f"The field {field!r} holds {_EXPECTED[kind]}; got {value!r:.80}.")
+
+
+def _wall_clock(moment: str) -> str:
+    """Without the zone, which is not converted, and a fraction of zero, as in JavaScript's 10:00:00.000Z."""
+    day, separator, time = moment.partition("T")
+    time = re.split("[-+Zz]", time)[0]
+    if "." in time and not time.partition(".")[2].strip("0"):
+        time = time.partition(".")[0]
+    return day + separator + time

@@ -133,6 +133,7 @@ def _list_folder(folder: Path, options: IndexOptions) -> Listing | None:
 
 def _list_table(path: Path, options: IndexOptions, manifest: Manifest | None) -> Listing:
     from tern.data.catalogue import read_catalogue
+    from tern.data.loaded_source import warn_of_skipped
     from tern.data.photos import photo_stamp
 
     catalogue = read_catalogue(
@@ -142,8 +143,9 @@ def _list_table(path: Path, options: IndexOptions, manifest: Manifest | None) ->
         id_field=options.id_field,
         image_field=options.image_field,
         caption_field=options.caption_field,
-        kinds=manifest.fields if manifest and not options.replace else {},
+        earlier_kinds=manifest.fields if manifest and not options.replace else {},
     )
+    warn_of_skipped(catalogue.source.skipped)
     file_stamps = {image.id: photo_stamp(catalogue.collection, image) for image in catalogue.collection.images}
     return Listing("table", path, options, file_stamps, catalogue=catalogue)
 

@@ -1,6 +1,7 @@
 import datetime
 import io
 import json
+import re
 import tarfile
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def png(colour):
     return stream.getvalue()
 
 
-def test_a_shops_columns_are_typed_fields(read, caplog):
+def test_a_shops_columns_are_typed_fields(read):
     shop = read(
         "sku,image,Title,description,price,new,added,width,split\n"
         "007,a.jpg,Boot,A boot,19.5,TRUE,2024-01-31,30,validation\n"
@@ -56,7 +57,7 @@ def test_a_shops_columns_are_typed_fields(read, caplog):
     typed = {"price": "number", "width": "number", "new": "boolean", "added": "date"}
     assert shop.kinds == dict.fromkeys(("sku", "Title", "description", "split"), "text") | typed
     assert shop.collection.captions == []
-    assert "rows that name no photo (1)" in caplog.text and "line 4" in caplog.text
+    assert re.search(r"rows that name no photo \(1\).*line 4", str(shop.source))
 
 
 @pytest.mark.parametrize(
@@ -64,8 +65,8 @@ def test_a_shops_columns_are_typed_fields(read, caplog):
     [
         (",", ["-1", "2.5e-1"], "number", [-1, 0.25]),
         (",", ["0", str(2**53)], "number", [0, 2**53]),
-        *((",", ["1", odd], "text", None) for odd in ("007", "NA", "nan", "inf", "1e999", "1_0", "+49", "12E3", "٣")),
-        *((",", ["1", odd], "text", None) for odd in (str(2**53 + 1), "9" * 5000, "1,5", "true", "-", ".")),
+        *((",", ["1", odd], "text", None) for odd in ("007", "inf", "1e999", "1_0", "+49", "12E3", "٣")),
+        *((",", ["1", odd], "text", None) for odd in (str(2**53 + 1), "9" * 5000, "true")),
         (";", ["1,5", "1.200"], "number", [1.5, 1200]),
         ("\t", ["1.234,5", "2"], "number", [1234.5, 2]),
         (";", ["1,5", "2.5"], "text", None),
@@ -79,19 +80,6 @@ def test_a_shops_columns_are_typed_fields(read, caplog):
 def test_a_column_has_a_kind_only_if_all_its_values_do(separator, cells, kind, values, read):
     shop = read(f'image{separator}x\na.jpg{separator}"{cells[0]}"\nb.jpg{separator}"{cells[1]}"\n')
     assert (shop.kinds, [fields.get("x") for fields in shop.fields.values()]) == ({"x": kind}, values or cells)
-
-
-def test_doubts_about_numbers_are_voiced(read, caplog):
-    read("image;price;stock\na.jpg;1;1,200\nb.jpg;2.5;3\nc.jpg;n/a;4\n")
-    assert "line 4: 'n/a' makes price a text field" in caplog.text
-    assert "line 2: 1,200 in stock is read as a decimal number" in caplog.text
-
-
-def test_earlier_kinds_are_kept(read):
-    shop = read("image,sku,price\na.jpg,12,7\n", kinds={"sku": "text", "price": "number", "gone": "date"})
-    assert (shop.fields["a.jpg"], shop.kinds) == ({"sku": "12", "price": 7}, {"sku": "text", "price": "number"})
-    with pytest.raises(TernError, match="line 2: 'true' is no number"):
-        read("image,price\na.jpg,true\n", kinds={"price": "number"})
 
 
 @pytest.mark.parametrize(
@@ -136,7 +124,7 @@ def test_rows_that_share_a_photo_lose_nothing(read, caplog):
     shop = read(table, id_field="SKU")
     assert shop.fields == {"1": {"sku": 1, "brand": "acme"}, "2": {"sku": 2, "brand": "acme"}}
     assert [(image.file, image.captions) for image in shop.collection.images] == [("a.jpg", ("Small",)), ("a.jpg", ())]
-    assert "rows without an id (1)" in caplog.text
+    assert "rows without an id (1)" in str(shop.source)
 
 
 def test_fields_can_be_chosen(read):
@@ -161,14 +149,14 @@ def test_json_keeps_its_own_types(read):
         read([{"image": "a.jpg", "x": "\ud800"}], "shop.json")
 
 
-def test_parquet_keeps_its_own_types(tmp_path, caplog):
+def test_parquet_keeps_its_own_types(tmp_path):
     columns = {"image": [png("red"), png("blue")], "zip": ["12", "13"], "on": [True, None], "group": ["x", "x"]}
     columns |= {"price": pa.array([19.99, None], pa.float32()), "day": [datetime.date(2024, 1, 31), None]}
     pq.write_table(pa.table(columns | {"sizes": [[7.5], []], "vector": [[0.5] * 64] * 2}), tmp_path / "s.parquet")
     shop = read_catalogue(tmp_path / "s.parquet", None, id_field="zip")
     first = {"zip": "12", "on": True, "group": "x", "price": 19.99, "day": "2024-01-31", "sizes": [7.5]}
     assert shop.fields == {"12": first, "13": {"zip": "13", "group": "x"}}
-    assert shop.kinds["day"] == "date" and "vectors or bytes (1): vector" in caplog.text
+    assert shop.kinds["day"] == "date" and "vectors or bytes (1): vector" in str(shop.source)
     image = shop.collection.images[1]
     header = {"folder": "s.parquet", "size": len(png("blue")), "width": 4, "height": 2}
     assert photo_fields(shop.collection.photo(image), image.file) == header

@@ -44,6 +44,7 @@ def test_a_layout_prints_what_was_detected(tmp_path):
         "dialect  utf-8; separated by ';'; header in line 3",
         "fields   photo from Bild; caption from Text; `split_field='Set'` would give splits",
         f"photos   {tmp_path / 'pics'}",
+        "kept     Set (text)",
     ]
     with pytest.raises(dataclasses.FrozenInstanceError):
         layout.photos = None

@@ -72,7 +72,7 @@ def test_weights_as_a_spreadsheet_writes_them(table, expected, read):
 @pytest.mark.parametrize(
     ("rows", "chosen", "message"),
     [
-        ("a.jpg,x,3\nb.jpg,y,n/a", {"weight": "n"}, "The n of 'y' with image b.jpg is 'n/a'"),
+        ("a.jpg,x,3\nb.jpg,y,n/a", {"weight": "n"}, "The n of 'y' with image b.jpg is empty"),
         ("a.jpg,x,3\na.jpg,y,", {"weight": "n"}, "The n of 'y' with image a.jpg is empty"),
         ("a.jpg,x,-1", {"weight": "n"}, "is -1"),
         ("a.jpg,x,0", {"weight": "n"}, "Every value of n is 0"),

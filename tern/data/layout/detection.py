@@ -21,6 +21,7 @@ from tern.data.layout.containers.scan import CAPS_SUFFIX, detect_scan, without_t
 from tern.data.layout.containers.sidecars import detect_sidecars, find_sidecars, has_text_files
 from tern.data.layout.containers.tables import detect_table, detect_workbook
 from tern.data.layout.containers.webdataset import detect_webdataset
+from tern.data.layout.field_types import detect_field_types
 from tern.data.layout.layout import Layout, reporting_os_errors
 from tern.data.layout.overrides import NO_OVERRIDES, Contents, Overrides
 from tern.data.layout.photo_root import PhotoRoot, PhotoSearch, subfolders
@@ -67,7 +68,8 @@ def detect(source: Path, overrides: Overrides = NO_OVERRIDES) -> Layout:
             else:
                 found, search = _detect_files({source: Subset()}, source.parent, overrides)
             photos = _find_photo_root(found, search, overrides)
-    layout = Layout(source, overrides, tuple(detected.container for detected in found), photos)
+        field_types = detect_field_types(chain.from_iterable(detected.records for detected in found), overrides)
+    layout = Layout(source, overrides, tuple(detected.container for detected in found), photos, field_types)
     is_sample = overrides.sample_size is not None and any(detected.is_sample for detected in found)
     if is_sample and not photos.is_packed:  # the chosen field names files, which must all be located
         return detect(source, replace(overrides, sample_size=None))

@@ -1,11 +1,12 @@
 """`Layout`, the description of a source that detection gives, and `read`, which follows it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from tern.data.kinds.field_type import FieldType, describe_fields
 from tern.data.layout.containers import Container
 from tern.data.layout.overrides import Contents, Overrides
 from tern.data.layout.photo_root import PhotoRoot
@@ -21,12 +22,13 @@ class Layout:
     overrides: Overrides
     containers: tuple[Container, ...]  # usually one; several where each split has a file
     photos: PhotoRoot
+    field_types: Mapping[str, FieldType]  # of the fields without a role
     # The records that detection had to parse. The first `read` takes them, so that no file is parsed twice.
     # `dataclasses.replace` does not copy them.
     read_ahead: list[Record | Skipped] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def summary(self) -> list[tuple[str, str]]:
-        """Headings with their texts, as a dry run prints them."""
+        """Headings with their texts, as a dry run begins. `describe_fields` gives those of the field types."""
         texts = defaultdict[str, list[str]](list)
         for container in self.containers:
             texts["source"] += map(str, container.paths)
@@ -44,7 +46,7 @@ class Layout:
         return [replace(self, containers=(one,)) for container in self.containers for one in container.each_file()]
 
     def __str__(self) -> str:
-        return format_summary(self.summary())
+        return format_summary([*self.summary(), *describe_fields(self.field_types)])
 
 
 def format_summary(lines: Iterable[tuple[str, str]]) -> str:

@@ -31,7 +31,8 @@ class Overrides:
     negative_field: str | None = None
     group_field: str | None = None  # this and `weight_field` name a field without a role, and cannot be a JMESPath
     weight_field: str | None = None
-    kinds: Mapping[str, str] = field(default_factory=dict)  # by field: text, number, date or boolean
+    fields: Mapping[str, str] = field(default_factory=dict)  # the kinds that the user chose, as `checked_kinds` gives
+    earlier_kinds: Mapping[str, str] = field(default_factory=dict)  # those that an index has, such as date:day-first
     # If set, shards that contain photos are detected from only this many records. Other sources are parsed in full.
     sample_size: int | None = None
 

@@ -26,7 +26,9 @@ from tern.data.columns import plain_name
 from tern.data.digests import short_digest
 from tern.data.field_roles import find_field, grouped, weighted
 from tern.data.image_set import ImageSet
+from tern.data.kinds.choices import check_are_fields
 from tern.data.layout import Layout, Overrides, read
+from tern.data.layout.field_types import detect_field_types
 from tern.data.layout.records import DAMAGED
 from tern.data.listed_images import SkippedNames, nothing_left
 from tern.data.photos import photo_path
@@ -141,7 +143,9 @@ class ShardListing:
         records = read(self.layout, skipped)
         with closing(PackedReader()) as reader:
             while some_records := list(islice(records, _RECORDS_AT_ONCE)):
-                collection = _with_roles(collect_images(some_records, self.layout, skipped), self.layout.overrides)
+                # The layout's types are those of a sample, which a later shard need not fit.
+                layout = replace(self.layout, field_types=detect_field_types(some_records, self.layout.overrides))
+                collection = _with_roles(collect_images(some_records, layout, skipped), layout.overrides)
                 totals.kinds |= collection.kinds
                 for image in collection.images:
                     content = reader.read(photo_path(collection, image))
@@ -207,6 +211,7 @@ class Listing:
         totals, overrides = self.totals, self.layout.overrides
         if not totals.images:
             raise nothing_left(self.layout.source, "image with a caption", totals.skipped_names)
+        check_are_fields(overrides.fields, {**self.layout.field_types, **totals.kinds})
         if overrides.group_field:
             find_field(totals.kinds, overrides.group_field, "to group by")
         if overrides.weight_field:
