@@ -1,11 +1,11 @@
 """What a search takes and gives: its query, its options and its hits. `Index.search_batch` explains each option."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 from PIL import Image
@@ -16,6 +16,8 @@ from tern.index.filters import Where
 from tern.models.alignment import WordMatch
 from tern.rerank.base import Reranker
 from tern.rerank.reranking import load_reranker
+
+Match = Literal["photos", "words", "both"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -47,6 +49,11 @@ class Query:
         return list(self.without) if self.text is None else [self.text, *self.without]
 
     @property
+    def is_one_text(self) -> bool:
+        """Whether the query is a text, and nothing else."""
+        return self.photo is None and self.like is None and self.vector is None and not self.without
+
+    @property
     def is_one_image(self) -> bool:
         """Whether the query is one photo or one indexed image, and nothing else."""
         images = [image for image in (self.photo, self.like) if image is not None]
@@ -63,6 +70,8 @@ class SearchOptions:
     where: Where = ()
     among: IdCondition | None = None  # a further filter, by id
     group_by: str | None = None
+    match: Match = "both"  # what a query's text is compared with. "both" goes by photos where there are no words
+    text_fields: Sequence[str] | None = None  # search only those of the index's text fields that are among these
     captions: bool = False  # search the captions instead of the images
     words: bool = False  # give each hit the region that each word of the query matched
     rerank: str | None = None  # the name of a reranker's config
@@ -73,6 +82,8 @@ class SearchOptions:
         check_at_least("offset", self.offset, 0)
         if self.min_score is not None and not _is_number(self.min_score):
             raise TernError(f"`min_score` must be a number; got {self.min_score!r:.80}.")
+        if self.match not in get_args(Match):
+            raise TernError(f"`match` must be photos, words or both; got {self.match!r:.80}.")
         if not isinstance(self.rerank_settings, Mapping | None):
             raise TernError(f"A reranker takes a dict of settings; got {self.rerank_settings!r:.80}.")
         if self.rerank_settings and self.rerank is None:
@@ -86,12 +97,16 @@ class SearchOptions:
 
     @property
     def uses_model(self) -> bool:
-        """False where a reranker ranks all images in the model's place."""
+        """False where keywords, or a reranker, rank all images in the model's place."""
+        if self.match == "words":
+            return self.words
         return self.reranker is None or not self.reranker.ranks_alone
 
     def check_suits(self, query: Query) -> None:
         if self.captions and query.texts:
             raise TernError("Captions are searched by a photo, not by a text.")
+        if self.match == "words" and not query.is_one_text:
+            raise TernError("`match=words` searches by one text alone. Leave out the rest of the query, or `match`.")
         if self.reranker is None:
             return
         if query.text is None and query.photo is None and query.like is None:
@@ -114,6 +129,9 @@ class Hit:
     image: str | None = None  # the id of a caption's image
     words: list[WordMatch] | None = None  # the region that each word matched, where that was asked for
     reasons: dict[str, Any] | None = None  # why a reranker scored it as it did
+    matched: Match | None = (
+        None  # whether its photo matched the text, its words, or both; None if no words were searched
+    )
 
     def with_reasons(self, reasons: dict[str, Any], reranker: str | None) -> "Hit":
         return replace(self, reasons=reasons, graph=reasons if reranker in ("graph", "graph-only") else None)

@@ -33,7 +33,7 @@ class QueryPart(NamedTuple):
 class EncodedQuery:
     """The encodings of one query."""
 
-    parts: list[QueryPart]  # the text comes first. Empty if a reranker ranks without the model
+    parts: list[QueryPart]  # the text comes first. Empty if the search ranks without the model
     photo_arrays: ImageArrays | None = None  # what the search's reranker extracted from its photo
 
 
@@ -55,7 +55,7 @@ class SearchEncoder:
             self._model.check_reads_photos()
 
     def encode(self, searches: Sequence[tuple[Query, SearchOptions]]) -> list[EncodedQuery]:
-        texts = self._encode_texts([text for query, _ in searches for text in query.texts])
+        texts = self._encode_texts([text for query, options in searches if options.uses_model for text in query.texts])
         photos: dict[int, Encoding] = {}
         photo_arrays: dict[int, ImageArrays] = {}
         with_photo = [position for position, (query, _) in enumerate(searches) if query.photo is not None]

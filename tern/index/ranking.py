@@ -1,6 +1,6 @@
 """Two-stage ranking for one encoded query: take candidates by a single vector, then rescore them with the model."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from tern.index.candidates import CandidateQuery, Candidates, candidates_for_top
 from tern.index.conditions import Condition
 from tern.index.gallery import Gallery
 from tern.index.items import Item
+from tern.index.queries import Match
 from tern.index.query_encoding import QueryPart
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
@@ -23,6 +24,17 @@ _MIN_STD = 1e-6
 class ScoredItem(NamedTuple):
     item: Item
     score: float
+
+
+def best_first(ids: Sequence[str], scores: np.ndarray, count: int | None = None) -> dict[str, float]:
+    """The `count` highest of `scores`, [ids], by id. Ties keep their order."""
+    order = np.argsort(-scores, kind="stable")[:count]
+    return {ids[position]: score for position, score in zip(order.tolist(), scores[order].tolist(), strict=True)}
+
+
+def scored_items(gallery: Gallery, scores: Mapping[str, float]) -> list[ScoredItem]:
+    items = gallery.items(list(scores)) if scores else []
+    return [ScoredItem(item, scores[item.id]) for item in items]
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,10 @@ class ModelRanker:
 
     def top(self, count: int, conditions: Sequence[Condition]) -> list[ScoredItem]:
         """The `count` best items that meet all `conditions`, best first. Ties keep the gallery's order."""
+        return scored_items(self.gallery, self.top_scores(count, conditions))
+
+    def top_scores(self, count: int, conditions: Sequence[Condition]) -> dict[str, float]:
+        """As `top`, but only each id's score."""
         # The number of candidates grows in proportion to `count`, so that the last result is as reliable as the tenth.
         candidates_per_part = candidates_for_top_ten(self.model) * max(count, 10) // 10
         ids = self.candidates.best_ids(self._candidate_query, candidates_per_part * len(self.parts), conditions)
@@ -49,12 +65,21 @@ class ModelRanker:
             name = type(self.candidates).__name__
             raise TernError(f"{name}.best_ids must return a list of ids, as strings; got {ids!r:.80}.")
         ids = self.gallery.known_ids(ids)
-        if not ids:
-            return []
-        scores = self._score(self.gallery.encoding(ids))
-        order = np.argsort(-scores, kind="stable")[:count]
-        items = self.gallery.items([ids[position] for position in order.tolist()])
-        return [ScoredItem(item, score) for item, score in zip(items, scores[order].tolist(), strict=True)]
+        return best_first(ids, self.scores(ids), count)
+
+    def scores(self, ids: Sequence[str]) -> np.ndarray:
+        """[ids]"""
+        return self._score(self.gallery.encoding(ids)) if ids else np.zeros(0)
+
+    def matched(self, ids: Sequence[str]) -> list[Match | None]:
+        """None for each, since no words were searched."""
+        return [None for _ in ids]
+
+    @cached_property
+    def mean_and_std(self) -> tuple[float, float]:
+        """Of the scores of a sample of the gallery."""
+        scores = self._score(self.gallery.sample)
+        return float(scores.mean()), max(float(scores.std()), _MIN_STD)
 
     @cached_property
     def _candidate_query(self) -> CandidateQuery:

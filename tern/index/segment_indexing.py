@@ -1,7 +1,7 @@
-"""Makes a new segment searchable: writes the inverted index of its fields, and a tuned FAISS index of its vectors."""
+"""Makes a new segment searchable: writes the inverted indexes of its fields, and a tuned FAISS index of its vectors."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 
 from tern.errors import TernError
 from tern.index.candidates import candidates_for_top_ten
+from tern.index.keywords.inverted_index import write_keywords
 from tern.index.manifest import GalleryRecord
 from tern.index.postings import IMAGE_OF_CAPTION, write_postings
 from tern.index.segment_files import SegmentFiles
@@ -42,6 +43,7 @@ def index_segment(
     gallery: str,
     model: DualEncoder,
     *,
+    text_fields: Sequence[str] = (),
     factory: str | None,
     factory_is_required: bool,
     recall: float | None,
@@ -51,13 +53,15 @@ def index_segment(
 
     Args:
         gallery: "images" or "captions", for messages.
+        text_fields: the fields to make searchable by keywords.
         factory: a FAISS factory string, or None to choose one by size.
         factory_is_required: raise an error if FAISS cannot train that structure, instead of choosing another.
         recall: the target to which an approximate structure is tuned.
     """
     files = SegmentFiles(folder, has_tokens=model.scorer.uses_tokens)
-    with working(f"Sorting the {gallery}' fields"):
+    with working(f"Indexing the {gallery}' fields"):
         write_postings(folder, _fields_of_rows(files))
+        write_keywords(folder, text_fields, _fields_of_rows(files))
 
     factory, index = _build(factory, factory_is_required, files.vectors)
     record = GalleryRecord(factory=factory)

@@ -4,6 +4,7 @@ As in Lucene, a change adds a segment or marks rows as deleted, and never rewrit
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
@@ -11,10 +12,11 @@ import numpy as np
 import torch
 
 from tern.data.reranker_data import RerankerData
-from tern.index.conditions import Condition, IdCondition
+from tern.index.conditions import Condition, FieldCondition, IdCondition
 from tern.index.fields import FieldSummary, SortKey, value_of
 from tern.index.format import segment_folder
 from tern.index.items import Entries, Item
+from tern.index.keywords.inverted_index import KEYWORDS_FILE, KeywordsFile
 from tern.index.manifest import Manifest, SegmentRecord
 from tern.index.postings import POSTINGS_FILE, Postings
 from tern.index.segment_files import SegmentFiles, id_hashes
@@ -30,11 +32,12 @@ RowMask = np.ndarray | None  # bool [a segment's rows]; None stands for all of t
 
 
 class Segment:
-    """One segment's rows, with the inverted index of their fields and the FAISS index of their vectors."""
+    """One segment's rows, with the inverted indexes of their fields and the FAISS index of their vectors."""
 
     def __init__(self, folder: Path, record: SegmentRecord, has_tokens: bool) -> None:
         self.files = SegmentFiles(folder, has_tokens=has_tokens)
         self.postings = Postings(folder)
+        self.keywords = KeywordsFile(folder) if KEYWORDS_FILE in record.sizes else None
         self.shortlist = Shortlist(folder / SHORTLIST_FILE, self.files.vectors)
         if not len(self.files) == len(self.shortlist) == record.rows:
             raise ValueError("its files disagree on how many rows there are")
@@ -107,6 +110,16 @@ class SegmentList:
                 mask = passing if mask is None else mask & passing
             masks.append(mask)
         return masks
+
+    def with_all_spellings(self, condition: FieldCondition) -> FieldCondition:
+        """Turn `brand=nike` into `brand=nike|Nike|NIKE`, so that every source of candidates ignores letter case."""
+        if condition.kind != "text" or condition.operator not in ("=", "!="):
+            return condition
+        values = list(condition.values)
+        for segment in self.segments:
+            for value in condition.values:
+                values += segment.postings.spellings(condition.field, str(value))
+        return replace(condition, values=tuple(dict.fromkeys(values)))
 
     def rows_meeting(self, conditions: Sequence[Condition]) -> np.ndarray:
         """The live rows that meet all `conditions`, in order."""

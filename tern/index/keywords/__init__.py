@@ -1,0 +1,1 @@
+"""Keyword search in an index's text fields. See docs/keywords.md."""

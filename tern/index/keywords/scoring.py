@@ -1,0 +1,131 @@
+"""Scores every row of a gallery by how much of a query its text fields hold.
+
+A row's score is its coverage, sum(idf * credit) / sum(idf) over the query's words, plus 1 if a field equals the query.
+Unlike BM25's, this scale is the same for every query, so it can be blended with a model's scores. A word that no row
+has counts with the mean idf of the others: a query in another language scores low, even if one of its words matches.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tern.index.keywords.analysis import Word, part_term, stem, whole_text_term, words_of
+from tern.index.segments import SegmentList
+
+# The credit for a word is 1, times each of these that applies.
+_PART_CREDIT = 0.8  # it matches only as part of a compound word: "shirt" in "T-shirt"
+_TYPO_CREDIT = 0.7
+_LATER_FIELD_CREDIT = 0.8  # it is not in the first text field
+
+_TYPO_LENGTHS = range(4, 41)  # a shorter word is one typo away from too many others
+_MAX_KEYWORDS = 32
+# Scores are counted in whole points, since a million bytes add up much faster than a million floats. Rounding up adds
+# at most _MAX_KEYWORDS, and a whole match doubles the sum, which still fits in a byte.
+_POINTS = 95
+
+
+class KeywordScores(NamedTuple):
+    """A row's score is its points times `point_value`: from 0 to 2."""
+
+    points: np.ndarray  # uint8 [rows]
+    point_value: float
+
+
+Credits = dict[str, float]  # the terms that match one word of a query, each with the credit that it earns
+Matches = dict[float, np.ndarray]  # for each credit, bool [rows]: the live rows that earn it
+
+
+class KeywordScorer:
+    """Searches `fields`, in their order of importance. Any other text field has no effect on a score."""
+
+    def __init__(self, segments: SegmentList, fields: Sequence[str]) -> None:
+        self._segments = segments
+        self._fields = fields
+        self._indexes = [segment.keywords.index for segment in segments.segments if segment.keywords]
+        self._row_count = sum(record.rows for record in segments.records)  # including deleted rows
+
+    def score(self, query: str) -> KeywordScores:
+        words = words_of(query)
+        keyword_matches = list(self._match_keywords(words))
+        found = [matches for matches in keyword_matches if matches]
+        points = np.zeros(self._row_count, np.uint8)
+        if not found:
+            return KeywordScores(points, 0.0)
+
+        idfs = np.array([self._idf(matches) for matches in found])
+        keyword_points = np.ceil(_POINTS * idfs / idfs.sum()).astype(int).tolist()
+        for matches, full_points in zip(found, keyword_points, strict=True):
+            points += _best_points(matches, full_points)
+        whole_matches = self._match({whole_text_term(words): 1.0})
+        if whole_matches:
+            points += _best_points(whole_matches, sum(keyword_points))
+        return KeywordScores(points, len(found) / len(keyword_matches) / sum(keyword_points))
+
+    def _match_keywords(self, words: Sequence[Word]) -> Iterator[Matches]:
+        """The matches of each keyword. Each part of a compound word is one, so "wh 1000" is half of "WH-1000XM4"."""
+        words = [word for word in dict.fromkeys(words) if word.parts]
+        words = [word for word in words if not word.is_stop_word] or words
+        remaining = _MAX_KEYWORDS
+        for word in words:
+            if remaining == 0:
+                return
+            whole_word = self._match(_credits(word.joined, 1.0)) or self._match(self._corrections(word.joined))
+            if not word.is_compound:
+                remaining -= 1
+                yield whole_word
+                continue
+            for part in word.parts[:remaining]:
+                remaining -= 1
+                yield _either(whole_word, self._match({stem(part): _PART_CREDIT, part_term(part): _PART_CREDIT}))
+
+    def _corrections(self, spelling: str) -> Credits:
+        """The terms of the words that are one typo away. A number has none, since it would be another number."""
+        if len(spelling) not in _TYPO_LENGTHS or spelling.isdigit():
+            return {}
+        credits: Credits = {}
+        for index in self._indexes:
+            for field in self._fields:
+                for form in {spelling, stem(spelling)}:  # so that "shrits" also finds "shirt"
+                    for correction in index.similar_spellings(field, form):
+                        credits |= _credits(correction, _TYPO_CREDIT)
+        return credits
+
+    def _match(self, credits: Credits) -> Matches:
+        """Empty if no live row has any of the terms."""
+        masks: Matches = defaultdict(lambda: np.zeros(self._row_count, bool))
+        segments = self._segments
+        for index, start, record in zip(self._indexes, segments.starts, segments.records, strict=True):
+            for position, field in enumerate(self._fields):
+                field_credit = 1.0 if position == 0 else _LATER_FIELD_CREDIT
+                for term, credit in credits.items():
+                    if index.has_term(field, term):
+                        index.mark_rows(field, term, masks[credit * field_credit][start : start + record.rows])
+        for mask in masks.values():
+            for start, live_mask in zip(segments.starts, segments.masks(()), strict=True):
+                if live_mask is not None:
+                    mask[start : start + len(live_mask)] &= live_mask
+        return {credit: mask for credit, mask in masks.items() if mask.any()}
+
+    def _idf(self, matches: Matches) -> float:
+        """BM25's inverse document frequency, of the commonest way to match."""
+        frequency = max(np.count_nonzero(mask) for mask in matches.values())
+        return math.log(1 + (len(self._segments) - frequency + 0.5) / (frequency + 0.5))
+
+
+def _credits(spelling: str, credit: float) -> Credits:
+    return {stem(spelling): credit, part_term(spelling): credit * _PART_CREDIT}
+
+
+def _either(first: Matches, second: Matches) -> Matches:
+    return first | second | {credit: first[credit] | second[credit] for credit in first.keys() & second.keys()}
+
+
+def _best_points(matches: Matches, full_points: int) -> np.ndarray:
+    """uint8 [rows]: the points for the best credit that each row earns. Any match earns at least one."""
+    best, *others = [mask.view(np.uint8) * max(round(credit * full_points), 1) for credit, mask in matches.items()]
+    for points in others:
+        np.maximum(best, points, out=best)
+    return best
