@@ -43,7 +43,14 @@ def index(
     boxes: Boxes = None,
     precision: Precision = None,
     dimensions: Dimensions = None,
-    replace: Annotated[bool, Option("--replace", help="Drop whatever the index holds from elsewhere.")] = False,
+    replace: Annotated[bool, Option("--replace", help="Give the index another source.")] = False,
+    allow_removal: Annotated[
+        bool,
+        Option(
+            "--allow-removal",
+            help="Let over a fifth of the photos go. With --replace, also drop uploads and all other changes by id.",
+        ),
+    ] = False,
     devices: Devices = None,
     trust_code: TrustCode = False,
 ) -> None:
@@ -71,6 +78,7 @@ def index(
         precision=precision,
         dimensions=dimensions,
         replace=replace,
+        allow_removal=allow_removal,
         trust_code=trust_code,
     )
     listing = list_source(source, out, options)

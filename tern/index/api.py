@@ -12,7 +12,7 @@ from tern.errors import TernError
 from tern.index.build import build_index
 from tern.index.candidates import DEFAULT_CANDIDATES
 from tern.index.duplicates import find_duplicates
-from tern.index.editing import add_photos, delete_images
+from tern.index.editing import delete_images, edit_images, update_fields
 from tern.index.fields import FieldSummary
 from tern.index.filters import Where
 from tern.index.listing import list_source
@@ -62,11 +62,12 @@ class Index:
         precision: str | None = None,
         dimensions: int | None = None,
         replace: bool = False,
+        allow_removal: bool = False,
         trust_code: bool = False,
     ) -> "Index":
         """Index a folder of photos, a table, a store or an exported file into `out`, or update the index there.
 
-        The index remembers these options for later updates, except `replace` and `trust_code`.
+        The index remembers these options for later updates, except the last three.
 
         Args:
             model: a run, or a CLIP or SigLIP model's name. By default `siglip2`.
@@ -79,7 +80,9 @@ class Index:
             graphs: short for `rerankers=["graph"]`.
             precision: for encoding photos: auto (bf16 on a GPU, else fp32), fp32, bf16, fp16 or int8.
             dimensions: truncate each vector to this many dimensions (Matryoshka).
-            replace: drop what the source does not have, even added photos. Needed to give an index another source.
+            replace: give the index another source, and drop the photos of the earlier one.
+            allow_removal: let an update remove over a fifth of the photos. Together with `replace`, it also undoes
+                all that was added, updated and deleted by id.
             trust_code: let a run that names classes outside tern import them.
         """
         options = IndexOptions(
@@ -95,6 +98,7 @@ class Index:
             precision=precision,
             dimensions=dimensions,
             replace=replace,
+            allow_removal=allow_removal,
             trust_code=trust_code,
         )
         run = None if model is None else Path(model)
@@ -205,12 +209,26 @@ class Index:
         A photo is a path, bytes, a Pillow image or an array. Unless it is a path, the index keeps a copy of it. By
         default a photo's id is its path, or is random if it has no path. `fields` has a dict for each photo.
         """
-        added = add_photos(self._searcher.snapshot, photos, ids, fields)
+        if isinstance(photos, Sequence) and any(photo is None for photo in photos):
+            raise TernError("A photo is None. To change only an image's fields, call Index.update.")
+        added = edit_images(self._searcher.snapshot, photos, ids, fields)
         self.refresh()
         return added
 
+    def update(self, ids: Sequence[str], fields: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Change just these fields of these images, atomically. If any id is unknown, nothing is changed.
+
+        `fields` is one dict for all the ids, or a list with one for each. A value of None removes its field. The change
+        outlasts updates from the source, until the source has the same value.
+        """
+        update_fields(self._searcher.snapshot, ids, fields)
+        self.refresh()
+
     def delete(self, ids: Sequence[str]) -> None:
-        """Delete these images and their captions, atomically. If any id is unknown, nothing is deleted."""
+        """Delete these images and their captions, atomically. If any id is unknown, nothing is deleted.
+
+        They stay deleted through updates from the source, until they are added again.
+        """
         delete_images(self._searcher.snapshot, ids)
         self.refresh()
 

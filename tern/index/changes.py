@@ -14,7 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tern.index.format import EDIT_FOLDER, PHOTOS_FOLDER, file_sizes, segment_folder
+from tern.data.catalogue import PHOTO_KINDS
+from tern.index.format import DELETED_IDS_FILE, EDIT_FOLDER, PHOTOS_FOLDER, file_sizes, segment_folder
 from tern.index.items import Entries
 from tern.index.manifest import (
     GalleryRecord,
@@ -24,6 +25,7 @@ from tern.index.manifest import (
     write_manifest,
     write_spare_manifest,
 )
+from tern.index.postings import Postings
 from tern.index.segment_files import SegmentFiles, SegmentWriter
 from tern.index.segment_indexing import SampleQueries, index_segment, stock_queries
 from tern.index.segments import SegmentList
@@ -61,12 +63,12 @@ def apply_changes(index: Path, manifest: Manifest, images: Change, captions: Cha
     `manifest` is the current one, with any other edits already made to it.
     """
     generation = manifest.next_generation
-    deleted_images = images.current.items(np.array(images.deleted, int)) if manifest.has_added else []
     # The manifest lists the photo copies to remove, so that a crash before the sweep cannot orphan them.
-    discarded = [str(image.file) for image in deleted_images if image.is_copied]
+    discarded = _unused_copies(images) if (index / PHOTOS_FOLDER).exists() else []
     try:
         image_record, image_folder = _write_gallery(index, "images", manifest, images, captions, model)
         caption_record, caption_folder = _write_gallery(index, "captions", manifest, captions, images, model)
+        manifest = replace(manifest, fields=_fields_in_use(manifest, images, image_record, image_folder))
         for gallery, folder in (("images", image_folder), ("captions", caption_folder)):
             if folder is not None:
                 target = segment_folder(index, gallery, generation)
@@ -100,6 +102,9 @@ def sweep(index: Path) -> None:
                     file.unlink()
         if not any(folder.parent == generation for folder in in_use):
             shutil.rmtree(generation, ignore_errors=True)
+    for file in index.glob(DELETED_IDS_FILE.format(generation="*")):
+        if file.name != manifest.deleted_ids:
+            file.unlink()
     shutil.rmtree(next_photo_folder(index, manifest), ignore_errors=True)
     for file_name in manifest.discarded:
         photo = index / file_name
@@ -123,6 +128,35 @@ def temporary_edit_folder(index: Path) -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _unused_copies(images: Change) -> list[str]:
+    """The index's copies of the deleted images' photos, except those that a new row takes over."""
+    deleted = images.current.items(np.array(images.deleted, int))
+    files = {str(image.file) for image in deleted if image.is_copied}
+    if files and images.added is not None:
+        for rows in batches_of(images.added_rows, _ROWS_PER_BATCH):
+            files -= {image.file for image in images.added.items(rows) if image.is_copied}
+    return sorted(files)
+
+
+def _fields_in_use(
+    manifest: Manifest, images: Change, record: GalleryRecord, new_folder: Path | None
+) -> dict[str, str]:
+    """The kinds of the fields that still have a value, once the images are as `record` describes them."""
+    current = images.current
+    remaining_ids = {segment.id for segment in record.segments}
+    postings = [(Postings(new_folder), np.arange(0))] if new_folder else []
+    for earlier, segment, deleted in zip(current.records, current.segments, _deleted_by_segment(images), strict=True):
+        if earlier.id in remaining_ids:
+            postings.append((segment.postings, deleted))
+    # A folder's fields are the same for all folders, so a filter on `taken` is valid even if no photo has a date.
+    permanent = PHOTO_KINDS if manifest.source and manifest.source.kind == "folder" else {}
+    return {
+        name: kind
+        for name, kind in manifest.fields.items()
+        if name in permanent or any(lists.has_value(name, deleted) for lists, deleted in postings)
+    }
 
 
 def _write_gallery(

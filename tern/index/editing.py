@@ -1,83 +1,121 @@
-"""`Index.add` and `Index.delete`: add, replace and delete photos by id, atomically."""
+"""`Index.add`, `Index.update` and `Index.delete`: change an index by id, atomically."""
 
-import io
 import os
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
 from tern.errors import TernError, abridge
+from tern.index.added_photos import encode_added, write_copy
 from tern.index.changes import Change, apply_changes, next_photo_folder, sweep, temporary_edit_folder
 from tern.index.conditions import FieldCondition
+from tern.index.deleted_ids import read_deleted_ids, with_deleted_ids
 from tern.index.fields import checked_fields
+from tern.index.format import WRITE_PATIENCE_SECONDS
 from tern.index.items import Entries, Item
 from tern.index.manifest import Manifest
+from tern.index.overrides import FieldChanges, with_changed_fields
 from tern.index.postings import IMAGE_OF_CAPTION
-from tern.index.segment_files import SegmentWriter, open_draft
+from tern.index.segment_files import SegmentFiles, SegmentWriter, open_draft
+from tern.index.segments import SegmentList
 from tern.index.snapshot import IndexSnapshot, NotIndexed
 from tern.index.version_1.migration import migrate
-from tern.io.files import flush_to_disk, sole_writer
-from tern.io.photos import format_of, open_photo
-from tern.rerank.extraction import RerankerExtraction
-from tern.runtime.progress import progress
-from tern.runtime.tf32 import without_tf32
+from tern.io.files import sole_writer
 
-_LOCK_TIMEOUT_SECONDS = 60
 _MAX_ID_CHARACTERS = 1000
 
 
-def add_photos(
+def edit_images(
     snapshot: IndexSnapshot,
     photos: Sequence[Any],
     ids: Sequence[str] | None,
     fields: Sequence[Mapping[str, Any]] | None,
+    patience_seconds: float = WRITE_PATIENCE_SECONDS,
 ) -> list[str]:
-    """Returns the ids. A photo that replaces another has only the fields given here, and no captions."""
+    """Add photos and update fields, in one change. Returns the ids.
+
+    A photo that replaces another has only the fields given here, and no captions. Where the photo is None, the image
+    with that id keeps all but the given fields, and a value of None removes its field.
+    """
     photos = _checked_list("photos", photos)
     fields = [{} for _ in photos] if fields is None else _checked_list("fields", fields)
-    with _locked(snapshot) as snapshot, temporary_edit_folder(snapshot.folder) as folder:
+    with _locked(snapshot, patience_seconds) as snapshot, temporary_edit_folder(snapshot.folder) as folder:
         files = [_file_to_record(photo, snapshot.photo_folder) for photo in photos]
-        if ids is None:
-            ids = [file or uuid.uuid4().hex for file in files]
-        ids = _checked_ids(ids)
+        ids = _checked_ids([file or uuid.uuid4().hex for file in files] if ids is None else ids)
         if not len(photos) == len(ids) == len(fields):
             raise TernError(f"There are {len(photos)} photos, {len(ids)} ids and {len(fields)} dicts of fields.")
         kinds = dict(snapshot.manifest.fields)
-        items = [
-            Item(image_id, file, fields=checked_fields(given, kinds), is_added=True)
-            for image_id, file, given in zip(ids, files, fields, strict=True)
-        ]
-        _encode_into(folder / "images", snapshot, photos, items)
+        new_items = []
+        changes: dict[str, FieldChanges] = {}
+        for image_id, photo, file, given in zip(ids, photos, files, fields, strict=True):
+            values = checked_fields(given, kinds)
+            if photo is None:
+                changes[image_id] = {name: values.get(name) for name in given}
+            else:
+                new_items.append(Item(image_id, file, fields=values, is_added=True))
+        row_of_id = snapshot.images.segments.find(ids)
+        _check_indexed(changes, row_of_id, "Nothing was changed.")
 
-        images, captions = _deletions(snapshot, snapshot.images.segments.find(ids))
-        images.added = open_draft(folder / "images", snapshot.model.scorer.uses_tokens)
-        manifest = replace(_without_source_digest(snapshot.manifest), fields=kinds, has_added=True)
+        images, captions = _deletions(snapshot, row_of_id)
+        updated_rows = [row_of_id[image_id] for image_id in changes]
+        with closing(_encoded(snapshot, new_items, [photo for photo in photos if photo is not None])) as new_rows:
+            image_rows = chain(_with_changes(images.current, updated_rows, changes), new_rows)
+            images.added = _write_rows(folder / "images", image_rows, snapshot)
+        caption_rows = _caption_rows(snapshot, changes)
+        captions.added = _write_rows(
+            folder / "captions", _with_changes(captions.current, caption_rows, changes), snapshot
+        )
+
+        manifest = _edited(snapshot.manifest)
+        manifest = replace(
+            manifest,
+            fields=kinds,
+            has_added=manifest.has_added or bool(new_items),
+            has_overrides=manifest.has_overrides or bool(changes),
+        )
         apply_changes(snapshot.folder, manifest, images, captions, snapshot.model)
     return ids
 
 
-def delete_images(snapshot: IndexSnapshot, ids: Sequence[str]) -> None:
-    """Delete these images together with their captions."""
+add_photos = edit_images
+
+
+def update_fields(
+    snapshot: IndexSnapshot, ids: Sequence[str], fields: Mapping[str, Any] | Sequence[Mapping[str, Any]]
+) -> None:
+    """`fields` is one dict for all the ids, or has one for each."""
     ids = _checked_ids(ids)
-    with _locked(snapshot) as snapshot:
-        rows = snapshot.images.segments.find(ids)
-        absent = [repr(image_id) for image_id in ids if image_id not in rows]
-        if absent:
-            raise NotIndexed(f"There is no image {abridge(absent)} in the index. Nothing was deleted.")
-        images, captions = _deletions(snapshot, rows)
-        apply_changes(snapshot.folder, _without_source_digest(snapshot.manifest), images, captions, snapshot.model)
+    fields = [fields] * len(ids) if isinstance(fields, Mapping) else _checked_list("fields", fields)
+    if len(fields) != len(ids):
+        raise TernError(f"There are {len(ids)} ids and {len(fields)} dicts of fields.")
+    edit_images(snapshot, [None] * len(ids), ids, fields)
+
+
+def delete_images(
+    snapshot: IndexSnapshot, ids: Sequence[str], patience_seconds: float = WRITE_PATIENCE_SECONDS
+) -> None:
+    """Delete these images together with their captions. No update from the source brings them back."""
+    ids = _checked_ids(ids)
+    with _locked(snapshot, patience_seconds) as snapshot:
+        row_of_id = snapshot.images.segments.find(ids)
+        _check_indexed(ids, row_of_id, "Nothing was deleted.")
+        deleted_ids = read_deleted_ids(snapshot.folder, snapshot.manifest).union(ids)
+        manifest = with_deleted_ids(snapshot.folder, _edited(snapshot.manifest), deleted_ids)
+        images, captions = _deletions(snapshot, row_of_id)
+        apply_changes(snapshot.folder, manifest, images, captions, snapshot.model)
 
 
 @contextmanager
-def _locked(snapshot: IndexSnapshot) -> Iterator[IndexSnapshot]:
+def _locked(snapshot: IndexSnapshot, patience_seconds: float) -> Iterator[IndexSnapshot]:
     """Hold the write lock, and yield an up-to-date snapshot of the index."""
-    with sole_writer(snapshot.folder, _LOCK_TIMEOUT_SECONDS):
+    with sole_writer(snapshot.folder, patience_seconds):
         snapshot = snapshot.refreshed()
         sweep(snapshot.folder)
         migrate(snapshot.folder, snapshot.manifest, snapshot.model)
@@ -88,49 +126,72 @@ def _locked(snapshot: IndexSnapshot) -> Iterator[IndexSnapshot]:
             raise
 
 
-@torch.no_grad()
-@without_tf32()
-def _encode_into(folder: Path, snapshot: IndexSnapshot, photos: Sequence[Any], items: Sequence[Item]) -> None:
-    """Write the rows of a new segment. A photo that has no file is copied into the index."""
-    model = snapshot.model
-    copies = next_photo_folder(snapshot.folder, snapshot.manifest)
-    extraction = RerankerExtraction.matching(snapshot.manifest.reranker_origins, model.device)
-    feed = model.photo_feed(None, snapshot.manifest.precision, extraction.backbones)
-    with ExitStack() as stack, progress("Encoding photos", len(photos)) as advance:
+def _encoded(snapshot: IndexSnapshot, items: Sequence[Item], photos: Sequence[Any]) -> Generator[Entries, None, None]:
+    """The rows of new photos. One that has no file is copied into the index, once it is known to be readable."""
+    if not items:
+        return
+    manifest = snapshot.manifest
+    copies = next_photo_folder(snapshot.folder, manifest)
+    position = 0
+    for entries in encode_added(items, photos, snapshot.model, manifest.precision, manifest.reranker_origins):
+        batch_items = []
+        for item in entries.items:
+            if item.file is None:
+                copy = write_copy(photos[position], copies / str(position))
+                item = item._replace(file=copy.relative_to(snapshot.folder).as_posix(), is_copied=True)
+            batch_items.append(item)
+            position += 1
+        yield replace(entries, items=batch_items)
+
+
+def _with_changes(gallery: SegmentList, rows: list[int], changes: Mapping[str, FieldChanges]) -> Iterator[Entries]:
+    """These images or captions as they are stored, but for the changes to the images' fields."""
+    for entries in gallery.batches(np.array(rows, int)):
+        items = []
+        for item in entries.items:
+            changed = changes[item.image or item.id]
+            item = item._replace(fields=with_changed_fields(item.fields, changed))
+            is_image_of_source = item.image is None and not item.is_added
+            if is_image_of_source and changed:
+                item = item._replace(overridden=sorted({*item.overridden, *changed}))
+            items.append(item)
+        yield replace(entries, items=items)
+
+
+def _write_rows(folder: Path, batches: Iterable[Entries], snapshot: IndexSnapshot) -> SegmentFiles | None:
+    """None if there are no rows."""
+    with ExitStack() as stack:
         writer = SegmentWriter(folder, stack)
-        batches = stack.enter_context(closing(feed.batches(range(len(photos)), photos.__getitem__)))
-        for batch in batches:
-            if batch.failures:
-                position, error = next(iter(batch.failures.items()))
-                raise TernError(f"Nothing was added, because of {items[position].id!r}: {error}")
-            batch_items = []
-            for position in batch.keys:
-                item = items[position]
-                if item.file is None:
-                    copy = _write_copy(photos[position], copies / str(position))
-                    item = item._replace(file=copy.relative_to(snapshot.folder).as_posix(), is_copied=True)
-                batch_items.append(item)
-            reranker_data = extraction.extract(batch.photos)
-            writer.add(Entries(batch_items, model.for_search(model.encode_photos(batch.photos)), reranker_data))
-            advance(len(batch))
+        for entries in batches:
+            writer.add(entries)
         writer.commit()
+    return open_draft(folder, snapshot.model.scorer.uses_tokens)
 
 
 def _deletions(snapshot: IndexSnapshot, row_of_id: dict[str, int]) -> tuple[Change, Change]:
     """The changes that delete these images, and their captions."""
-    captions = snapshot.captions.segments
-    caption_rows = []
-    if row_of_id:
-        of_these_images = FieldCondition(IMAGE_OF_CAPTION, "text", "=", tuple(row_of_id))
-        caption_rows = captions.rows_meeting([of_these_images]).tolist()
-    return Change(snapshot.images.segments, list(row_of_id.values())), Change(captions, caption_rows)
+    images = Change(snapshot.images.segments, list(row_of_id.values()))
+    return images, Change(snapshot.captions.segments, _caption_rows(snapshot, row_of_id))
 
 
-def _without_source_digest(manifest: Manifest) -> Manifest:
+def _caption_rows(snapshot: IndexSnapshot, image_ids: Collection[str]) -> list[int]:
+    if not image_ids:
+        return []
+    of_these_images = FieldCondition(IMAGE_OF_CAPTION, "text", "=", tuple(image_ids))
+    return snapshot.captions.segments.rows_meeting([of_these_images]).tolist()
+
+
+def _edited(manifest: Manifest) -> Manifest:
     """After an edit the index no longer matches its source, so the next update must compare them item by item."""
     if manifest.source is None:
         return manifest
     return replace(manifest, source=replace(manifest.source, digest=None))
+
+
+def _check_indexed(ids: Iterable[str], row_of_id: Mapping[str, int], outcome: str) -> None:
+    absent = [repr(image_id) for image_id in ids if image_id not in row_of_id]
+    if absent:
+        raise NotIndexed(f"There is no image {abridge(absent)} in the index. {outcome}")
 
 
 def _checked_list(name: str, given: Any) -> list[Any]:
@@ -158,16 +219,3 @@ def _file_to_record(photo: Any, photo_folder: Path | None) -> str | None:
     if photo_folder and path.is_relative_to(photo_folder):
         path = path.relative_to(photo_folder)
     return path.as_posix()
-
-
-def _write_copy(photo: Any, file: Path) -> Path:
-    """Save bytes as they are, and pixels as PNG. Returns `file` with the suffix of its format."""
-    if not isinstance(photo, bytes | bytearray | memoryview):
-        buffer = io.BytesIO()
-        open_photo(photo).save(buffer, "PNG")
-        photo = buffer.getvalue()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_bytes(photo)
-    flush_to_disk(file)
-    suffix = str(format_of(file)).lower().replace("mpo", "jpeg")  # MPO is a camera's JPEG with further pictures
-    return file.rename(file.with_suffix(f".{suffix}"))

@@ -11,13 +11,23 @@ MODEL_FOLDER = "model"  # the index's copy of the model
 PHOTOS_FOLDER = "photos"  # photos that were added as bytes or pixels
 DRAFT_FOLDER = "draft"  # new rows of an update from the source, which a rerun resumes
 EDIT_FOLDER = "edit"  # new rows of any other change
+DELETED_IDS_FILE = "deleted-ids-{generation}.json"
 GALLERIES = ("images", "captions")
+WRITE_PATIENCE_SECONDS = 60.0  # how long a change waits for its turn
 
 INDEX = FolderFormat(
     kind="index",
     version=3,
     made_by="`tern index`",
-    contents=(MODEL_FOLDER, PHOTOS_FOLDER, DRAFT_FOLDER, EDIT_FOLDER, SPARE_MANIFEST_FILE, "generation-*"),
+    contents=(
+        MODEL_FOLDER,
+        PHOTOS_FOLDER,
+        DRAFT_FOLDER,
+        EDIT_FOLDER,
+        SPARE_MANIFEST_FILE,
+        "generation-*",
+        "deleted-ids-*",
+    ),
 )
 
 

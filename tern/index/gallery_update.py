@@ -1,7 +1,7 @@
 """Compares an index's images or captions with its source's, and decides which to retain, to copy and to encode."""
 
 import time
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -26,8 +26,11 @@ class GalleryUpdate:
     New rows gather in a draft folder, which outlives an interruption, so that a rerun does not encode them again.
     """
 
-    def __init__(self, current: SegmentList, draft_folder: Path, has_tokens: bool, stack: ExitStack) -> None:
-        """`stack` closes the draft's files."""
+    def __init__(
+        self, current: SegmentList, draft_folder: Path, has_tokens: bool, stack: ExitStack, retyped: Collection[str]
+    ) -> None:
+        """`stack` closes the draft's files. `retyped` names the fields that get another kind."""
+        self._retyped = retyped
         self.indexed: dict[str, Item] = {}  # all that the index holds now, by id
         self.retained: set[str] = set()  # the ids whose rows stay as they are
         self.copied_count = 0
@@ -73,7 +76,7 @@ class GalleryUpdate:
                         continue
                     indexed = None if reencode else self.indexed.get(item.id)
                     draft_row = draft_row_of_id.get(item.id)
-                    if indexed and is_unchanged(indexed, item):
+                    if indexed and is_unchanged(indexed, item) and not self._is_retyped(indexed):
                         self.retained.add(item.id)
                     elif draft_row is not None and is_unchanged(drafted[draft_row], item):
                         self._usable_draft_rows.append(draft_row)
@@ -82,14 +85,16 @@ class GalleryUpdate:
                     else:
                         to_encode.append(position)
                 advance(len(positions))
-        self.copy_encodings(to_copy)
+        self._copy_encodings(to_copy)
         self.copied_count = len(to_copy)
         return to_encode
 
-    def retain(self, ids: Iterable[str]) -> None:
-        self.retained.update(self.indexed.keys() & ids)
+    def keep_encodings(self, items: Sequence[Item]) -> None:
+        """Retain those of these indexed items that are as the index has them, and copy the others."""
+        self.retained.update(item.id for item in items if item == self.indexed[item.id] and not self._is_retyped(item))
+        self._copy_encodings([item for item in items if item.id not in self.retained])
 
-    def copy_encodings(self, items: Sequence[Item]) -> None:
+    def _copy_encodings(self, items: Sequence[Item]) -> None:
         """Write these items, which may have new fields, with the encodings that the index holds under their ids."""
         rows = np.array([self._row_of_id[item.id] for item in items], int)
         start = 0
@@ -120,6 +125,10 @@ class GalleryUpdate:
             usable=np.array(sorted(self._usable_draft_rows), int),
             rewrites_all=rewrites_all,
         )
+
+    def _is_retyped(self, item: Item) -> bool:
+        """Comparing the values would not tell, since 1 equals True."""
+        return any(name in item.fields for name in self._retyped)
 
     def _drafted_items(self) -> list[Item]:
         draft = self._interrupted_draft

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from tern.data.digests import short_digest
 from tern.data.reranker_data import RerankerData
 from tern.index.stamps import FeatureStamp
 from tern.models.encoding import Encoding
+
+SHA256_DIGITS = 32  # an item records only this prefix of the hexadecimal hash
 
 
 class Item(NamedTuple):
@@ -24,6 +27,7 @@ class Item(NamedTuple):
     sha256: str | None = None  # a prefix of the hash of the photo's bytes, by which a copy is recognised
     is_added: bool = False  # whether it came from `Index.add`; an update from the source then leaves it alone
     is_copied: bool = False  # whether `file` lies in the index's folder, and is relative to that
+    overridden: Sequence[str] = ()  # the sorted names of the fields that `Index.update` has set or removed
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,13 @@ class Entries:
     items: Sequence[Item]
     encoding: Encoding
     reranker_data: RerankerData = field(default_factory=RerankerData)
+
+
+def photo_of(item: Item, index: Path, photo_folder: Path | None) -> Path | None:
+    """The photo of an image or of a caption, where the index knows it."""
+    if item.is_copied or (item.is_added and photo_folder is None):
+        return index.resolve() / str(item.file)
+    return photo_folder / item.file if photo_folder and item.file else None
 
 
 def item_digests(items: Sequence[Item]) -> np.ndarray:

@@ -86,7 +86,8 @@ class Manifest:
     state: str | None = None  # a token that differs after every change, and after a rebuild
     model: ModelRecord
     model_sizes: dict[str, int] = field(default_factory=dict)  # the size of each file in the model's copy
-    precision: str | None = "fp32"  # the precision in which the photos were encoded, if known
+    precision: str | None = "fp32"  # the precision in which photos are encoded, if known
+    lowest_precision: str | None = None  # set if an update was asked to encode its photos in a lower one
     reranker_origins: RerankerOrigins = field(default_factory=dict)  # what made each reranker's data
     source: SourceRecord | None = None
     photo_folder: RecordedPath | None = None
@@ -96,6 +97,8 @@ class Manifest:
     group_field: str | None = None
     id_field: str | None = None
     has_added: bool = False  # whether `Index.add` has ever been used
+    has_overrides: bool = False  # whether `Index.update` has ever changed a field of the source
+    deleted_ids: str | None = None  # the file that lists the ids that `Index.delete` was given
     discarded: list[str] = field(default_factory=list)  # copies of photos that the last change deleted
     images: GalleryRecord = GalleryRecord()
     captions: GalleryRecord = GalleryRecord()

@@ -28,6 +28,7 @@ class IndexOptions:
     precision: str | None = None
     dimensions: int | None = None
     replace: bool = False
+    allow_removal: bool = False
     trust_code: bool = False
 
     def __post_init__(self) -> None:
@@ -41,6 +42,11 @@ class IndexOptions:
     def describes_table(self) -> bool:
         """Whether any option that applies only to tables is given."""
         return self.images is not None or any((self.encoding, self.id_field, self.image_field, self.caption_field))
+
+    @property
+    def discards_edits(self) -> bool:
+        """Whether the index is to lose all that was added, changed and deleted by id."""
+        return self.replace and self.allow_removal
 
     @cached_property
     def extractors(self) -> ExtractorOptions:

@@ -12,9 +12,11 @@ import numpy as np
 
 from tern.errors import TernError
 from tern.index.fields import SortKey, as_list, sort_key
+from tern.runtime.batching import batches_of
 
 POSTINGS_FILE = "fields.arrow"
 IMAGE_OF_CAPTION = ""  # a pseudo-field for the id of a caption's image. No real field can have an empty name
+_ROWS_PER_BATCH = 65_536
 
 
 def write_postings(folder: Path, fields_of_rows: Iterable[Mapping[str, Any]]) -> None:
@@ -67,6 +69,12 @@ class Postings:
         start = bisect.bisect_left(keys, low, key=_as_python)
         end = bisect.bisect_left(keys, high, key=_as_python)
         return rows[start:end]
+
+    def has_value(self, field: str, deleted: np.ndarray) -> bool:
+        """Whether any row has the field, apart from the `deleted` ones. The first batch nearly always tells."""
+        lists = [self._lists.get((field, is_text), _NO_POSTINGS) for is_text in (True, False)]
+        batches = (batch for _, rows in lists for batch in batches_of(rows, _ROWS_PER_BATCH))
+        return any(not np.isin(batch, deleted).all() for batch in batches)
 
     def distinct_keys(self, field: str, is_text: bool, live_mask: np.ndarray, limit: int) -> list[SortKey]:
         """The lowest `limit` values among the rows that `live_mask` marks, followed by the highest."""

@@ -8,7 +8,7 @@ from tern.errors import TernError
 from tern.index.fields import FieldSummary
 from tern.index.format import INDEX
 from tern.index.gallery import Gallery
-from tern.index.items import Item
+from tern.index.items import Item, photo_of
 from tern.index.manifest import Manifest, read_manifest
 from tern.index.model_copy import load_model_copy
 from tern.index.segments import SegmentList
@@ -92,9 +92,7 @@ class IndexSnapshot:
 
     def path(self, item: Item) -> Path | None:
         """The photo of an image or of a caption, where the index knows it."""
-        if item.is_copied or (item.is_added and self.photo_folder is None):
-            return self.folder.resolve() / str(item.file)
-        return self.photo_folder / item.file if self.photo_folder and item.file else None
+        return photo_of(item, self.folder, self.photo_folder)
 
     def _open_galleries(self, earlier: "IndexSnapshot | None") -> None:
         has_tokens = self.model.scorer.uses_tokens

@@ -44,7 +44,7 @@ def manifest_if_up_to_date(listing: Listing, index: Path, model: Path | None) ->
 
 def _has_options(manifest: Manifest, options: IndexOptions) -> bool:
     return (
-        options.precision in (None, manifest.precision)
+        (options.precision is None or (options.precision == manifest.precision and not manifest.lowest_precision))
         and options.dimensions in (None, manifest.model.dimensions)
         and not options.rerankers  # naming one again asks whether its extractor has changed
         and options.extractors.keys() <= manifest.reranker_origins.keys()

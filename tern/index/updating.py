@@ -1,6 +1,6 @@
 """Brings an index in line with its source, encoding only what is new, and retaining the rest.
 
-Unless `replace` is given, the index keeps photos from `Index.add`, and indexed photos that cannot be read now.
+The index keeps what was added, updated and deleted by id, and indexed photos that cannot be read now.
 """
 
 import json
@@ -10,20 +10,23 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from tern.data.precision import is_finer
 from tern.data.reranker_data import origin_fields
-from tern.errors import TernError
+from tern.errors import TernError, abridge, counted
+from tern.index.added_photos import encode_added
 from tern.index.changes import apply_changes, sweep
+from tern.index.deleted_ids import read_deleted_ids
 from tern.index.format import DRAFT_FOLDER, INDEX
 from tern.index.gallery_update import GalleryUpdate
-from tern.index.items import Item
+from tern.index.items import Entries, Item, photo_of
+from tern.index.kinds import with_kinds
 from tern.index.listing import Listing
 from tern.index.manifest import Manifest, ModelRecord, has_whole_segments
 from tern.index.model_copy import adopt_model
+from tern.index.overrides import FieldChanges, log_overrides, open_overrides, with_overrides
 from tern.index.segments import SegmentList
 from tern.index.shortlist_building import empty_index
+from tern.index.source_checks import check_removal, is_same_source
 from tern.index.sources.base import IndexSource
 from tern.index.sources.photos import warn_of_skipped
 from tern.index.version_1.migration import migrate
@@ -31,8 +34,6 @@ from tern.io.files import locate_path, record_path
 from tern.runtime.distributed import from_leader, is_leader
 
 log = logging.getLogger(__name__)
-
-_IMAGES_TO_RECOGNISE_SOURCE = 50
 
 
 def update_from_source(source: IndexSource, listing: Listing, out: Path, identity: ModelRecord) -> Manifest:
@@ -44,15 +45,15 @@ def update_from_source(source: IndexSource, listing: Listing, out: Path, identit
         from_leader(lambda: update.open(identity))
         for entries in source.images(from_leader(update.plan_images)):
             if is_leader():
-                update.images.add(entries)
+                update.images.add(update.with_overrides(entries))
         for entries in source.captions(from_leader(update.plan_captions)):
             if is_leader():
-                update.captions.add(entries)
+                update.captions.add(update.with_overrides(entries))
         return from_leader(update.finish)
 
 
 class _IndexUpdate:
-    """Rank 0's part of an update. Its public methods are called once each, in their order here."""
+    """Rank 0's part of an update. Its steps are `open`, `plan_images`, `plan_captions` and `finish`."""
 
     def __init__(self, source: IndexSource, listing: Listing, out: Path, stack: ExitStack) -> None:
         self._source = source
@@ -62,6 +63,8 @@ class _IndexUpdate:
         self._stack = stack
         self._has_tokens = source.model.scorer.uses_tokens
         self._added_ids: set[str] = set()  # the retained images that came from `Index.add`
+        self._deleted_ids: set[str] = set()  # by `Index.delete`
+        self._overrides: dict[str, FieldChanges] = {}  # by `Index.update`
 
     def open(self, identity: ModelRecord) -> None:
         """Open the index or create an empty one, and open the draft for its new rows."""
@@ -75,49 +78,63 @@ class _IndexUpdate:
         captions = self._open_segments("captions")
         draft = self._prepare_draft_folder()
         self._draft_files = self._stack.enter_context(ExitStack())
-        self.images = GalleryUpdate(images, draft / "images", self._has_tokens, self._draft_files)
-        self.captions = GalleryUpdate(captions, draft / "captions", self._has_tokens, self._draft_files)
+        earlier_kinds = self._manifest.fields
+        self._new_kinds = {
+            name: kind for name, kind in source.field_kinds.items() if earlier_kinds.get(name, kind) != kind
+        }
+        self.images = GalleryUpdate(images, draft / "images", self._has_tokens, self._draft_files, self._new_kinds)
+        self.captions = GalleryUpdate(
+            captions, draft / "captions", self._has_tokens, self._draft_files, self._new_kinds
+        )
 
     def plan_images(self) -> list[int]:
         """Returns the positions of the images to encode."""
         source = self._source
-        if not self._options.replace:
-            self._check_is_same_source()
-            self._added_ids = {image.id for image in self.images.indexed.values() if image.is_added}
-        self.images.retain(self._added_ids)
-        reencode = bool(self.images.indexed) and is_finer(source.precision, self._manifest.precision)
-        if reencode:
-            log.info("The index is in %s, so all is encoded again in %s.", self._manifest.precision, source.precision)
+        from_source = [image for image in self.images.indexed.values() if not image.is_added]
+        self._is_same_source = is_same_source(self._out, self._manifest.source, from_source, self._listing, source)
+        offered_ids = {image.id for image in source.image_items}
+        if self._is_same_source:
+            gone = [image.id for image in from_source if image.id not in offered_ids]
+            gone = [image_id for image_id in gone if not self._is_unreachable(image_id)]
+            check_removal(self._out, gone, len(from_source), self._listing)
+        if not self._options.discards_edits:
+            self._keep_edits(from_source, offered_ids)
+
+        # Photos of a one-off lower precision are encoded again only on request.
+        lowest = self._manifest.lowest_precision if self._options.precision else None
+        lowest = lowest or self._manifest.precision
+        self._reencodes = bool(self.images.indexed) and is_finer(source.precision, lowest)
+        if self._reencodes:
+            log.info("The index has photos in %s, so all is encoded again in %s.", lowest, source.precision)
         positions = self.images.plan(
-            source.image_items,
-            is_unchanged=source.is_unchanged,
-            item_for_same_encoding=source.item_for_same_encoding,
-            skipped_images=self._added_ids,
-            reencode=reencode,
+            [with_overrides(image, self._overrides) for image in source.image_items],
+            is_unchanged=self._is_unchanged,
+            item_for_same_encoding=self._item_for_same_encoding,
+            skipped_images=self._added_ids | self._deleted_ids,
+            reencode=self._reencodes,
         )
         if self.images.copied_count:
             log.info("Renewed the fields or the place of %d photos.", self.images.copied_count)
-        unchanged_count = len(source.image_items) - len(positions)
+        unchanged_count = len(offered_ids - self._added_ids - self._deleted_ids) - len(positions)
         if unchanged_count:
             log.info("Kept %d unchanged photos; %d are new or changed.", unchanged_count, len(positions))
         return positions
+
+    def with_overrides(self, entries: Entries) -> Entries:
+        return replace(entries, items=[with_overrides(item, self._overrides) for item in entries.items])
 
     def plan_captions(self) -> list[int]:
         """Returns the positions of the captions to encode, now that it is known which photos could be read."""
         warn_of_skipped(self._source.unread)
         self._listing.warn_of_unreachable()
         missing_images = set(self._source.unread)
-        if not self._options.replace:
-            unreadable_ids = self._retain_unreadable_images()
-            self._check_have_reranker_data(self._added_ids | unreadable_ids)
-            missing_images -= unreadable_ids
-        indexed_captions = self.captions.indexed.values()
-        self.captions.retain(caption.id for caption in indexed_captions if caption.image in self._added_ids)
+        if self._is_same_source and not self._options.discards_edits:
+            missing_images -= self._retain_unreadable_images()
         return self.captions.plan(
-            self._source.caption_items,
+            [with_overrides(caption, self._overrides) for caption in self._source.caption_items],
             is_unchanged=Item.__eq__,
             item_for_same_encoding=_caption_for_same_encoding,
-            skipped_images=missing_images | self._added_ids,
+            skipped_images=missing_images | self._added_ids | self._deleted_ids,
         )
 
     def finish(self) -> Manifest:
@@ -128,23 +145,82 @@ class _IndexUpdate:
         caption_change = self.captions.finish(rewrites_all)
         self._draft_files.close()
 
-        removed_ids = self.images.indexed.keys() - self.images.retained - {item.id for item in source.image_items}
+        removed_ids = self.images.indexed.keys() - self.images.retained - self._added_ids
+        removed_ids -= {item.id for item in source.image_items}
         if removed_ids:
             log.info("Removed %d images that the source no longer has.", len(removed_ids))
         unread_files = [item.file for item in source.image_items if item.id in source.unread and item.file]
-        kinds_of_added = manifest.fields if self._added_ids else {}
+        other_kinds = {name: kind for name, kind in manifest.fields.items() if name not in source.field_kinds}
         manifest = replace(
-            manifest,
+            self._with_precision(manifest),
             source=self._listing.record(self._out, unread_files),
             photo_folder=record_path(source.collection.photo_folder, self._out),
-            precision=source.precision,
             reranker_origins=source.reranker_origins,
-            fields={**kinds_of_added, **source.field_kinds},
+            fields={**source.field_kinds, **other_kinds},
             group_field=source.collection.group_field,
             id_field=source.collection.id_field,
+            has_added=bool(self._added_ids),
+            has_overrides=bool(self._overrides),
+            deleted_ids=manifest.deleted_ids if self._deleted_ids else None,
         )
         manifest = apply_changes(self._out, manifest, image_change, caption_change, source.model)
         shutil.rmtree(self._out / DRAFT_FOLDER, ignore_errors=True)
+        return manifest
+
+    def _keep_edits(self, from_source: list[Item], offered_ids: set[str]) -> None:
+        """Take over what was added, updated and deleted by id, and say where that departs from the source."""
+        edited = [with_kinds(image, self._new_kinds) for image in from_source if image.overridden]
+        edited = [image for image in edited if image.id in offered_ids or self._is_unreachable(image.id)]
+        self._overrides = open_overrides(edited, self._source.fields)
+        log_overrides(self._overrides)
+
+        added = [with_kinds(image, self._new_kinds) for image in self.images.indexed.values() if image.is_added]
+        self._added_ids = {image.id for image in added}
+        if added:
+            self._keep_added(added)
+            log.info("Kept %s added by id.", counted(len(added), "photo"))
+
+        self._deleted_ids = read_deleted_ids(self._out, self._manifest)
+        left_out = sorted((self._deleted_ids & offered_ids) - self._added_ids)
+        if left_out:
+            log.info("Left out %s deleted by id: %s.", counted(len(left_out), "photo"), abridge(left_out))
+
+    def _keep_added(self, added: list[Item]) -> None:
+        source = self._source
+        photo_folder = locate_path(self._manifest.photo_folder, self._out)
+        if not self._is_same_source and photo_folder is not None:  # a file is relative to the earlier source's folder
+            added = [
+                image if image.is_copied else image._replace(file=(photo_folder / str(image.file)).as_posix())
+                for image in added
+            ]
+        if source.reranker_origins == self._manifest.reranker_origins:
+            self.images.keep_encodings(added)
+            return
+        log.info("The rerankers' data is made again for the added photos.")
+        photos = [photo_of(image, self._out, source.collection.photo_folder) for image in added]
+        for entries in encode_added(added, photos, source.model, source.precision, source.reranker_origins):
+            self.images.add(entries)
+
+    def _is_unchanged(self, indexed: Item, offered: Item) -> bool:
+        if indexed.overridden != offered.overridden:
+            return False
+        if offered.overridden and with_overrides(indexed, self._overrides) != indexed:
+            return False
+        return self._source.is_unchanged(indexed, offered)
+
+    def _item_for_same_encoding(self, indexed: Item, offered: Item) -> Item | None:
+        item = self._source.item_for_same_encoding(indexed, offered)
+        return None if item is None else with_overrides(item, self._overrides)
+
+    def _with_precision(self, manifest: Manifest) -> Manifest:
+        """A lower precision that is asked of one update does not become the index's own."""
+        used = self._source.precision
+        if self._reencodes or not self.images.indexed:
+            return replace(manifest, precision=used, lowest_precision=None)
+        if not (self._options.precision and is_finer(manifest.precision, used)):
+            return replace(manifest, precision=used)
+        if is_finer(manifest.lowest_precision or manifest.precision, used):
+            return replace(manifest, lowest_precision=used)
         return manifest
 
     def _open_segments(self, gallery: str) -> SegmentList:
@@ -156,10 +232,12 @@ class _IndexUpdate:
                 self._manifest = migrate(self._out, self._manifest, self._source.model)
                 return SegmentList.open(self._out, gallery, self._manifest, self._has_tokens)
         except TernError as error:
-            if self._manifest.has_added and gallery == "images" and not self._options.replace:
+            has_edits = self._manifest.has_added or self._manifest.has_overrides
+            if has_edits and gallery == "images" and not self._options.allow_removal:
                 raise TernError(
-                    f"The index {self._out} is damaged, and holds added photos that {self._listing.path} does not. "
-                    "Restore it, or give `replace=True` to make it again without them."
+                    f"The index {self._out} is damaged, and holds photos or fields that were given by id, which "
+                    f"{self._listing.path} does not have. Restore it from a backup. If there is none, "
+                    "`allow_removal=True` makes it again without them."
                 ) from error
         log.warning("The %s of %s are damaged, so they are encoded again.", gallery, self._out)
         self._manifest = replace(self._manifest, version=INDEX.version)  # what is damaged cannot be migrated
@@ -176,67 +254,32 @@ class _IndexUpdate:
             origin_file.write_bytes(origin)
         return folder
 
-    def _check_is_same_source(self) -> None:
-        """Refuse an unrelated source, since updating from it would delete everything in the index."""
-        earlier = self._manifest.source
-        indexed = [image for image in self.images.indexed.values() if not image.is_added]
-        if earlier is None or not indexed:
-            return
-        earlier_path = locate_path(earlier.path, self._out)
-        if earlier.kind in (self._listing.kind, None):
-            if earlier_path == self._listing.path.resolve():
-                return
-            if self._source_offers_most_of(indexed):
-                log.info("These are the index's own images, in another place.")
-                return
-        earlier_name = f"the {earlier.kind} {earlier_path}" if earlier_path else "another source"
-        raise TernError(
-            f"{self._out} was made from {earlier_name}, and indexing the {self._listing.kind} {self._listing.path} "
-            "would drop what it holds. Give `replace=True` for that, or another `out`."
-        )
-
-    def _source_offers_most_of(self, indexed: list[Item]) -> bool:
-        """Whether the source has at least half of an evenly spaced sample of these images."""
-        offered = {image.id: image for image in self._source.image_items}
-        positions = np.unique(np.linspace(0, len(indexed) - 1, _IMAGES_TO_RECOGNISE_SOURCE).astype(int))
-        sample = [indexed[position] for position in positions]
-        same = [
-            image for image in sample if image.id in offered and self._source.is_same_image(image, offered[image.id])
-        ]
-        return 2 * len(same) >= len(sample)
+    def _is_unreachable(self, image_id: str) -> bool:
+        """Whether the photo lies at or below a path that cannot be read."""
+        return any(f"{image_id}/".startswith(f"{name}/") for name in self._listing.unreachable)
 
     def _retain_unreadable_images(self) -> set[str]:
         """Keep indexed photos that cannot be read now, but update their fields from the table. Returns their ids."""
-        unreachable_folders = tuple(f"{name}/" for name in self._listing.unreachable)
         unreadable_ids = {
             image_id
-            for image_id in self.images.indexed
-            if image_id in self._source.unread or f"{image_id}/".startswith(unreachable_folders)
+            for image_id in self.images.indexed.keys() - self._added_ids
+            if image_id in self._source.unread or self._is_unreachable(image_id)
         }
         at_risk = sorted(unreadable_ids - self.images.retained)
         if not at_risk:
             return unreadable_ids
-        log.warning("Kept %d photos as they were indexed, since they cannot be read now.", len(unreadable_ids))
-        table_fields = {}
-        if self._listing.kind == "table":
-            table_fields = {image.id: image.fields for image in self._source.image_items}
-        for image_id in at_risk:
-            image = self.images.indexed[image_id]
-            fields = table_fields.get(image_id, image.fields)
-            if fields == image.fields:
-                self.images.retain([image_id])
-            else:
-                self.images.copy_encodings([image._replace(fields=fields)])
-        return unreadable_ids
-
-    def _check_have_reranker_data(self, retained_ids: set[str]) -> None:
-        """Refuse a new reranker if added or unreadable images stay, since its data cannot be extracted for them."""
         new_rerankers = self._source.reranker_origins.keys() - self._manifest.reranker_origins.keys()
-        if retained_ids and new_rerankers:
+        if new_rerankers:
             raise TernError(
-                f"The reranker {min(new_rerankers)} needs data for every photo, and {min(retained_ids)} was added by a "
-                "program or cannot be read. Give `replace=True` to drop such photos, or do without that reranker."
+                f"The reranker {min(new_rerankers)} needs data for every photo, and {abridge(at_risk, 3)} cannot be "
+                "read. Mend such photos or take them out of the source, or do without that reranker."
             )
+        log.warning("Kept %d photos as they were indexed, since they cannot be read now.", len(unreadable_ids))
+        images = [self.images.indexed[image_id] for image_id in at_risk]
+        if self._listing.kind == "table":
+            images = [image._replace(fields=self._source.fields.get(image.id, {}), overridden=()) for image in images]
+        self.images.keep_encodings([with_overrides(image, self._overrides) for image in images])
+        return unreadable_ids
 
     def _discard_if_refused(self, failure: type[BaseException] | None, *_: object) -> None:
         """Remove a newly created index if bad input was refused before any row was written."""

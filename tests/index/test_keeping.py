@@ -24,6 +24,74 @@ def test_another_source_needs_replace(shop, photos, tern, tmp_path):
     assert "--replace" in tern("index", photos, "--out", index, status=1).err
 
 
+@pytest.mark.parametrize(("left", "is_refused"), [(3, True), (23, True), (24, False)])
+def test_a_half_written_table_is_refused(left, is_refused, table, photos, siglip, encoded, tern, tmp_path):
+    index, rows = tmp_path / "index", ["id,image\n", *(f"p{n},{n % 12:04}.jpg\n" for n in range(30))]
+    table.write_text("".join(rows))
+    tern("index", table, "--images", photos, "--id-field", "id", "--model", siglip, "--out", index)
+    table.write_text("".join(rows[: 1 + left]) + "new,0000.jpg\n")
+    encoded.clear()
+    for options in ([], ["--replace"]):
+        err = tern("index", table, "--out", index, *options, status=int(is_refused)).err
+        assert (f"remove {30 - left} of the 30 photos" in err and "--allow-removal" in err) == is_refused
+    assert (len(held(index)), encoded) == ((30, []) if is_refused else (25, ["new"]))
+    tern("index", table, "--out", index, "--allow-removal")
+    assert len(held(index)) == left + 1
+
+
+def test_an_empty_mount_point_in_the_source_is_refused(photos, siglip, tern, tmp_path):
+    (photos / "nas").mkdir()
+    for photo in photos.glob("000*.jpg"):
+        photo.rename(photos / "nas" / photo.name)
+    tern("index", photos, "--model", siglip, "--out", tmp_path / "index")
+    (photos / "nas").rename(tmp_path / "unmounted")
+    (photos / "nas").mkdir()
+    assert "remove 10 of the 12 photos" in tern("index", photos, "--out", tmp_path / "index", status=1).err
+    assert "no photos" in tern("index", photos / "nas", "--out", tmp_path / "index", status=1).err
+    assert len(held(tmp_path / "index")) == 12
+
+
+def test_changes_by_id_go_only_with_replace_and_allow_removal(shop, table, photos, tern, tmp_path):
+    index, other, raw = tmp_path / "index", tmp_path / "other", (photos / "0009.jpg").read_bytes()
+    shop.add([raw, photos / "0010.jpg"], ["bytes", "path"], [{"price": 1.5}, {}])
+    shop.update(["0000.jpg"], {"price": 2})
+    shop.delete(["0001.jpg"])
+    table.write_text(table.read_text().replace("49.99", "N/A"))
+    tern("index", table, "--out", index, "--replace")
+    tern("index", table, "--out", index, "--allow-removal")
+    shop.refresh()
+    assert (shop.get("bytes").fields, shop.get("0000.jpg").fields["price"], len(shop)) == ({"price": "1.5"}, "2", 9)
+
+    shutil.copytree(photos, other, ignore=shutil.ignore_patterns("001*", "*[3-9].jpg"))
+    tern("index", other, "--out", index, "--replace")
+    shop.refresh()
+    assert held(index) == ["0000.jpg", "0002.jpg", "bytes", "path"]
+    assert (shop.get("bytes").path.read_bytes(), shop.get("path").path) == (raw, photos / "0010.jpg")
+
+    tern("index", other, "--out", index, "--replace", "--allow-removal")
+    shop.refresh()
+    assert held(index) == ["0000.jpg", "0001.jpg", "0002.jpg"]
+    assert "price" not in shop.get("0000.jpg").fields
+    assert not [*index.glob("photos/*/*"), *index.glob("deleted-ids-*")]
+
+
+def test_one_update_in_a_lower_precision_sets_no_default(photos, siglip, encoded, tern, tmp_path):
+    def update(name, *options):
+        shutil.copy(photos / "0000.jpg", photos / name)
+        encoded.clear()
+        return tern("index", photos, "--model", siglip, "--out", tmp_path / "index", *options).err, len(encoded)
+
+    update("a.jpg")
+    for name, options, precision, count in [
+        ("b.jpg", ["--precision", "int8"], "int8", 1),
+        ("c.jpg", [], "fp32", 1),
+        ("d.jpg", ["--precision", "fp32"], "fp32", 16),  # which mends b.jpg
+        ("e.jpg", ["--precision", "fp32"], "fp32", 1),
+    ]:
+        log, encoded_count = update(name, *options)
+        assert (f"Encoding photos in {precision}" in log, encoded_count) == (True, count)
+
+
 def test_the_same_photos_in_a_new_place_are_not_encoded_again(photos, siglip, encoded, tmp_path):
     library.Index.build(photos, tmp_path / "index", model=siglip)
     moved = shutil.copytree(photos, tmp_path / "moved", copy_function=shutil.copy)  # with new times

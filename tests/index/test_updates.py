@@ -84,7 +84,7 @@ def test_an_index_that_is_replaced_while_it_opens_is_the_new_one(trained, monkey
 
     def update_first(*arguments):
         monkeypatch.setattr(segments, "Segment", segment)
-        library.Index.build(scenes, folder)
+        library.Index.build(scenes, folder, allow_removal=True)
         return segment(*arguments)
 
     monkeypatch.setattr(segments, "Segment", update_first)

@@ -13,7 +13,7 @@ from tern.data.collection import Collection
 from tern.data.digests import photo_sha256
 from tern.data.photos import photo_path, photo_stamp
 from tern.errors import TernError, abridge
-from tern.index.items import Entries, Item
+from tern.index.items import SHA256_DIGITS, Entries, Item
 from tern.index.sources.base import IndexSource, precision_to_record
 from tern.index.stamps import PhotoStamp, photo_stamp_text
 from tern.models.dual_encoder import DualEncoder
@@ -21,8 +21,6 @@ from tern.rerank.extraction import RerankerExtraction
 from tern.runtime.progress import progress
 
 log = logging.getLogger(__name__)
-
-_SHA256_DIGITS = 32  # an item records only this prefix of the hexadecimal hash
 
 
 def encode_photos(collection: Collection, model: DualEncoder) -> Iterator[Entries]:
@@ -131,7 +129,7 @@ class PhotoFilesSource(IndexSource):
         sha256 = sha256 or photo_sha256(path)
         if sha256 is None:
             return None
-        item = item._replace(sha256=sha256[:_SHA256_DIGITS])
+        item = item._replace(sha256=sha256[:SHA256_DIGITS])
         if not self._fields_from_files:
             return item
         try:
