@@ -1,5 +1,6 @@
 """`tern serve`: the HTTP API and the search page of an index."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -20,21 +21,29 @@ def serve(
         list[str] | None, Option(metavar="URL", help="A site whose scripts may call the API; may be repeated.")
     ] = None,
     prefix: Annotated[str, Option(metavar="/PATH", help="The path below which a proxy shows the server.")] = "",
+    public_field: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A field to show without the full key; may be repeated.")
+    ] = None,
     originals: Annotated[
         bool | None,
-        Option(help="Give the photos' own files, EXIF and all. By default only on loopback, without a proxy."),
+        Option(help="Give the photos' own files, EXIF and all, to everyone or to nobody. By default, to the full key."),
     ] = None,
-    writable: Annotated[bool, Option("--writable", help="Let clients with the key add and delete images.")] = False,
+    writable: Annotated[bool, Option("--writable", help="Let TERN_API_KEY add, change and delete images.")] = False,
     access_log: Annotated[bool, Option(help="Print a line for each request on standard output.")] = True,
     candidates: CandidatesName = "faiss",
     trust_code: TrustCode = False,
 ) -> None:
-    """Search an index from the browser, or over HTTP. If TERN_API_KEY is set, clients need it."""
+    """Search an index from the browser, or over HTTP.
+
+    TERN_API_KEY is the full key, and TERN_READ_KEY one for the public view. If either is set, clients need a key.
+    """
     from tern.index.format import INDEX
-    from tern.web.settings import ServerSettings, key_in_environment
+    from tern.web.settings import KEY_VARIABLE, READ_KEY_VARIABLE, ServerSettings
 
     settings = ServerSettings(
-        key=key_in_environment(),
+        key=os.environ.get(KEY_VARIABLE),
+        read_key=os.environ.get(READ_KEY_VARIABLE),
+        public_fields=public_field or (),
         writable=writable,
         originals=originals,
         allow_origins=allow_origin or (),

@@ -16,6 +16,10 @@ _ISO_DAY_LENGTH = len("2024-05-31")
 SortKey = bytes | float  # a value in the form in which it is compared: text and dates as UTF-8, the rest as floats
 
 
+class UnknownField(TernError):
+    """A name that is no field of the index."""
+
+
 @dataclass(frozen=True)
 class FieldSummary:
     """The values of one field across an index, from which a client can build its filter controls."""
@@ -49,7 +53,8 @@ def as_list(value: Any) -> list[Any]:
 
 def check_field(name: object, kinds: Mapping[str, str]) -> None:
     if not isinstance(name, str) or name not in kinds:
-        raise TernError(f"There is no field {name!r:.80}. The index has {abridge(sorted(kinds), 20) or 'no fields'}.")
+        known = abridge(sorted(kinds), 20) or "no fields"
+        raise UnknownField(f"There is no field {name!r:.80}. The index has {known}.")
 
 
 def checked_fields(given: object, kinds: dict[str, str]) -> dict[str, Any]:

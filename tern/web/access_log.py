@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from queue import Full, Queue
@@ -23,9 +24,9 @@ class AccessLog:
     A separate thread does the writing, so that a pipe which nobody reads does not stop the server.
     """
 
-    def __init__(self, app: ASGIApp, key: str | None) -> None:
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self.app = app
-        self._key = key
+        self._keys = sorted(keys, key=len, reverse=True)  # one key may contain another
         self._has_dropped = False
         self._lines: Queue[str | None] = Queue(_BACKLOG)
         self._writer = threading.Thread(target=self._write, name="access log", daemon=True)
@@ -47,7 +48,9 @@ class AccessLog:
         self._writer.join(timeout=1)
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
-        path = scope["path"].replace(self._key, "KEY") if self._key else scope["path"]
+        path = scope["path"]
+        for key in self._keys:
+            path = path.replace(key, "KEY")
         now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
         client = quote(scope["client"][0], safe=":") if scope.get("client") else "-"
         try:

@@ -1,5 +1,6 @@
 """The FastAPI application of an index: its routes, the search page and the middleware, put together."""
 
+import logging
 import mimetypes
 import os
 from collections.abc import AsyncIterator, Sequence
@@ -11,15 +12,18 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
+from tern.errors import abridge
 from tern.index.candidates import DEFAULT_CANDIDATES
 from tern.version import __version__
-from tern.web import image_routes, search_routes
-from tern.web.errors import HANDLED_ERRORS, error_response
+from tern.web import image_routes, search_routes, write_routes
+from tern.web.errors import HANDLED_ERRORS, KEY_REFUSAL, error_response
 from tern.web.live import LiveIndex
 from tern.web.middleware import AccessControl, BodyLimit, HeadAsGet, PathPrefix, SecurityHeaders
-from tern.web.schema import MAX_UPLOAD_BYTES, FieldSummary, Info, Problem
-from tern.web.service import NO_PHOTO_MODEL, AppService, NewestSearcher, Service, api_router
-from tern.web.settings import ServerSettings, key_in_environment
+from tern.web.schema import MAX_UPLOAD_BYTES, Info, Problem
+from tern.web.service import NO_PHOTO_MODEL, AppService, NewestView, Service, api_router
+from tern.web.settings import KEY_VARIABLE, READ_KEY_VARIABLE, ServerSettings
+
+log = logging.getLogger(__name__)
 
 _PAGE = Path(__file__).with_name("page")
 
@@ -30,8 +34,10 @@ def create_app(
     index: str | os.PathLike[str],
     *,
     key: str | None = None,
+    read_key: str | None = None,
+    public_fields: Sequence[str] = (),
     writable: bool = False,
-    originals: bool = False,
+    originals: bool | None = None,
     allow_origins: Sequence[str] = (),
     allowed_hosts: Sequence[str] = (),
     prefix: str = "",
@@ -40,10 +46,15 @@ def create_app(
 ) -> FastAPI:
     """The HTTP API and the search page of an index, as an ASGI app to mount or to run in several workers.
 
+    Clients send a key as `Authorization: Bearer KEY`. If neither key is set, all requests get the public view.
+
     Args:
-        key: what clients must send as `Authorization: Bearer KEY`. By default `TERN_API_KEY`, if that is set.
-        writable: let clients with the key add and delete images.
-        originals: serve the original photo files, with their EXIF data.
+        key: the full key, which alone gets all fields and the originals. By default `TERN_API_KEY`, if that is set.
+        read_key: a key for the public view: hits, thumbnails and `public_fields`. By default `TERN_READ_KEY`.
+        public_fields: the fields that a request without the full key may see, filter by, group by and search.
+        writable: let clients with the full key add, change and delete images.
+        originals: who gets the photos' own files, with their EXIF data: everyone if True, nobody if False, and by
+            default the full key.
         allow_origins: the sites whose scripts may call the API, such as `https://shop.example`.
         allowed_hosts: the accepted values of the Host header, besides loopback names. By default, any host.
         prefix: the URL path under which a reverse proxy serves the app. A mounted app needs none.
@@ -51,7 +62,9 @@ def create_app(
         trust_code: let a run that names classes outside tern import them.
     """
     settings = ServerSettings(
-        key=key_in_environment() if key is None else key,
+        key=os.environ.get(KEY_VARIABLE) if key is None else key,
+        read_key=os.environ.get(READ_KEY_VARIABLE) if read_key is None else read_key,
+        public_fields=public_fields,
         writable=writable,
         originals=originals,
         allow_origins=allow_origins,
@@ -60,7 +73,18 @@ def create_app(
         candidates=candidates,
         trust_code=trust_code,
     )
-    return assemble(Service(LiveIndex(Path(index), settings), settings))
+    service = Service(LiveIndex(Path(index), settings), settings)
+    warn_of_unknown_fields(service)
+    return assemble(service)
+
+
+def warn_of_unknown_fields(service: Service) -> None:
+    """This is no error, since an update may bring the field."""
+    known = service.index.searcher.snapshot.manifest.fields
+    for name in service.settings.public_fields:
+        if name not in known:
+            fields = abridge(sorted(known), 20) or "no fields"
+            log.warning("The public field %r is not in the index, which has %s.", name, fields)
 
 
 def assemble(service: Service) -> FastAPI:
@@ -68,7 +92,7 @@ def assemble(service: Service) -> FastAPI:
     app = FastAPI(title="tern", version=__version__, docs_url=None, redoc_url=None, lifespan=_warming)
     app.state.service = service
     settings = service.settings
-    for routes in (router, search_routes.router, image_routes.router):
+    for routes in (router, search_routes.router, image_routes.router, write_routes.router):
         app.include_router(routes)
     app.add_api_route("/health", health, operation_id="health", responses={503: {"model": Problem}})
 
@@ -78,13 +102,13 @@ def assemble(service: Service) -> FastAPI:
 
     # A request passes through the middleware in reverse order: the last one added runs first.
     app.add_middleware(BodyLimit, max_bytes=MAX_UPLOAD_BYTES)
-    app.add_middleware(AccessControl, hosts=settings.allowed_hosts, key=service.key)
+    app.add_middleware(AccessControl, hosts=settings.allowed_hosts, policy=service.policy)
     app.add_middleware(HeadAsGet)
     if settings.allow_origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.allow_origins,
-            allow_methods=["GET", "HEAD", "POST", "PUT", "DELETE"],
+            allow_methods=["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"],
             allow_headers=["Authorization", "If-None-Match"],
             expose_headers=["Content-Disposition", "ETag"],
         )
@@ -111,24 +135,15 @@ async def health(service: AppService) -> dict[str, str]:
 
 
 @router.get("/info")
-def info(service: AppService, searcher: NewestSearcher) -> Info:
+def info(service: AppService, view: NewestView) -> Info:
     """What the index holds and can do, and the limits on requests."""
-    snapshot = searcher.snapshot
-    return Info(
-        images=len(snapshot.images),
-        captions=len(snapshot.captions),
-        has_photos=snapshot.has_photos,
-        reads_photos=snapshot.model.reads_photos,
-        matches_words=snapshot.matches_words,
-        has_graphs="graph" in snapshot.manifest.reranker_origins,
-        has_originals=snapshot.has_photos and bool(service.settings.originals),
-        writable=service.settings.writable,
-        fields=[FieldSummary.model_validate(summary) for summary in snapshot.fields],
-    )
+    return view.info(is_writable=service.settings.writable)
 
 
 @router.post("/session", status_code=204)
 async def session(service: AppService, request: Request, response: Response) -> None:
-    """Trade the key for a cookie that allows reading, so that a browser can load the photos."""
-    if service.key:
-        service.key.start_session(request, response)
+    """Trade a key for a cookie that reads as the key does, so that a browser can load the photos."""
+    key = service.policy.key_sent_by(request)
+    if key is None:  # a cookie cannot renew itself
+        raise HTTPException(*KEY_REFUSAL)
+    key.start_session(request, response)

@@ -18,6 +18,11 @@ from tern.web.schema import escaped
 log = logging.getLogger(__name__)
 
 HANDLED_ERRORS = (TernError, RequestValidationError, HTTPException, Exception)
+KEY_REFUSAL = (  # a status, a detail and headers
+    401,
+    "The key is missing or wrong. Send the header `Authorization: Bearer KEY`.",
+    {"WWW-Authenticate": "Bearer"},
+)
 
 _SEE_THE_LOG = "The server's log has the cause."
 _FILE_PATH = re.compile(r"""(?<![^\s'"`(\[=])(?:~?/|\.\.?/|[A-Za-z]:\\|\\\\)[^\s'"`,;)]*[^\s'"`,;).:]""")

@@ -1,4 +1,4 @@
-"""The HTTP routes for one image: get, add and delete it, and fetch its thumbnail or its original.
+"""The HTTP routes that read one image: its fields, its thumbnail and its original.
 
 An id is only ever looked up in the index, and never made into a path.
 """
@@ -12,21 +12,20 @@ from pathlib import Path, PureWindowsPath
 from typing import IO, Annotated, Any
 from urllib.parse import quote
 
-from fastapi import Depends, HTTPException, Query, Request, Response
+from fastapi import HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from PIL import Image
 
-from tern.index.editing import add_photos, delete_images
-from tern.index.search import Searcher
 from tern.index.snapshot import IndexSnapshot, NotIndexed
 from tern.io.packed import open_bytes
 from tern.io.photos import PHOTO_FORMATS, PHOTO_SUFFIXES
 from tern.web.bodies import openapi_body, reading_form
 from tern.web.errors import logged_as
 from tern.web.photos import version_of
-from tern.web.schema import AddForm, ImageRequest, Indexed, PhotoForm, PhotoRequest, StrictModel
-from tern.web.service import AppService, NewestSearcher, api_router
+from tern.web.schema import ImageDetails, ImageRequest, PhotoForm, PhotoRequest, StrictModel
+from tern.web.service import AppService, NewestView, api_router
+from tern.web.views import relative_file
 
 router = api_router()
 
@@ -35,59 +34,18 @@ _JPEG: dict[str, Any] = {"response_class": Response, "responses": {200: {"conten
 _GONE = "The photo of {!r} was removed or damaged after it was indexed."
 
 
-async def _check_writable(service: AppService) -> None:
-    if not service.settings.writable:
-        raise HTTPException(403, "This server does not change its index. Start it as writable, with a key.")
-
-
-def relative_file(snapshot: IndexSnapshot, path: Path | None) -> str | None:
-    """A photo's path within the photo folder. None if it lies elsewhere, so as not to reveal server paths."""
-    folder = snapshot.photo_folder
-    if path is None or folder is None or not path.is_relative_to(folder):
-        return None
-    relative = path.relative_to(folder)
-    return None if ".." in relative.parts else relative.as_posix()
-
-
 @router.get("/image", response_model_exclude_none=True)
-def image(searcher: NewestSearcher, params: ById) -> Indexed:
-    """An indexed image's file and fields."""
-    snapshot = searcher.snapshot
-    item = snapshot.image(params.id)
-    return Indexed(id=item.id, file=relative_file(snapshot, snapshot.path(item)), fields=dict(item.fields))
-
-
-@router.put(
-    "/image",
-    response_model_exclude_none=True,
-    dependencies=[Depends(_check_writable)],
-    openapi_extra=openapi_body(AddForm),
-)
-async def add(service: AppService, params: ById, request: Request) -> Indexed:
-    """Add a photo to the index under this id, in place of any image that has it."""
-
-    def add_to(searcher: Searcher) -> None:
-        service.decode_upload(searcher, form.photo)  # only to enforce the limits on uploads
-        form.photo.file.seek(0)
-        add_photos(searcher.snapshot, [form.photo.file.read()], ids=[params.id], fields=[form.fields or {}])
-
-    async with reading_form(request, AddForm) as form:
-        await service.write(add_to)
-    return await run_in_threadpool(image, service.index.searcher, params)
-
-
-@router.delete("/image", status_code=204, dependencies=[Depends(_check_writable)])
-async def delete(service: AppService, params: ById) -> None:
-    """Take an image out of the index. A file in the photo folder stays where it is."""
-    await service.write(lambda searcher: delete_images(searcher.snapshot, [params.id]))
+def image(view: NewestView, params: ById) -> ImageDetails:
+    """An indexed image's file, fields and captions."""
+    return view.image(params.id)
 
 
 @router.get("/photo", **_JPEG)
 async def photo(
-    service: AppService, searcher: NewestSearcher, params: Annotated[PhotoRequest, Query()], request: Request
+    service: AppService, view: NewestView, params: Annotated[PhotoRequest, Query()], request: Request
 ) -> Response:
     """An indexed image's photo, upright and scaled down."""
-    path = await run_in_threadpool(_photo_path, searcher.snapshot, params.id)
+    path = await run_in_threadpool(_photo_path, view.snapshot, params.id)
     with logged_as(404, _GONE.format(params.id)):
         version = await run_in_threadpool(version_of, path)
         headers = {"ETag": f'"{version[:32]}"'}
@@ -100,16 +58,17 @@ async def photo(
 
 
 @router.get("/original", response_class=Response, responses={200: {"content": {"image/*": {}}}})
-def original(service: AppService, searcher: NewestSearcher, params: ById) -> Response:
+def original(view: NewestView, params: ById) -> Response:
     """An indexed image's own file, with all its metadata, as a download."""
-    if not service.settings.originals:
-        raise HTTPException(403, "This server gives no original files. Start it with originals allowed.")
-    path = _photo_path(searcher.snapshot, params.id)
+    if not view.access.originals:
+        remedy = "Start the server with originals allowed." if view.access.is_full else "They need the full key."
+        raise HTTPException(403, f"Original files are not given. {remedy}")
+    path = _photo_path(view.snapshot, params.id)
     with logged_as(404, _GONE.format(params.id), Exception), ExitStack() as close_on_failure:
         stream = close_on_failure.enter_context(open_bytes(path))
         # Check that this is still a photo: it may have been replaced, such as by a link to another kind of file.
         media_type = Image.open(stream, formats=PHOTO_FORMATS).get_format_mimetype()
-        name = quote(_download_name(searcher.snapshot, params.id, path), safe="", errors="replace")
+        name = quote(_download_name(view.snapshot, params.id, path), safe="", errors="replace")
         headers = {
             "Content-Disposition": f"attachment; filename*=UTF-8''{name}",
             "Content-Length": str(stream.seek(0, SEEK_END)),

@@ -1,4 +1,4 @@
-"""The API key, and the cookie that stands in for it where a browser cannot send a header, as for an `<img>`."""
+"""An API key, and the cookie that stands in for it where a browser cannot send a header, as for an `<img>`."""
 
 import hmac
 import time

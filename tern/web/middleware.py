@@ -10,8 +10,8 @@ from starlette.requests import HTTPConnection
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tern.web.errors import problem
-from tern.web.keys import ApiKey
+from tern.web.access import AccessPolicy
+from tern.web.errors import KEY_REFUSAL, problem
 from tern.web.settings import LOOPBACK_NAMES
 
 _SECURITY_HEADERS = {
@@ -31,7 +31,7 @@ class AccessControl:
 
     app: ASGIApp
     hosts: Sequence[str]  # allowed besides the loopback names. If empty, any host is allowed
-    key: ApiKey | None
+    policy: AccessPolicy
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(HTTPConnection(scope)) if scope["type"] == "http" else None
@@ -45,14 +45,9 @@ class AccessControl:
             return problem(
                 400, "The server does not answer to this host's name. Start it with that as an allowed host."
             )
-        if self.key is None or path == "/" or path.startswith("/page/") or self.key.is_sent_by(request):
+        if path == "/" or path.startswith("/page/") or self.policy.access_of(request):
             return None
-        if not self.key.has_session(request):
-            detail = "The key is missing or wrong. Send the header `Authorization: Bearer KEY`."
-            return problem(401, detail, {"WWW-Authenticate": "Bearer"})
-        if request.scope["method"] not in ("GET", "POST") or path == "/api/session":  # no other POST changes anything
-            return problem(403, "The page's cookie allows only reading. Send the header `Authorization: Bearer KEY`.")
-        return None
+        return problem(*KEY_REFUSAL)
 
     def _answers_to(self, host: str) -> bool:
         name = re.sub(r":\d+$", "", host.lower())

@@ -109,7 +109,13 @@ class WordMatch(BaseModel, from_attributes=True):
 class Indexed(BaseModel):
     id: Name
     file: Name | None = Field(None, description="The photo's path within the photo folder, if it has one.")
-    fields: Annotated[dict[str, Any], BeforeValidator(escaped)]
+    fields: Annotated[dict[str, Any], BeforeValidator(escaped)] = Field(
+        description="Without the full key, only the public ones."
+    )
+
+
+class ImageDetails(Indexed):
+    captions: list[Name] | None = Field(None, description="The image's own captions, if it has any.")
 
 
 class Hit(Indexed):
@@ -148,8 +154,9 @@ class Info(BaseModel):
     reads_photos: bool = Field(description="Whether the model can search by an uploaded photo.")
     matches_words: bool = Field(description="Whether it can tell the region that each word matched.")
     has_graphs: bool = Field(description="Whether it holds the data for `rerank=graph`.")
-    has_originals: bool = Field(description="Whether `/api/original` gives the photos' own files.")
-    writable: bool = Field(description="Whether images can be added and deleted.")
+    has_originals: bool = Field(description="Whether `/api/original` gives this request the photos' own files.")
+    has_full_key: bool = Field(description="Whether this request has the full key, or its cookie.")
+    writable: bool = Field(description="Whether the full key can change images. False without that key.")
     fields: list[FieldSummary]
     limits: Limits = Limits()
 

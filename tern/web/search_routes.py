@@ -12,55 +12,55 @@ from starlette.datastructures import UploadFile
 
 from tern.errors import TernError
 from tern.index import queries
-from tern.index.search import Searcher
 from tern.language.spacy_model import ParserUnavailable
 from tern.rerank.reranking import load_reranker
 from tern.runtime.config_groups import config_files
 from tern.web import schema
 from tern.web.bodies import is_json, openapi_body, read_json, reading_form
 from tern.web.errors import logged_as
-from tern.web.image_routes import relative_file
 from tern.web.schema import MAX_DEPTH, PhotoSearchParameters, Results, SimilarSearchParameters, TextSearchParameters
-from tern.web.service import AppService, NewestSearcher, Service, api_router
+from tern.web.service import AppService, NewestView, Service, api_router
+from tern.web.views import IndexView
 
 router = api_router()
 
 
 @router.get("/search", response_model_exclude_none=True)
 async def search_by_text(
-    service: AppService, searcher: NewestSearcher, params: Annotated[TextSearchParameters, Query()]
+    service: AppService, view: NewestView, params: Annotated[TextSearchParameters, Query()]
 ) -> Results:
     """The images that best match a sentence."""
-    return await _search(service, searcher, params)
+    return await _search(service, view, params)
 
 
 @router.post(
     "/search", response_model_exclude_none=True, openapi_extra=openapi_body(schema.PhotoForm, schema.VectorBody)
 )
 async def search_by_photo(
-    service: AppService, searcher: NewestSearcher, params: Annotated[PhotoSearchParameters, Query()], request: Request
+    service: AppService, view: NewestView, params: Annotated[PhotoSearchParameters, Query()], request: Request
 ) -> Results:
     """The images, or the captions, that best match an uploaded photo or a vector. The photo is not kept."""
     if is_json(request):
         body = await read_json(request, schema.VectorBody)
-        return await _search(service, searcher, params, vector=np.array(body.vector))
+        return await _search(service, view, params, vector=np.array(body.vector))
     async with reading_form(request, schema.PhotoForm) as form:
-        return await _search(service, searcher, params, partial(service.decode_upload, searcher, form.photo))
+        return await _search(service, view, params, partial(service.decode_upload, view.searcher, form.photo))
 
 
 @router.get("/similar", response_model_exclude_none=True)
 async def similar(
-    service: AppService, searcher: NewestSearcher, params: Annotated[SimilarSearchParameters, Query()]
+    service: AppService, view: NewestView, params: Annotated[SimilarSearchParameters, Query()]
 ) -> Results:
     """The other images, or the captions, that best match an indexed image."""
-    return await _search(service, searcher, params, like=params.id)
+    return await _search(service, view, params, like=params.id)
 
 
 @router.post("/encode", openapi_extra=openapi_body(schema.EncodeForm, schema.EncodeBody))
 async def encode(
-    service: AppService, searcher: NewestSearcher, _: Annotated[schema.StrictModel, Query()], request: Request
+    service: AppService, view: NewestView, _: Annotated[schema.StrictModel, Query()], request: Request
 ) -> schema.Vectors:
     """The vectors of texts and photos, by which the index shortlists."""
+    searcher = view.searcher
 
     def vectors(batch: list[queries.Query]) -> list[list[float]]:
         return searcher.encode(batch).vectors.tolist() if batch else []
@@ -83,7 +83,7 @@ async def encode(
 
 async def _search(
     service: Service,
-    searcher: Searcher,
+    view: IndexView,
     params: TextSearchParameters | PhotoSearchParameters,
     decode_photo: Callable[[], Image.Image] | None = None,
     *,
@@ -91,7 +91,8 @@ async def _search(
     vector: np.ndarray | None = None,
 ) -> Results:
     """A plain search joins a batch. One that decodes a photo or reranks would delay the batch, so it runs alone."""
-    options = _search_options(searcher, params)
+    searcher = view.searcher
+    options = _search_options(view, params)
 
     def make_query() -> queries.Query:
         photo = decode_photo() if decode_photo else None
@@ -105,17 +106,18 @@ async def _search(
         hits = await service.run_slow(search_alone)
     else:
         hits = await asyncio.wrap_future(service.batcher.submit(searcher, make_query(), options))
-    return Results(hits=[_response_hit(searcher, hit) for hit in hits])
+    return Results(hits=[view.hit(hit) for hit in hits])
 
 
-def _search_options(searcher: Searcher, params: TextSearchParameters | PhotoSearchParameters) -> queries.SearchOptions:
+def _search_options(view: IndexView, params: TextSearchParameters | PhotoSearchParameters) -> queries.SearchOptions:
     if params.offset + params.k > MAX_DEPTH:
         raise HTTPException(422, f"`offset` and `k` may add up to {MAX_DEPTH:,} at most. Narrow the search instead.")
     if params.rerank is not None:
         _check_is_offered(params.rerank)
     words = isinstance(params, TextSearchParameters) and params.words
-    if words and not searcher.snapshot.matches_words:
+    if words and not view.snapshot.matches_words:
         raise TernError("Only a TERAN index with boxes matches words to regions. Leave out `words`.")
+    view.check_fields(params.where, params.group_by)
     return queries.SearchOptions(
         k=params.k,
         offset=params.offset,
@@ -134,17 +136,3 @@ def _check_is_offered(reranker: str) -> None:
     if reranker not in configured or load_reranker(reranker).ranks_alone:
         offered = [repr(name) for name in sorted(configured) if not load_reranker(name).ranks_alone]
         raise HTTPException(422, f"`rerank` must be {' or '.join(offered)}.")
-
-
-def _response_hit(searcher: Searcher, hit: queries.Hit) -> schema.Hit:
-    values = {
-        "id": hit.id,
-        "file": relative_file(searcher.snapshot, hit.path),
-        "fields": hit.fields,
-        "score": hit.score,
-        "image": hit.image,
-        "caption": hit.caption,
-        "words": hit.words,
-        **hit.reasons_as_json(),
-    }
-    return schema.Hit.model_validate(values)

@@ -1,9 +1,10 @@
-"""`tern serve`: listens on a port, chooses safe defaults for that address, and runs the app under uvicorn."""
+"""`tern serve`: listens on a port, generates a key if there is none, and runs the app under uvicorn."""
 
 import errno
 import ipaddress
 import logging
 import os
+import secrets
 import socket
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -16,7 +17,7 @@ from starlette.types import ASGIApp
 from tern.errors import TernError
 from tern.runtime.devices import log_devices
 from tern.web.access_log import AccessLog
-from tern.web.app import assemble
+from tern.web.app import assemble, warn_of_unknown_fields
 from tern.web.live import LiveIndex
 from tern.web.service import Service
 from tern.web.settings import KEY_VARIABLE, ServerSettings
@@ -26,11 +27,13 @@ log = logging.getLogger(__name__)
 
 def serve(index: Path, host: str, port: int, settings: ServerSettings, *, access_log: bool) -> None:
     """Serve until interrupted. Port 0 is any free one."""
+    if settings.key is None:
+        settings = replace(settings, generated_key=secrets.token_hex(24))
     with listen(host, port) as listener, suppress(KeyboardInterrupt), ExitStack() as stack:
         server = create_server(index, listener, settings)
         if access_log:
             app = cast(ASGIApp, server.config.app)
-            server.config.app = stack.enter_context(closing(AccessLog(app, settings.key)))
+            server.config.app = stack.enter_context(closing(AccessLog(app, settings.secrets)))
         server.run([listener])
 
 
@@ -55,14 +58,16 @@ def create_server(index: Path, listener: socket.socket, settings: ServerSettings
     host = f"[{address}]" if listener.family == socket.AF_INET6 else address
     on_loopback = ipaddress.ip_address(address).is_loopback
     is_private = on_loopback and not (settings.allowed_hosts or settings.root)  # either setting implies a proxy
-    if settings.originals is None:
-        settings = replace(settings, originals=is_private)
     if on_loopback:  # check the Host header, or any site could read the responses through DNS rebinding
         settings = replace(settings, allowed_hosts=(*settings.allowed_hosts, host))
-    config = uvicorn.Config(assemble(Service(live, settings)), log_config=None, access_log=False, ws="none")
-    # A script that asks for port 0 reads the first line.
-    log.info("Serving %s images at http://%s:%d%s/", f"{len(live.searcher):,}", host, port, settings.root)
+    service = Service(live, settings)
+    config = uvicorn.Config(assemble(service), log_config=None, access_log=False, ws="none")
+    url = f"http://{host}:{port}{settings.root}/"
+    log.info("Serving %s images at %s", f"{len(live.searcher):,}", url)  # a script that asks for port 0 reads this line
+    if settings.generated_key:  # in the fragment, which a browser sends to no server or proxy
+        log.info("Your own link, which also shows private fields: %s#key=%s", url, settings.generated_key)
     log_devices(live.searcher.model.device)
-    if not is_private and settings.key is None:
-        log.warning("There is no key: whoever reaches this server can search and see the photos. Set %s.", KEY_VARIABLE)
+    warn_of_unknown_fields(service)
+    if not is_private and not settings.needs_key:
+        log.warning("Whoever reaches this server can search and see the photos without a key. Set %s.", KEY_VARIABLE)
     return uvicorn.Server(config)

@@ -11,12 +11,14 @@ from starlette.datastructures import UploadFile
 
 from tern.errors import TernError
 from tern.index.search import Searcher
+from tern.web.access import Access, AccessPolicy
 from tern.web.batching import Batcher
-from tern.web.keys import ApiKey
+from tern.web.errors import KEY_REFUSAL
 from tern.web.live import LiveIndex
 from tern.web.photos import Thumbnails, read_upload
 from tern.web.schema import Problem
 from tern.web.settings import ServerSettings
+from tern.web.views import IndexView
 
 T = TypeVar("T")
 
@@ -29,7 +31,7 @@ class Service:
     def __init__(self, index: LiveIndex, settings: ServerSettings) -> None:
         self.index = index
         self.settings = settings
-        self.key = None if settings.key is None else ApiKey(settings.key)
+        self.policy = AccessPolicy(settings)
         self.batcher = Batcher()
         self.thumbnails = Thumbnails()
         self._slow = ThreadPoolExecutor(2, "slow")  # each thread may hold a decoded photo, so two bound the memory
@@ -79,10 +81,18 @@ async def _service(request: Request) -> Service:
     return request.app.state.service
 
 
-def _newest_searcher(request: Request) -> Searcher:
-    return request.app.state.service.index.newest()
+async def _access(request: Request) -> Access:
+    access = request.app.state.service.policy.access_of(request)
+    if access is None:
+        raise HTTPException(*KEY_REFUSAL)
+    return access
+
+
+def _newest_view(request: Request, access: Annotated[Access, Depends(_access)]) -> IndexView:
+    return IndexView(request.app.state.service.index.newest(), access)
 
 
 # FastAPI dependencies, which routes declare as the types of their arguments.
 AppService = Annotated[Service, Depends(_service)]
-NewestSearcher = Annotated[Searcher, Depends(_newest_searcher)]
+RequestAccess = Annotated[Access, Depends(_access)]
+NewestView = Annotated[IndexView, Depends(_newest_view)]

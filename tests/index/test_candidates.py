@@ -71,7 +71,7 @@ def test_a_toy_source_chooses_the_ids_and_the_model_ranks_them(shop, configure, 
     assert search("--candidates", "keywords", "--where", "price<50") == [hit for hit in acme if hit[0] != "0002.jpg"]
     assert search("--candidates", "keywords", "--group-by", "sku") == acme[:1]
 
-    client = TestClient(library.create_app(tmp_path / "index", candidates="keywords"))
+    client = TestClient(library.create_app(tmp_path / "index", candidates="keywords", public_fields=["in_stock"]))
     hits = client.get("/api/search", params={"q": "apex", "where": "in_stock=true"}).json()["hits"]
     assert [hit["id"] for hit in hits] == ["0003.jpg"]
 

@@ -15,13 +15,17 @@ BEARER = {"Authorization": f"Bearer {KEY}"}
 
 @contextmanager
 def serving(index, **settings):
+    """Unless a key is set, KEY is the generated one, and the client is the owner's, which sends it."""
+    headers = {}
+    if "key" not in settings:
+        settings["generated_key"], headers = KEY, BEARER
     with listen("127.0.0.1", 0) as listener:
         server = create_server(index, listener, ServerSettings(**settings))
         thread = threading.Thread(target=server.run, args=([listener],))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread.start()
         try:
-            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+            with httpx.Client(base_url=url, headers=headers, timeout=120, trust_env=False) as client:
                 yield client
         finally:
             server.should_exit = True

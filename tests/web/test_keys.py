@@ -44,12 +44,9 @@ def test_a_cookie_reads_but_never_writes_and_ends(writable, small_index, serve, 
     photo = (photos / "0003.jpg").read_bytes()
     assert get(writable, "photo", id="0003.jpg").status_code == writable.head("/api/info").status_code == 200
     assert len(hits(writable.post("/api/search", files={"photo": photo}))) == 3
-    for response in (
-        add(writable, "a", photo, headers={}),
-        delete(writable, "0003.jpg", {}),
-        writable.post("/api/session"),
-    ):
-        assert "only reading" in refusal(response, 403)
+    for response in (add(writable, "a", photo, headers={}), delete(writable, "0003.jpg", {})):
+        assert "may only read" in refusal(response, 403)
+    assert writable.post("/api/session").status_code == 401
 
     def status(client, pair):
         return client.get("/api/info", headers={"Cookie": pair}).status_code

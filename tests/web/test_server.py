@@ -11,7 +11,7 @@ from tern import TernError, create_app
 from tern.web.server import create_server
 from tern.web.settings import ServerSettings
 from tests.support import finish, start
-from tests.web.calls import BEARER, KEY, get, refusal
+from tests.web.calls import BEARER, KEY, get
 
 
 @pytest.mark.slow
@@ -28,6 +28,27 @@ def test_the_command_prints_its_url_first_logs_no_key_and_ends_quietly(bare_inde
     out, err = finish(process)
     lines = re.findall(r"(?m)^\d{4}-\S+Z 127\.0\.0\.1 (.*) \d+ ms$", out)
     assert (lines, err) == (["GET /api/info 200", "HEAD /api/KEY/%0A 401"], "")
+
+
+@pytest.mark.slow
+def test_without_a_key_the_command_prints_a_link_with_one_that_it_never_logs(small_index, monkeypatch):
+    monkeypatch.delenv("TERN_API_KEY", raising=False)
+    process = start("-m", "tern", "serve", small_index, "--port", 0, "--public-field", "width")
+    try:
+        url = re.fullmatch(r"Serving 3 images at (http://127\.0\.0\.1:\d+/)\n", process.stderr.readline())[1]
+        key = re.fullmatch(rf"Your own link.*: {url}#key=(\w{{48}})\n", process.stderr.readline())[1]
+        with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+            assert get(client, "image", id="0003.jpg").json()["fields"].keys() == {"width"}
+            assert get(client, "original", id="0003.jpg").status_code == 403
+            client.get(f"%23key={key}")  # as a chat program may rewrite the link
+            client.headers["Authorization"] = f"Bearer {key}"
+            assert get(client, "image", id="0003.jpg").json()["fields"].keys() > {"width", "height"}
+            assert get(client, "original", id="0003.jpg").status_code == 200
+    finally:
+        process.send_signal(signal.SIGINT)
+    out, err = finish(process)
+    assert "GET /%23key%3DKEY 404" in out
+    assert key not in out + err
 
 
 def test_a_port_in_use_or_a_missing_index_is_one_message(client, index, tern, tmp_path):
@@ -53,9 +74,19 @@ def test_a_bad_setting_is_one_message(flags, key, message, tern, tmp_path, monke
     assert message in tern("serve", tmp_path, *flags, status=1).err
 
 
-def test_a_name_in_place_of_a_list_is_refused(tmp_path):
-    with pytest.raises(TernError, match="Give a list"):
-        create_app(tmp_path, allowed_hosts="photos.example")
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"allowed_hosts": "photos.example"}, "Give a list"),
+        ({"public_fields": "brand"}, "Give a list"),
+        ({"read_key": ""}, "TERN_READ_KEY is empty"),
+        ({"key": KEY, "read_key": KEY}, "TERN_READ_KEY is the same as TERN_API_KEY"),
+        ({"read_key": KEY, "writable": True}, "Set TERN_API_KEY"),
+    ],
+)
+def test_a_bad_argument_is_refused(settings, message, tmp_path):
+    with pytest.raises(TernError, match=message):
+        create_app(tmp_path, **settings)
 
 
 def test_on_loopback_only_local_and_allowed_names_are_answered(client, serve, bare_index):
@@ -71,31 +102,27 @@ def test_on_loopback_only_local_and_allowed_names_are_answered(client, serve, ba
 
 
 @pytest.mark.parametrize(
-    ("settings", "has_originals", "warns"),
+    ("settings", "warns"),
     [
-        ({}, True, False),
-        ({"originals": False}, False, False),
-        ({"allowed_hosts": ["photos.example"]}, False, True),
-        ({"prefix": "/photos", "key": KEY}, False, False),
-        ({"prefix": "/photos", "originals": True}, True, True),
+        ({}, False),
+        ({"allowed_hosts": ["photos.example"]}, True),
+        ({"prefix": "/photos", "key": KEY}, False),
+        ({"prefix": "/photos", "read_key": "shop"}, False),
     ],
 )
-def test_behind_a_proxy_originals_are_off_and_a_missing_key_warns(settings, has_originals, warns, serve, index, caplog):
-    client = serve(index, **settings)
-    client.headers.update(BEARER)
-    assert get(client, "info").json()["has_originals"] == has_originals
-    assert get(client, "original", id="0003.jpg").status_code == (200 if has_originals else 403)
-    assert ("There is no key" in caplog.text) == warns
+def test_behind_a_proxy_a_server_that_needs_no_key_warns(settings, warns, serve, bare_index, caplog):
+    serve(bare_index, **settings)
+    assert ("without a key" in caplog.text) == warns
 
 
-def test_beyond_loopback_originals_are_off_and_the_warning_follows_the_url(index, caplog):
+def test_beyond_loopback_the_warnings_follow_the_url(index, caplog):
     class Listener:
         family, getsockname = socket.AF_INET, lambda _: ("0.0.0.0", 8000)
 
     caplog.set_level("INFO", "tern")
-    client = TestClient(create_server(index, Listener(), ServerSettings()).config.app)
-    assert [line.split()[0] for line in caplog.messages] == ["Serving", "Running", "There"]
-    assert "originals allowed" in refusal(get(client, "original", id="0003.jpg"), 403)
+    create_server(index, Listener(), ServerSettings(public_fields=["brnad"]))
+    assert [line.split()[0] for line in caplog.messages] == ["Serving", "Running", "The", "Whoever"]
+    assert "public field 'brnad' is not in the index" in caplog.messages[2]
 
 
 def test_a_prefix_may_be_passed_on_or_stripped(serve, bare_index):
@@ -107,14 +134,14 @@ def test_a_prefix_may_be_passed_on_or_stripped(serve, bare_index):
     assert client.get("/shop/photos?q=dog", follow_redirects=True).url.raw_path == b"/shop/photos/?q=dog"
 
 
-def test_a_mounted_app_takes_the_key_from_the_environment_and_gives_no_originals(index, monkeypatch):
+def test_a_mounted_app_takes_the_key_from_the_environment(index, monkeypatch):
     monkeypatch.setenv("TERN_API_KEY", KEY)
     site = FastAPI()
     site.mount("/photos", create_app(str(index)))
     client = TestClient(site, "https://shop.example/photos")
     assert [client.get(path).status_code for path in ("/", "/page/icon.svg", "/api/info")] == [200, 200, 401]
     assert "; secure" in client.post("/api/session", headers=BEARER).headers["set-cookie"].lower()
-    assert [get(client, route, id="0003.jpg").status_code for route in ("photo", "original")] == [200, 403]
+    assert [get(client, route, id="0003.jpg").status_code for route in ("photo", "original")] == [200, 200]
 
 
 def test_only_allowed_origins_may_read_answers(serve, bare_index, client):

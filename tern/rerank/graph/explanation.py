@@ -27,7 +27,13 @@ def explain_photo_match(query: Graphs, candidates: Graphs, matches: PhotoMatches
 def explain_text_match(query: PartialGraph, candidates: Graphs, matches: TextMatches, position: int) -> dict[str, Any]:
     """Like `explain_photo_match`, for a text. There is no global term, and a named class matches all its objects."""
     candidate = candidates[np.array([position])]
-    query_objects = [{"class": name} for name in query.counts]
+    query_objects: list[dict[str, Any]] = [
+        {"class": name} if count is None else {"class": name, "count": count} for name, count in query.counts.items()
+    ]
+    relations = [
+        {"subject": subject, "placement": placement, "target": target, "holds": bool(holds)}
+        for (subject, placement, target), holds in zip(query.relations, matches.relations_hold[position], strict=True)
+    ]
     pairs = []
     for index, name in enumerate(query.counts):
         pairs += [(index, int(match)) for match in np.flatnonzero(candidate.classes == name.encode())]
@@ -38,6 +44,7 @@ def explain_text_match(query: PartialGraph, candidates: Graphs, matches: TextMat
         "query_objects": query_objects,
         "objects": _describe_objects(candidate),
         "matches": _describe_pairs(query_objects, pairs),
+        "relations": relations,
     }
 
 

@@ -36,11 +36,12 @@ class PartialGraph:
 
 @dataclass(frozen=True, kw_only=True)
 class TextMatches:
-    """A text's graph score and its two terms, [candidates] each."""
+    """A text's graph score and its two terms, [candidates] each, and the relations behind them."""
 
     scores: np.ndarray
     local: np.ndarray  # objects, their numbers and their attributes
     edge: np.ndarray  # the spatial relations between the objects
+    relations_hold: np.ndarray  # bool [candidates, relations]
 
 
 def parse_text_graphs(texts: Sequence[str], classes: Iterable[str], spacy_model: str | None) -> list[PartialGraph]:
@@ -97,11 +98,12 @@ def match_text_graph(graph: PartialGraph, candidates: PaddedGraphs) -> TextMatch
         probabilities = scipy.special.expit(candidates.attributes[..., _ATTRIBUTE_COLUMNS[attribute]])
         attributes += (probabilities * is_class[name]).max(1)
 
-    relations = np.zeros(candidate_count)
+    relations_hold = np.zeros((candidate_count, len(graph.relations)), bool)
     are_distinct = ~np.eye(object_count, dtype=bool)
-    for subject, placement, target in graph.relations:
+    for column, (subject, placement, target) in enumerate(graph.relations):
         pairs = is_class[subject][:, :, None] & is_class[target][:, None] & are_distinct
-        relations += (pairs & _are_placed(candidates, placement)).any((1, 2))
+        relations_hold[:, column] = (pairs & _are_placed(candidates, placement)).any((1, 2))
+    relations = relations_hold.sum(1)
 
     local = objects + _DETAIL_WEIGHT * attributes
     max_local = max(len(graph.counts) + _DETAIL_WEIGHT * len(graph.attributes), 1)
@@ -109,6 +111,7 @@ def match_text_graph(graph: PartialGraph, candidates: PaddedGraphs) -> TextMatch
         scores=(local + _DETAIL_WEIGHT * relations) / (max_local + _DETAIL_WEIGHT * len(graph.relations)),
         local=local / max_local,
         edge=relations / max(len(graph.relations), 1),
+        relations_hold=relations_hold,
     )
 
 

@@ -36,8 +36,8 @@ export function advance(changes, state) {
 let saving;
 function saveScroll() {
   clearTimeout(saving);
-  // While a search runs, the page does not yet show this entry's results.
-  if (!document.body.classList.contains("busy")) history.replaceState({ ...history.state, scroll: scrollY }, "");
+  // While a search runs, or the key is asked for, the page does not show this entry's results.
+  if (!document.body.matches(".busy, .locked")) history.replaceState({ ...history.state, scroll: scrollY }, "");
 }
 
 history.scrollRestoration = "manual"; // the browser would try before the results are there

@@ -1,8 +1,8 @@
-// What the viewer says about a photo: its file, its fields, and why it ranks where it does.
+// What the viewer says about a photo: its file, its fields, its captions, and why it ranks where it does.
 
 import { element } from "./dom.js";
-import { foundObjects, missingObjects, movement } from "./graphs.js";
 import { imageOf } from "./listing.js";
+import { differences, foundObjects, movement } from "./reasons.js";
 
 const text = (value) => (typeof value === "object" ? JSON.stringify(value) : String(value));
 
@@ -24,13 +24,13 @@ function fileRows(hit) {
 }
 
 function rerankingRows({ graph }, place) {
-  const list = (names) => (graph.query_objects.length ? names.join(", ") || "none" : null);
+  const hasObjects = graph.query_objects.length > 0;
   const terms = Object.entries({ objects: graph.local, scene: graph.global, layout: graph.edge });
   const parts = terms.filter(([, value]) => value !== undefined).map(([name, value]) => `${name}\u00a0${value.toFixed(2)}`);
   return [
     ["Rank", `${place + 1}, ${movement(graph, place)}`],
-    ["Found", list(foundObjects(graph))],
-    ["Missing", list(missingObjects(graph))],
+    ["Found", hasObjects ? foundObjects(graph).join(", ") || "none" : null],
+    ["Differences", hasObjects ? differences(graph).join(" · ") || "none" : null],
     ["Model's score", graph.model_score.toFixed(3)],
     ["Graph's score", `${graph.score.toFixed(2)} (${parts.join(", ")})`],
   ];
@@ -41,6 +41,11 @@ function legend(graph) {
   const matched = graph.global === undefined ? "An object that the text names" : "A matched pair has one colour and name";
   const entries = [entry("matched", matched), entry("unmatched", "An object without a match"), entry("edge", "Lines show the layout")];
   return element("ul", { className: "legend", ariaLabel: "Legend" }, ...entries);
+}
+
+export function ownCaptions(captions) {
+  const items = captions.map((caption) => element("li", {}, caption));
+  return items.length ? [element("h3", {}, "Captions"), element("ul", { className: "own-captions" }, ...items)] : [];
 }
 
 export const details = (hit, place) => [

@@ -1,9 +1,11 @@
 // A control for each of the index's fields, and a chip for each condition in force. A condition is as the API's
 // `where` takes it, so a link may hold one that no control could make.
 
-import { $, element } from "./dom.js";
+import { asksSomething, currentSearch } from "./address.js";
+import { $, afterClick, element } from "./dom.js";
 
 const SPOKEN = { "=": ": ", "!=": " is not ", ">=": " ≥ ", "<=": " ≤ ", ">": " > ", "<": " < ", "|": " or " };
+const FAULTS = { date: "Not in force: give a date that exists, with all four digits of its year.", number: "Not in force: give a number." };
 
 const escaped = (text) => String(text).replace(/[\\=!<>|]|^\s|\s$/g, "\\$&");
 const unescaped = (text) => text.replace(/\\(.)/gs, "$1");
@@ -29,26 +31,57 @@ function build(fields) {
   if (built === JSON.stringify(fields)) return; // so that a control keeps the focus while it is used
   if (!built) $("filters").open = fields.length <= 6 && matchMedia("(min-width: 641px)").matches;
   built = JSON.stringify(fields);
-  const group = (field) => element("div", {}, element("small", {}, field.name), element("div", {}, ...controlsOf(field)));
+  const fault = () => element("small", { className: "fault", role: "status" });
+  const group = (field) => element("div", {}, element("small", {}, field.name), element("div", {}, ...controlsOf(field)), fault());
   $("fields").replaceChildren(...fields.map(group));
 }
 
+// A box whose content is no date or number sets no condition, and says so.
+function showFaults() {
+  for (const group of $("fields").children) {
+    const boxes = [...group.querySelectorAll("input")];
+    for (const box of boxes) box.ariaInvalid = String(!box.validity.valid);
+    const faulty = boxes.find((box) => !box.validity.valid);
+    group.querySelector(".fault").textContent = faulty ? FAULTS[faulty.type] : "";
+  }
+}
+
+const contentOf = (control) => (control.validity.valid ? control.value : null);
+
+function showControl(control, where, change) {
+  const isOwn = (condition) => condition.startsWith(control.stem);
+  const given = where.find(isOwn)?.slice(control.stem.length) ?? "";
+  const value = escaped(unescaped(given)) === given ? unescaped(given) : "";
+  // While its condition stays the same, the control keeps what is being typed in it.
+  if (value !== control.inForce) {
+    control.value = control.inForce = value;
+    control.lastContent = contentOf(control);
+  }
+
+  function apply() {
+    const content = contentOf(control);
+    afterClick(showFaults);
+    if (content === control.lastContent) return;
+    control.lastContent = content;
+    const conditions = currentSearch().where;
+    if (!content && !conditions.some(isOwn)) return;
+    control.inForce = content ?? "";
+    const others = conditions.filter((condition) => !isOwn(condition));
+    change(content ? [...others, control.stem + escaped(content)] : others);
+  }
+  // Browsers send no `change` between an empty box and one with a faulty content.
+  control.onchange = control.onblur = apply;
+  control.onkeyup = ({ key }) => void ((control.type === "date" || key === "Enter") && apply());
+}
+
 // `change` gets the new conditions.
-export function showFilters(fields, where, change) {
+export function showFilters(fields, search, change) {
+  const { where } = search;
   build(fields);
   $("filtering").hidden = !fields.length && !where.length;
   $("filters").hidden = !fields.length;
-  for (const control of $("fields").querySelectorAll("input, select")) {
-    const isOwn = (condition) => condition.startsWith(control.stem);
-    const given = where.find(isOwn)?.slice(control.stem.length) ?? "";
-    const value = escaped(unescaped(given)) === given ? unescaped(given) : "";
-    if (control.value !== value) control.value = value;
-    control.onchange = () => {
-      if (!control.validity.valid) return;
-      const others = where.filter((condition) => !isOwn(condition));
-      change(control.value ? [...others, control.stem + escaped(control.value)] : others);
-    };
-  }
+  for (const control of $("fields").querySelectorAll("input, select")) showControl(control, where, change);
+  showFaults();
   const chip = (condition) =>
     element(
       "button",
@@ -57,10 +90,11 @@ export function showFilters(fields, where, change) {
         ariaLabel: `Remove the filter ${spoken(condition)}`,
         onclick() {
           $("filters").querySelector("summary").focus();
-          change(where.filter((other) => other !== condition));
+          change(currentSearch().where.filter((other) => other !== condition));
         },
       },
       spoken(condition),
     );
   $("conditions").replaceChildren(...where.map(chip));
+  $("needs-query").textContent = where.length && !asksSomething(search) ? "A filter needs a search to narrow. Say what to look for." : "";
 }

@@ -1,4 +1,4 @@
-// An Attribute-Graph in words, and drawn on its photo: a box and a node for each object, and the edges between them.
+// An Attribute-Graph drawn on its photo: a box and a node for each object, and the edges between them.
 
 import { element } from "./dom.js";
 import { COLOURS, drawRegions } from "./regions.js";
@@ -22,26 +22,6 @@ export function colouredObjects(graph, side) {
     const word = order >= 0 && alike.length > 1 ? `${object.class} ${String.fromCharCode(65 + alike.indexOf(asked))}` : object.class;
     return { ...object, word, order, colour: order < 0 ? UNMATCHED : COLOURS[order % COLOURS.length] };
   });
-}
-
-function queryObjects(graph, matched) {
-  const objects = graph.query_objects.filter((_, place) => graph.matches.some((match) => match.query_object === place) === matched);
-  return [...Map.groupBy(objects, (object) => object.class)].map(([name, { length }]) => (length > 1 ? `${name} ×${length}` : name));
-}
-
-export const foundObjects = (graph) => queryObjects(graph, true);
-export const missingObjects = (graph) => queryObjects(graph, false);
-
-export function movement({ rank_before: before }, place) {
-  if (before === place + 1) return "not moved";
-  return `${before > place + 1 ? "up" : "down"} from ${before}`;
-}
-
-export function rerankingNote(graph) {
-  const names = [...new Set(graph.query_objects.map((object) => object.class))];
-  if (names.length) return `Looking for: ${names.join(", ")}. Under each photo is its rank before, and what it lacks.`;
-  if (graph.global !== undefined) return "No object was detected in the photo, so reranking went by its scene alone.";
-  return "Reranking had nothing to go on: the text names no object that the detector knows. The order is unchanged.";
 }
 
 // Shows all objects, or only the match numbered `chosen`.

@@ -2,10 +2,11 @@
 
 import { advance, amend, asksSomething, currentSearch, currentView } from "./address.js";
 import * as api from "./api.js";
-import { $, counted, report } from "./dom.js";
+import { $, afterClick, counted, report } from "./dom.js";
 import { exampleOf, onPhoto, showExample } from "./example.js";
+import { retrySoon, whenPhotosNeedKey } from "./failed_photos.js";
 import { showFilters } from "./filters.js";
-import { askForKey } from "./key.js";
+import { askForKey, keyInLink, useKeyInLink } from "./key.js";
 import { Listing, PAGE_OF_RESULTS, canRerank, imageOf } from "./listing.js";
 import { clearResults, resultLink, showResults } from "./results.js";
 import { view } from "./viewer.js";
@@ -14,17 +15,35 @@ let info; // the latest that the server gave
 let listing; // what the page shows; null while a search runs
 let viewed = -1; // the place of the result in the viewer
 let pending = new AbortController();
+let beforeUpload; // the key of the latest upload, and the example that it replaced
 
 // A new search takes along whatever is not changed, and the text as it stands in the box.
 function go(changes) {
   advance({ q: $("text").value.trim(), k: 0, open: null, ...changes }, { scroll: 0 });
-  render();
+  const before = pending;
+  afterClick(() => pending === before && render()); // unless that click has started a search of its own
 }
 
-// Text that was searched for gives way to a new photo. Text typed since then goes with it.
-function searchLike(example) {
+// Text that was searched for gives way to one of its results. Text typed since then goes with it.
+function searchLike(like) {
   const q = $("text").value.trim();
-  go({ like: null, photo: null, captions: false, q: q === currentSearch().q ? "" : q, ...example });
+  go({ like, photo: null, captions: false, q: q === currentSearch().q ? "" : q });
+}
+
+function searchByUpload(key) {
+  const { like, photo, captions } = currentSearch();
+  beforeUpload = { key, example: { like, photo, captions } };
+  go({ like: null, photo: key, captions: false });
+}
+
+// Returns to the search that the upload replaced, and says why.
+async function withdrawUpload(search, failure) {
+  const { name } = exampleOf(search, info);
+  amend(beforeUpload.key === search.photo ? beforeUpload.example : { photo: null, captions: false });
+  const rendering = render();
+  const started = pending;
+  await rendering;
+  if (pending === started) report($("problem"), new api.Failure(`${name} was not used. ${failure.message}`, failure.status));
 }
 
 function showControls(search) {
@@ -35,9 +54,10 @@ function showControls(search) {
   $("count").textContent = counted(info.images, info.has_photos ? "photo" : "image");
   $("pick").hidden = $("drop-hint").hidden = !info.reads_photos;
   $("reranking").hidden = !canRerank(search, info);
+  $("enter-key").hidden = info.has_full_key;
   $("rerank").checked = Boolean(search.rerank);
   showExample(search, info);
-  showFilters(info.fields, search.where, (where) => go({ where }));
+  showFilters(info.fields, search, (where) => go({ where }));
 }
 
 function setBusy(busy) {
@@ -46,9 +66,8 @@ function setBusy(busy) {
 }
 
 function fail(place, failure, retry) {
-  if (failure.status !== 401) return report(place, failure, retry);
-  $("viewer").close();
-  askForKey(render);
+  if (failure.status === 401) askForKey(render);
+  else report(place, failure, retry);
 }
 
 async function render() {
@@ -75,6 +94,7 @@ async function render() {
     failure = error;
   }
   if (signal.aborted) return; // a newer search has taken over
+  if (search.photo && [413, 415].includes(failure?.status)) return withdrawUpload(search, failure);
   clearResults();
   setBusy(false);
   if (failure) fail($("problem"), failure, render);
@@ -128,10 +148,12 @@ function closeViewer() {
   if (!$("viewer").open) return;
   $("viewer").close();
   resultLink(viewed)?.focus({ preventScroll: true });
+  retrySoon();
 }
 
 const actions = {
-  findSimilar: (like) => searchLike({ like }),
+  fail,
+  findSimilar: searchLike,
   open(place) {
     advance({ open: imageOf(listing.hits[place]) }, { place, scroll: scrollY, overGrid: true });
     showOpenPhoto();
@@ -153,6 +175,7 @@ const actions = {
 };
 
 addEventListener("popstate", () => {
+  if (keyInLink()) return useKeyInLink(render); // pasted into an open page, which does not reload for a fragment
   if (!listing || listing.failed || JSON.stringify(listing.search) !== JSON.stringify(currentSearch())) return render();
   // Only the viewer opens or closes. The grid may have grown and moved behind it.
   amend({ k: listing.offset > PAGE_OF_RESULTS && listing.offset }, { scroll: scrollY });
@@ -177,5 +200,8 @@ $("rerank").onchange = ({ target }) => go({ rerank: target.checked && "graph" })
 $("find-images").onclick = () => go({ captions: false });
 $("find-captions").onclick = () => go({ captions: true });
 $("forget").onclick = () => go({ like: null, photo: null, captions: false });
-onPhoto((photo) => searchLike({ photo }));
-render();
+$("enter-key").onclick = () => askForKey(render, true);
+onPhoto(searchByUpload);
+whenPhotosNeedKey(() => askForKey(render));
+if (keyInLink()) useKeyInLink(render);
+else render();

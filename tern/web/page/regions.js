@@ -2,6 +2,7 @@
 
 import { PATIENCE, photoUrl } from "./api.js";
 import { element } from "./dom.js";
+import { noteFailure } from "./failed_photos.js";
 
 export const THUMBNAIL_SIDE = 512;
 export const PHOTO_SIDE = 1600;
@@ -10,20 +11,23 @@ export const COLOURS = ["#ffd43b", "#66d9e8", "#ff9ec4", "#8ce99a", "#ffa94d", "
 export const framedPhoto = (id, size, hasPhotos, retry) => framed(hasPhotos && photoUrl(id, size), id, retry);
 
 // The frame takes the photo's shape, so that a box's fractions are percentages of it. `source` may be a promise.
-// With `retry`, the photo is waited for at once, and a failure comes with a button.
+// With `retry`, the photo is waited for at once, and a failure comes with a button. Without, it is tried again unasked.
 export function framed(source, id, retry) {
   if (!source) return element("span", { className: "frame" }, element("span", { className: "absent" }, id));
   const photo = element("img", { loading: retry ? "eager" : "lazy", alt: id, draggable: false });
   const frame = element("span", { className: "frame" }, photo);
   const fail = () => {
+    noteFailure(retry ? null : photo);
+    if (frame.querySelector(".failed")) return;
     const button = retry && element("button", { type: "button", onclick: retry }, "Try again");
     const message = element("span", { role: retry ? "alert" : null }, "This photo cannot be loaded.");
-    photo.replaceWith(element("span", { className: "absent failed" }, message, button || element("small", {}, id)));
+    photo.after(element("span", { className: "absent failed" }, message, button || element("small", {}, id)));
   };
   const timer = retry && setTimeout(fail, 1000 * PATIENCE);
   photo.onerror = fail;
   photo.onload = () => {
     clearTimeout(timer);
+    frame.querySelector(".failed")?.remove();
     frame.style.setProperty("--shape", photo.naturalWidth / photo.naturalHeight);
     frame.classList.add("loaded");
   };

@@ -2,8 +2,9 @@
 
 import { linkTo } from "./address.js";
 import { $, counted, element } from "./dom.js";
-import { missingObjects, movement, rerankingNote } from "./graphs.js";
+import { retrySoon } from "./failed_photos.js";
 import { imageOf } from "./listing.js";
+import { differences, movement, rerankingNote } from "./reasons.js";
 import { THUMBNAIL_SIDE, colouredWords, drawRegions, framedPhoto, wordButtons } from "./regions.js";
 
 let chosenWord = null;
@@ -21,9 +22,10 @@ export function showResults(listing, actions) {
   const item = search.captions ? captionRow : tile;
   $("results").className = search.captions ? "captions" : "grid";
   $("results").append(...hits.slice(shown).map((hit, place) => item(hit, shown + place, listing, actions)));
-  $("reranked").textContent = hits[0]?.graph ? rerankingNote(hits[0].graph) : "";
+  $("reranked").textContent = hits[0]?.graph ? rerankingNote(hits[0].graph, search) : "";
   $("status").textContent = summary(listing);
   $("more").hidden = !listing.hasMore;
+  retrySoon();
 
   const showWord = (chosen) => {
     chosenWord = chosen;
@@ -66,9 +68,9 @@ function tile(hit, place, { info, isReranked }, actions) {
 
 function reason(graph, place) {
   if (!graph) return element("small", { className: "reason" }, "too far down to be reranked");
-  const missing = missingObjects(graph);
-  const objects = missing.length ? `missing ${missing.join(", ")}` : graph.query_objects.length && "all found";
-  return element("small", { className: "reason" }, [movement(graph, place), objects].filter(Boolean).join(" · "));
+  const phrases = differences(graph);
+  if (!phrases.length && graph.query_objects.length) phrases.push("all found");
+  return element("small", { className: "reason" }, [movement(graph, place), ...phrases].join(" · "));
 }
 
 function captionRow(hit, place, { info }, actions) {

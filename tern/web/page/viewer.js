@@ -1,8 +1,8 @@
 // One result at a time, large: with every word's region, or with its graph beside the query's.
 
-import { originalUrl } from "./api.js";
-import { details, nameOf } from "./details.js";
-import { $, report } from "./dom.js";
+import { image, originalUrl } from "./api.js";
+import { details, nameOf, ownCaptions } from "./details.js";
+import { $, element, report } from "./dom.js";
 import { exampleOf } from "./example.js";
 import { colouredObjects, drawGraph, pane } from "./graphs.js";
 import { imageOf } from "./listing.js";
@@ -52,8 +52,22 @@ function showStage(hit, { search, info }) {
   frames.forEach((shown) => resizing.observe(shown));
 }
 
+let shownHit;
+
+// A hit of a search comes without its image's captions.
+async function showCaptions(hit, listing, actions) {
+  report($("captions-problem"));
+  if (!listing.info.captions) return;
+  try {
+    const { captions = [] } = hit.captions ? hit : await image(imageOf(hit), listing.signal);
+    if (hit === shownHit) $("own-captions").replaceChildren(...ownCaptions(captions));
+  } catch (failure) {
+    if (hit === shownHit && $("viewer").open) actions.fail($("captions-problem"), failure, () => showCaptions(hit, listing, actions));
+  }
+}
+
 // `place` is the hit's in the listing, or -1 for a photo that is not among the results.
-// `actions` has `step(place)`, `close()` and `findSimilar(id)`.
+// `actions` has `step(place)`, `close()`, `findSimilar(id)` and `fail(place, failure, retry)`.
 export function view(hit, place, listing, actions) {
   const { hits, hasMore, capped, info } = listing;
   const isLast = place === hits.length - 1 && !hasMore;
@@ -61,7 +75,10 @@ export function view(hit, place, listing, actions) {
   if (isLast && capped) facts.push("a search goes no deeper");
   $("viewer-name").textContent = nameOf(hit);
   $("viewer-facts").textContent = place < 0 ? "" : facts.join(" · ");
-  $("details").replaceChildren(...details(hit, place));
+  const captions = [element("div", { id: "own-captions" }), element("div", { id: "captions-problem", className: "problem" })];
+  $("details").replaceChildren(...details(hit, place), ...captions);
+  shownHit = hit;
+  showCaptions(hit, listing, actions);
   $("original").hidden = !info.has_originals;
   $("original").href = originalUrl(imageOf(hit));
   report($("viewer-problem"));

@@ -70,3 +70,8 @@ def page(browser, request):
 @pytest.fixture
 def phone(browser):
     yield from opened(browser, "phone")
+
+
+@pytest.fixture
+def desktop(browser):
+    yield from opened(browser, "desktop")

@@ -68,7 +68,7 @@ def test_a_shared_link_asks_for_the_key_once(page, proxied):
     page.keyboard.press("Enter")
     photo = page.locator("#stage .loaded img")
     expect(photo).to_have_attribute("alt", shared)
-    expect(page.locator("#original")).to_be_hidden()
+    expect(page.locator("#original")).to_be_visible()
     page.reload()
     expect(photo).to_have_attribute("alt", shared)
     assert KEY not in page.evaluate("JSON.stringify([document.cookie, localStorage, sessionStorage])")

@@ -7,53 +7,15 @@ from playwright.sync_api import expect
 
 from tests.web.calls import eventually
 from tests.web.page.browser import audit, swipe
-from tests.web.page.shop import BRANDS, LONG_NAME, OBJECTS, PERSON_LEFT, SHOP_SIZE
+from tests.web.page.shop import LONG_NAME, OBJECTS, PERSON_LEFT, SHOP_SIZE, shop_row
+from tests.web.page.steps import DROP, assert_shows, assert_views, button, details, hits, is_phone, visit
 
 pytestmark = pytest.mark.slow
-
-DROP = """([bytes, name]) => {
-    const dataTransfer = new DataTransfer();
-    dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
-    document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
-}"""
-
-
-def visit(page, client, **parameters):
-    page.goto(str(client.base_url.copy_with(params=parameters)))
-
-
-def button(within, name):
-    return within.get_by_role("button", name=name, exact=True)
-
-
-def hits(client, route, **parameters):
-    return client.get(f"/api/{route}", params={"k": 40} | parameters).json()["hits"]
-
-
-def assert_shows(page, expected):
-    expect(page.locator(".tile")).to_have_count(len(expected))
-    expect(page.locator(".tile").first).to_have_attribute("title", expected[0]["id"])
-    expect(page.locator("body.busy")).to_have_count(0)
-    shown = page.locator(".tile").evaluate_all("tiles => tiles.map(tile => tile.title)")
-    assert shown == [hit["id"] for hit in expected]
 
 
 def overlap(a, b):
     sides = (("x", "width"), ("y", "height"))
     return all(min(a[at] + a[size], b[at] + b[size]) - max(a[at], b[at]) > 0.5 for at, size in sides)
-
-
-def assert_views(page, hit):
-    expect(page.locator("#stage .loaded img").last).to_have_attribute("alt", hit["id"])
-
-
-def details(page):
-    names, values = (page.locator(f"#details {tag}").all_inner_texts() for tag in ("dt", "dd"))
-    return dict(zip(names, values, strict=True))
-
-
-def is_phone(page):
-    return page.viewport_size["width"] < 640
 
 
 def objects_of(hit):
@@ -261,13 +223,13 @@ def test_reranking_says_what_moved_and_why(page, shop, spacy_model):
     page.get_by_role("switch").check()
     assert_shows(page, after)
     expect(page.get_by_role("searchbox")).to_have_value(text)
-    expect(page.locator("#reranked")).to_contain_text("Looking for: person, car.")
+    expect(page.locator("#reranked")).to_contain_text("Looking for: person, car, person left of car.")
 
     ranks, reasons = [[hit["id"] for hit in before].index(hit["id"]) + 1 for hit in after], []
+    differences = ["all found", "person not left of car", "missing car", "missing person, car", "missing person, car"]
     for rank, (was, hit) in enumerate(zip(ranks, after, strict=True), 1):
         moved = "not moved" if was == rank else f"{'up' if was > rank else 'down'} from {was}"
-        missing = ", ".join(name for name in ("person", "car") if name not in dict(objects_of(hit)))
-        reasons.append(f"{moved} · missing {missing}" if missing else f"{moved} · all found")
+        reasons.append(f"{moved} · {differences[OBJECTS.index(objects_of(hit))]}")
     assert ranks != sorted(ranks)
     expect(page.locator(".reason")).to_have_text(reasons)
     audit(page, "reranked")
@@ -276,7 +238,8 @@ def test_reranking_says_what_moved_and_why(page, shop, spacy_model):
     page.locator(".tile").nth(place).click()
     expect(page.locator("#stage .label")).to_have_text(["person", "person"])
     score = before[ranks[place] - 1]["score"]
-    assert details(page).items() >= {"Found": "person", "Missing": "car", "Model's score": f"{score:.3f}"}.items()
+    expected = {"Found": "2 people", "Differences": "missing car", "Model's score": f"{score:.3f}"}
+    assert details(page).items() >= expected.items()
 
     visit(page, shop, q="a lovely sunset", rerank="graph")
     expect(page.locator("#reranked")).to_contain_text("Reranking had nothing to go on")
@@ -329,7 +292,8 @@ def test_a_chosen_photo_joins_a_text_and_its_captions_lead_to_photos(page, shop,
     expect(page.locator("#example")).to_be_hidden()
 
     page.evaluate(DROP, [list((tmp_path / "mine.tiff").read_bytes()), "dropped.tiff"])
-    expect(page.get_by_role("searchbox")).to_have_value("")
+    assert_shows(page, by_photo(q="black dog"))
+    expect(page.get_by_role("searchbox")).to_have_value("black dog")
     button(page, "Captions").click()
     expect(page.locator(".captions li")).to_have_count(len(captions))
     audit(page, "captions")
@@ -341,38 +305,69 @@ def test_a_chosen_photo_joins_a_text_and_its_captions_lead_to_photos(page, shop,
     expect(page.get_by_role("alert")).to_contain_text("The server does not answer")
     expect(page.locator("#example-name")).to_have_text(captions[2]["image"])
     page.unroute_all()
-    page.evaluate(DROP, [list(b"text"), "notes.jpg"])
-    expect(page.get_by_role("alert")).to_contain_text("not a readable photo")
+    page.evaluate(DROP, [list((tmp_path / "mine.tiff").read_bytes()), "again.tiff"])
+    expect(page.locator("#example-name")).to_have_text("again.tiff")
     page.reload()
     expect(page.get_by_role("alert")).to_contain_text("Choose it again")
 
 
-def test_filters_are_made_from_the_fields(page, shop):
-    def assert_keeps(numbers):
-        assert_shows(page, [hit for hit in everything if int(hit["fields"]["price"]) in numbers])
+def test_reranking_counts_objects_and_says_that_words_replace_a_photos(phone, shop, spacy_model):
+    def differences():
+        expect(page.locator("body.busy")).to_have_count(0)
+        return {reason.partition(" · ")[2] for reason in page.locator(".reason").all_inner_texts()}
 
-    everything = hits(shop, "search", q="red boat", k=SHOP_SIZE)
+    page = phone
+    visit(page, shop, q="three dogs", rerank="graph")
+    expect(page.locator("#reranked")).to_contain_text("Looking for: 3 dogs.")
+    assert differences() == {"1 of 3 dogs", "missing 3 dogs"}
+    audit(page, "counts")
+    visit(page, shop, q="one person", rerank="graph", where="price<5")
+    expect(page.locator("#reranked")).to_contain_text("Looking for: person.")
+    assert differences() >= {"all found", "2 people, not 1"}
+
+    visit(page, shop, like="0002.jpg", rerank="graph")
+    expect(page.locator("#reranked")).to_have_text(re.compile("^Looking for: 2 people."))
+    assert differences() >= {"all found", "1 of 2 people"}
+    page.get_by_role("searchbox").fill("in red")
+    page.keyboard.press("Enter")
+    expect(page.locator("#reranked")).to_contain_text("Remove them to rerank by the photo's objects.")
+    audit(page, "reranked-by-words")
+
+
+def test_failed_thumbnails_recover_unasked(phone, shop):
+    page, photos = phone, re.compile("/api/photo")
+    page.route(photos, lambda route: route.abort())
+    visit(page, shop, q="red boat", where="price<4")
+    expect(page.get_by_text("This photo cannot be loaded.")).to_have_count(4)
+    with page.expect_request(photos):  # a first retry fails too
+        pass
+    page.unroute(photos)
+    expect(page.locator(".tile .loaded")).to_have_count(4)
+    expect(page.get_by_text("This photo cannot be loaded.")).to_have_count(0)
+
+
+def test_a_refused_upload_leaves_the_search_as_it_was(page, shop):
+    visit(page, shop, like="0002.jpg", q="red")
+    found = hits(shop, "similar", id="0002.jpg", q="red")
+    assert_shows(page, found)
+    page.evaluate(DROP, [list(b"text"), "notes.jpg"])
+    expect(page.get_by_role("alert")).to_contain_text("notes.jpg was not used. The file is not a readable photo")
+    assert_shows(page, found)
+    expect(page.locator("#example-name")).to_have_text("0002.jpg")
+    audit(page, "refused")
+    page.get_by_role("searchbox").fill("boat")
+    page.get_by_role("searchbox").press("Enter")
+    assert_shows(page, hits(shop, "similar", id="0002.jpg", q="boat"))
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_an_open_photo_shows_its_own_captions(page, shop):
+    found = hits(shop, "search", q="red boat")
     visit(page, shop, q="red boat")
-    expect(page.locator("#filters")).to_be_visible()
-    if not page.get_by_label("brand", exact=True).is_visible():
-        page.get_by_text("Filters", exact=True).click()
-    page.get_by_label("brand", exact=True).select_option(BRANDS[2])
-    assert_keeps(range(2, SHOP_SIZE, 3))
-    page.get_by_label("in stock", exact=True).select_option("true")
-    page.get_by_label("price to").press_sequentially("40")  # after `fill`, Firefox's Enter makes no change event
-    page.get_by_label("price to").press("Enter")
-    assert_keeps({2, 8, 14, 20, 26, 32, 38})
-    page.get_by_label("added from").fill("2024-09-15")
-    assert_keeps({8, 20, 32})
-    audit(page, "filters")
-
-    page.reload()
-    assert_keeps({8, 20, 32})
-    expect(page.locator("#fields select").first).to_have_value(BRANDS[2])
-    button(page, f"Remove the filter brand: {BRANDS[2]}").click()
-    assert_keeps({8, 10, 20, 22, 32, 34})
-    if not page.get_by_label("sku").is_visible():
-        page.get_by_text("Filters", exact=True).click()
-    page.get_by_label("sku").press_sequentially("sku-9")
-    page.get_by_label("sku").press("Enter")
-    expect(page.locator("#status")).to_have_text("Nothing passes these filters.")
+    page.locator(".tile").first.click()
+    for hit in found[:2]:
+        assert_views(page, hit)
+        expect(page.locator(".own-captions li")).to_have_text([shop_row(int(hit["fields"]["price"]))["caption"]])
+        page.keyboard.press("ArrowRight")
+    expect(page.locator(".own-captions li")).to_have_count(1)
+    audit(page, "own-captions")
