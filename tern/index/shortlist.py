@@ -6,9 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import faiss
 import numpy as np
 import torch
+
+from tern.index.faiss_loading import load_faiss
+from tern.index.small_flat_index import SmallFlatIndex, is_small
 
 SHORTLIST_FILE = "shortlist.faiss"
 EXACT_SCORE_COST = 40  # scoring one vector exactly takes about as long as scanning this many compressed codes
@@ -31,12 +33,20 @@ class Shortlist:
         """`vectors`, fp16 [rows, width], are the vectors that the FAISS index in `file` was built from."""
         self._vectors = vectors
         self._bytes = np.memmap(file, np.uint8, "r")  # FAISS keeps pointers into it
+        self._index: Any = SmallFlatIndex(vectors)
+        self._refines = False
+        self._inverted_file: Any = None
+        self._gpu_lock = threading.Lock()  # a GPU index serves one thread at a time
+        if not (is_small(*vectors.shape) and self._index.is_saved_in(self._bytes)):
+            self._open_with_faiss()
+
+    def _open_with_faiss(self) -> None:
+        faiss = load_faiss()
         self._index = faiss.read_index(faiss.ZeroCopyIOReader(faiss.swig_ptr(self._bytes), self._bytes.size))
         self._refines = isinstance(self._index, faiss.IndexRefine)
         base = faiss.downcast_index(self._index.base_index) if self._refines else self._index
         # These two kinds can apply a filter while they search.
-        self._inverted_file: Any = base if isinstance(base, faiss.IndexIVFFastScan | faiss.IndexIVFFlat) else None
-        self._gpu_lock = threading.Lock()  # a GPU index serves one thread at a time
+        self._inverted_file = base if isinstance(base, faiss.IndexIVFFastScan | faiss.IndexIVFFlat) else None
 
     def __len__(self) -> int:
         return int(self._index.ntotal)
@@ -64,9 +74,12 @@ class Shortlist:
     def search(self, queries: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         """FAISS's inner products and rows, [queries, count] each.
 
-        With `faiss-gpu`, a large batch on an exact index runs on the GPUs. A single query never does.
+        With `faiss-gpu`, a large batch on a large exact index runs on the GPUs. A single query never does.
         """
         count = min(int(count), len(self))
+        if isinstance(self._index, SmallFlatIndex):
+            return self._index.search(queries, count)
+        faiss = load_faiss()
         suits_gpu = len(queries) >= _MIN_GPU_BATCH and count <= _MAX_GPU_NEIGHBOURS
         if suits_gpu and isinstance(self._index, faiss.IndexFlat) and faiss.get_num_gpus():
             with self._gpu_lock:
@@ -79,6 +92,7 @@ class Shortlist:
 
     def _probe_with_filter(self, query: np.ndarray, count: int, mask: np.ndarray, passing: int) -> np.ndarray:
         """Probe as many inverted lists as the filter needs. Returns no rows where an exact scan would be quicker."""
+        faiss = load_faiss()
         rows_per_list = len(self) / self._inverted_file.nlist
         fraction = passing / len(self)
         exact_cost = passing * EXACT_SCORE_COST
@@ -124,7 +138,7 @@ class Shortlist:
 
     @cached_property
     def _gpu_index(self) -> Any:
-        return faiss.index_cpu_to_all_gpus(self._index)
+        return load_faiss().index_cpu_to_all_gpus(self._index)
 
     @cached_property
     def _centroids(self) -> np.ndarray:
@@ -134,6 +148,7 @@ class Shortlist:
     @cached_property
     def _sample(self) -> tuple[np.ndarray, np.ndarray]:
         """Some random rows, and the inverted list that each lies in."""
+        faiss = load_faiss()
         lists = self._inverted_file.invlists
         list_of_row = np.empty(len(self), np.int32)
         for number in range(lists.nlist):

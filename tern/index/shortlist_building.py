@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import faiss
 import numpy as np
 
 from tern.errors import TernError
+from tern.index.faiss_loading import load_faiss
+from tern.index.small_flat_index import SmallFlatIndex, is_small
 from tern.io.arrays import release_pages
 from tern.runtime.progress import progress, working
 
-_MAX_VALUES_FOR_EXACT_SEARCH = 1 << 23  # vectors times width. A CPU scans this many in about two milliseconds
 _VALUES_PER_BLOCK = 1 << 22
 _TRAINING_VECTORS_PER_LIST = 64
 _MIN_TRAINING_VECTORS = 16_384
@@ -21,7 +21,7 @@ _MIN_TRAINING_VECTORS = 16_384
 
 def default_factory(count: int, width: int) -> str:
     """The FAISS factory string for `count` vectors: exact while that is quick, else IVF-PQ with 8-bit refinement."""
-    if count * width <= _MAX_VALUES_FOR_EXACT_SEARCH:
+    if is_small(count, width):
         return "Flat"
     lists = 2 ** round(math.log2(count) / 2)
     subquantizers = width // math.gcd(width, 4)
@@ -29,6 +29,7 @@ def default_factory(count: int, width: int) -> str:
 
 
 def empty_index(factory: str, width: int) -> Any:
+    faiss = load_faiss()
     try:
         return faiss.index_factory(width, factory, faiss.METRIC_INNER_PRODUCT)
     except RuntimeError as error:
@@ -37,6 +38,8 @@ def empty_index(factory: str, width: int) -> Any:
 
 def filled_index(factory: str, vectors: np.ndarray) -> Any:
     """A FAISS index of `vectors`, [items, width], which may be memory-mapped and are read a block at a time."""
+    if factory == "Flat" and is_small(*vectors.shape):
+        return SmallFlatIndex(vectors)
     index = empty_index(factory, vectors.shape[1])
     try:
         if not index.is_trained:
@@ -53,6 +56,10 @@ def filled_index(factory: str, vectors: np.ndarray) -> Any:
 
 def write_index(index: Any, file: Path) -> None:
     """The file goes through Python, since FAISS's own calls fail on some paths on Windows."""
+    if isinstance(index, SmallFlatIndex):
+        index.write(file)
+        return
+    faiss = load_faiss()
     with file.open("wb") as stream:
         faiss.write_index(index, faiss.PyCallbackIOWriter(stream.write))
 
@@ -67,6 +74,7 @@ def float32_blocks(vectors: np.ndarray) -> Iterator[np.ndarray]:
 
 def _train(index: Any, vectors: np.ndarray) -> None:
     """Train on a random sample. With `faiss-gpu`, the k-means of an inverted file (IVF) runs on the GPUs."""
+    faiss = load_faiss()
     inverted_file = faiss.try_extract_index_ivf(index)
     sample_size = _MIN_TRAINING_VECTORS
     if inverted_file is not None:

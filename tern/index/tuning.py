@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-import faiss
 import numpy as np
 
+from tern.index.faiss_loading import load_faiss
 from tern.index.shortlist import EXACT_SCORE_COST
 from tern.index.shortlist_building import float32_blocks
 
@@ -28,6 +28,7 @@ class _Trial(NamedTuple):
 
 def exact_neighbours(vectors: np.ndarray, queries: np.ndarray, depth: int) -> np.ndarray:
     """[queries, depth]: the rows of each query's true nearest `vectors` by inner product, found in one pass."""
+    faiss = load_faiss()
     heap = faiss.ResultHeap(len(queries), depth, keep_max=True)
     start = 0
     for block in float32_blocks(vectors):
@@ -51,7 +52,7 @@ def tune(index: Any, vectors: np.ndarray, queries: np.ndarray, depth: int, targe
     measuring = slice(1, None, 2) if len(queries) > 1 else choosing
 
     def recalls_with(parameters: str, half: slice) -> np.ndarray:
-        faiss.ParameterSpace().set_index_parameters(index, parameters)
+        load_faiss().ParameterSpace().set_index_parameters(index, parameters)
         _, found = index.search(queries[half], depth)
         return recalls(found, exact[half])
 
@@ -74,6 +75,7 @@ def tune(index: Any, vectors: np.ndarray, queries: np.ndarray, depth: int, targe
 
 def _sweeps(index: Any, depth: int) -> list[list[_Trial]]:
     """One list of trials for each refinement factor. Within a list, cost and recall both rise."""
+    faiss = load_faiss()
     if not isinstance(index, faiss.IndexRefine):
         return [_probe_trials(index)]
     probes = _probe_trials(faiss.downcast_index(index.base_index))
@@ -87,6 +89,7 @@ def _sweeps(index: Any, depth: int) -> list[list[_Trial]]:
 
 def _probe_trials(index: Any) -> list[_Trial]:
     """The values of an inverted file's `nprobe`, or of an HNSW's `efSearch`. Other structures have nothing to tune."""
+    faiss = load_faiss()
     inverted_file = faiss.try_extract_index_ivf(index)
     if inverted_file is not None:
         lists = inverted_file.nlist

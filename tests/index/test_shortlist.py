@@ -50,7 +50,9 @@ def test_a_saved_index_has_the_recall_that_was_reported(factory, space, tmp_path
 @pytest.mark.parametrize("factory", ["IVF32,PQ8x4fs,Refine(SQ8)", "IVF32,Flat", "HNSW16", "Flat"])
 def test_a_filter_gives_all_that_were_asked_for_however_few_it_keeps(factory, space, tmp_path, monkeypatch):
     images, texts = space
-    tune(index := filled_index(factory, images), images, texts, 10, 0.95)
+    index = filled_index(factory, images)
+    if factory != "Flat":
+        tune(index, images, texts, 10, 0.95)
     write_index(index, tmp_path / "index.faiss")
     saved, chance = Shortlist(tmp_path / "index.faiss", images), np.random.default_rng(0).random(len(images))
     monkeypatch.setattr(shortlist, "EXACT_SCORE_COST", 4000)  # so that so small an index is probed at all
@@ -112,6 +114,7 @@ def test_with_faiss_gpu_the_gpu_clusters_and_takes_large_batches_but_no_single_q
     write_index(filled_index("IVF32,PQ8x4fs", images), tmp_path / "lists.faiss")
     assert copies[0].ntotal == 32
     assert faiss.read_index(str(tmp_path / "lists.faiss")).ntotal == 4000
+    monkeypatch.setattr("tern.index.small_flat_index._MAX_VALUES", 1000)
     write_index(filled_index("Flat", images), tmp_path / "flat.faiss")
     flat = Shortlist(tmp_path / "flat.faiss", images)
     exact = np.argsort(-texts @ images.T)[:, :2]
