@@ -12,6 +12,7 @@ from tern.data.collection import SPLITS
 from tern.data.json_text import read_json_file
 from tern.data.layout.containers import Detected
 from tern.data.layout.containers.coco import ID_ARRAYS, detect_coco, detect_id_arrays, is_coco
+from tern.data.layout.containers.column_files import DATASET_DESCRIPTIONS, arrow_shards
 from tern.data.layout.containers.flickr import detect_token_file, is_token_text
 from tern.data.layout.containers.json_records import detect_json_records
 from tern.data.layout.containers.karpathy import detect_karpathy, is_karpathy
@@ -31,7 +32,7 @@ from tern.data.layout.splits import first_split_in, split_in_name, without_split
 from tern.data.layout.table_header import is_caption_table
 from tern.data.table_cells import WORKBOOK_SUFFIXES
 from tern.errors import TernError, abridge
-from tern.io.packed import PARQUET_SUFFIXES, TAR_SUFFIXES
+from tern.io.packed import ARROW_SUFFIXES, PARQUET_SUFFIXES, TAR_SUFFIXES
 from tern.io.photo_files import find_photos, is_photo_name, visible_files
 from tern.io.text import peek, read_text_file
 
@@ -41,7 +42,7 @@ _KNOWN_LAYOUTS = """These layouts are understood:
   - Flickr8k's folder, or a token file
   - SCAN's and VSE∞'s *_caps.txt, with or without *_ids.txt
   - CSV, TSV, Excel, JSON or JSON Lines with an image and a caption field
-  - Parquet files and WebDataset's tar shards
+  - Parquet and Arrow files, and WebDataset's tar shards
   - photos with a .txt, .caption or .json beside each"""
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -144,7 +145,7 @@ def _detect_file(file: Path, subset: Subset, overrides: Overrides, search: Photo
     opening = peek(file)
     if name.endswith(TAR_SUFFIXES):
         return detect_webdataset(file.parent, {file.name: subset}, overrides, search)
-    if name.endswith(PARQUET_SUFFIXES):
+    if name.endswith(PARQUET_SUFFIXES + ARROW_SUFFIXES):
         return detect_parquet(file.parent, {file.name: subset}, overrides, search)
     if name.endswith(WORKBOOK_SUFFIXES):
         return detect_workbook(file, subset, overrides, search)
@@ -179,6 +180,7 @@ def _detect_shards_or_sidecars(source: Path, overrides: Overrides, search: Photo
     tars = [file for file in files if file.lower().endswith(TAR_SUFFIXES)]
     # A downloader leaves a Parquet file of URLs beside each tar shard, so the tars come first.
     shards = tars or [file for file in files if file.lower().endswith(PARQUET_SUFFIXES)]
+    shards = shards or arrow_shards(source, files)
     if shards and not has_text_files(sidecars):
         detect_shards = detect_webdataset if tars else detect_parquet
         return detect_shards(source, _subsets_of_shards(source, shards), overrides, search)
@@ -202,7 +204,7 @@ def _files_near_the_top(source: Path, is_wanted: Callable[[Path], bool]) -> list
         sidecar_names = {name for by_ending in sidecars.values() for name in by_ending.values()}
         photo_stems = {name for photo in photos for name in (photo.stem, photo.name)}
         others = [path for path in paths if path.name not in sidecar_names and path.stem not in photo_stems]
-        return [path for path in others if is_wanted(path)]
+        return [path for path in others if path.name not in DATASET_DESCRIPTIONS and is_wanted(path)]
 
     return files_in(source) or [file for folder in subfolders(source) for file in files_in(folder)]
 

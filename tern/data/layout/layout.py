@@ -12,6 +12,7 @@ from tern.data.layout.overrides import Contents, Overrides
 from tern.data.layout.photo_root import PhotoRoot
 from tern.data.layout.records import Record, Skipped, drain
 from tern.errors import TernError, abridge
+from tern.io.unicode import printable_line
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Layout:
 
 
 def format_summary(lines: Iterable[tuple[str, str]]) -> str:
-    return "\n".join(f"{heading:<9}{text}" for heading, text in lines)
+    return "\n".join(f"{heading:<9}{printable_line(text)}" for heading, text in lines)
 
 
 def read(layout: Layout, skipped: dict[str, list[str]] | None = None) -> Iterator[Record]:

@@ -7,6 +7,7 @@ from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
@@ -191,3 +192,39 @@ def test_all_containers_give_one_store_and_their_photos_are_served(tern, siglip,
         served = TestClient(create_app(index)).get("/api/photo", params={"id": "90.png"})
         assert Image.open(io.BytesIO(served.content)).getpixel((0, 0)) == (90, 90, 90)
     assert len(digests) == 1
+
+
+def test_what_save_to_disk_writes_is_read_without_its_leftovers(tmp_path):
+    datasets = pytest.importorskip("datasets")
+
+    def data_set(levels):
+        rows = [{"image": {"bytes": grey(level), "path": None}, "text": f"grey {level}"} for level in levels]
+        rows = [row | {"embedding": [0.5] * 64} for row in rows]
+        return datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
+
+    datasets.DatasetDict(train=data_set([0, 10]), test=data_set([20])).save_to_disk(tmp_path)
+    data_set([30, 40, 50]).save_to_disk(tmp_path / "train", num_shards=2)
+    datasets.load_from_disk(tmp_path / "test").map(lambda row: {"text": "changed"})
+    collection = read_captions(tmp_path)
+    found = [
+        (image.split, *image.captions, load_photo(collection.photo(image)).getpixel((0, 0))[0])
+        for image in collection.images
+    ]
+    assert found == [*[("train", f"grey {level}", level) for level in (30, 40, 50)], ("test", "grey 20", 20)]
+    assert not collection.kinds
+
+    shard = tmp_path / "train/data-00001-of-00002.arrow"
+    shard.write_bytes(shard.read_bytes()[:-8])
+    with pytest.raises(TernError, match=r"00002\.arrow is damaged, cut short"):
+        read_captions(tmp_path)
+    shard.unlink()
+    with pytest.raises(TernError, match=r"00002\.arrow is missing"):
+        read_captions(tmp_path)
+
+
+def test_a_feather_file_with_lists_of_named_photos(tmp_path):
+    photos = [{"bytes": grey(level), "path": f"{level}.png"} for level in (10, 20)]
+    pyarrow.feather.write_feather(pa.table({"images": [photos], "caption": ["Two"]}), tmp_path / "data.feather")
+    collection = read_captions(tmp_path / "data.feather")
+    assert (collection.image_ids, collection.captions) == (["10.png", "20.png"], ["Two", "Two"])
+    assert load_photo(collection.photo(collection.images[1])).getpixel((0, 0)) == (20, 20, 20)
