@@ -16,7 +16,7 @@ from PIL import Image
 
 from tern.errors import TernError
 from tern.io.packed import file_on_disk
-from tern.io.photos import DECODING_ERRORS, PHOTO_FORMATS, decode_photo, load_photo
+from tern.io.photos import DECODER_VERSION, DECODING_ERRORS, PHOTO_FORMATS, decode_photo, load_photo
 from tern.web.schema import MAX_UPLOAD_PIXELS
 
 _CACHE_BYTES = 64_000_000
@@ -39,7 +39,8 @@ def read_upload(file: BinaryIO, side: int | None = None) -> Image.Image:
 def version_of(path: Path) -> str:
     """A hash of a photo's path, size and timestamps, for its ETag and as a key of the thumbnail cache."""
     status = file_on_disk(path).stat()
-    return hashlib.sha256(f"{path!a} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode()).hexdigest()
+    stamp = f"{path!a} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {DECODER_VERSION}"
+    return hashlib.sha256(stamp.encode()).hexdigest()
 
 
 class Thumbnails:
