@@ -6,12 +6,14 @@ It also records paths so that they survive a move.
 import glob
 import os
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tern.errors import TernError
-from tern.io.locks import check_leases, locked
+from tern.io.folder_contents import INNER_DRAFT, complete_swap, replace_contents
+from tern.io.locks import LockTimeout, check_leases, locked, locked_inside
 
 
 def check_suffix(target: Path, suffix: str) -> None:
@@ -23,7 +25,7 @@ def check_suffix(target: Path, suffix: str) -> None:
 def relative_path(path: Path, base: Path) -> str:
     """`path` relative to the folder `base`, with forward slashes; between drives, the absolute path."""
     path = path.resolve()
-    base = base.resolve()
+    base = Path(*(part for part in base.resolve().parts if part != INNER_DRAFT))  # where the draft's files will lie
     return Path(os.path.relpath(path, base) if path.anchor == base.anchor else path).as_posix()
 
 
@@ -69,22 +71,47 @@ def replacing_file(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def sole_writer(target: Path, patience_seconds: float = 0) -> Iterator[None]:
-    """Lock `target` for the block. Raises TernError if another process is writing it."""
-    with locked(target.resolve(), patience_seconds):
-        _restore(target.resolve())
+def sole_writer(target: Path, patience_seconds: float = 0, *, creates: bool = True) -> Iterator[None]:
+    """Lock the folder `target` for the block. Raises LockTimeout if another process is writing it for too long.
+
+    The lock lies inside the folder, so that it holds through a bind mount. With `creates`, a missing folder is made for
+    that, and removed again if it stays empty.
+    """
+    target = target.resolve()
+    deadline = time.monotonic() + patience_seconds
+
+    def seconds_left() -> float:
+        return max(deadline - time.monotonic(), 0)
+
+    with ExitStack() as locks:
+        with ExitStack() as next_in_line:
+            # A waiter holds this turnstile, so that a busy writer cannot take the lock back ahead of it.
+            if patience_seconds > 0 and target.is_dir():
+                with suppress(LockTimeout):  # the attempt below then fails too, and names the writer
+                    next_in_line.enter_context(locked_inside(target, "next", patience_seconds))
+            # The lock beside the folder guards its creation, and is the only one that tern 0.2 takes.
+            if not target.is_dir() or os.access(target.parent, os.W_OK):
+                locks.enter_context(locked(target, seconds_left()))
+            _restore(target)
+            if creates and not target.exists():
+                target.mkdir()
+                locks.callback(_remove_if_empty, target)
+            if target.is_dir():
+                locks.enter_context(locked_inside(target, "writer", seconds_left()))
+                complete_swap(target)
         yield
 
 
 @contextmanager
 def replacing_folder(target: Path, *, resumable: bool = False) -> Iterator[Path]:
-    """Yield a folder to fill. It becomes `target` if the block succeeds. Call it as the `sole_writer`.
+    """Yield a folder to fill, whose contents become `target`'s if the block succeeds. Call it as the `sole_writer`.
 
     A `resumable` draft outlives a failure, and the next call yields it as it was left.
     """
     target = target.resolve()
     draft = _beside(target, "partial")
-    previous = _beside(target, "previous")
+    if target.is_dir() and not _can_rename_into(target):
+        draft = target / INNER_DRAFT
     if not resumable:
         shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(exist_ok=True)
@@ -97,24 +124,45 @@ def replacing_folder(target: Path, *, resumable: bool = False) -> Iterator[Path]
             shutil.rmtree(draft, ignore_errors=True)
         raise
     check_leases()
-    shutil.rmtree(previous, ignore_errors=True)
-    if target.exists():
-        target.rename(previous)
-    draft.rename(target)
-    shutil.rmtree(previous, ignore_errors=True)
+    if target.is_dir():
+        replace_contents(target, draft)
+    else:
+        draft.rename(target)
+    for leftover in (target / INNER_DRAFT, _beside(target, "previous")):
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def restore_folder(target: Path) -> None:
-    """Put back a folder whose writer was killed between the two renames that replace it."""
+    """Make a folder whole whose writer was killed while it replaced the contents."""
     target = target.resolve()
     if not target.exists() and _beside(target, "previous").is_dir():
         with locked(target):  # the writer may only be slow
             _restore(target)
+    if os.access(target, os.X_OK) and target.is_dir():
+        complete_swap(target)
 
 
 def _restore(target: Path) -> None:
+    """tern 0.2 moved a folder aside to replace it, and may have been killed just then."""
     if not target.exists() and _beside(target, "previous").is_dir():
         _beside(target, "previous").rename(target)
+
+
+def _can_rename_into(folder: Path) -> bool:
+    """From its parent. Only trying tells, since a bind mount may have its parent's device."""
+    probe = _beside(folder, "probe")
+    try:
+        probe.mkdir(exist_ok=True)
+        probe.rename(folder / ".tern-probe").rmdir()
+    except OSError:
+        _remove_if_empty(probe)
+        return False
+    return True
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _beside(target: Path, role: str) -> Path:

@@ -10,7 +10,7 @@ import os
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NoReturn
@@ -29,17 +29,21 @@ _LONG_WAIT_SECONDS = 3600.0
 _held_leases: dict[filelock.SoftFileLease, int] = {}
 
 
-@contextmanager
-def locked(target: Path, patience_seconds: float | None = None, *, role: str = "lock") -> Iterator[None]:
-    """Hold the lock file `.NAME.ROLE` beside `target`. Raise a TernError if another process keeps it too long.
+class LockTimeout(TernError):
+    """Another process has held a lock for longer than this one would wait."""
+
+
+def locked(target: Path, patience_seconds: float | None = None, *, role: str = "lock") -> AbstractContextManager[None]:
+    """Hold the lock file `.NAME.ROLE` beside `target`. Raise a LockTimeout if another process keeps it too long.
 
     By default that is an hour, which is enough for the other to compute a large entry of the cache.
     """
-    target.parent.mkdir(parents=True, exist_ok=True)
-    file = target.with_name(f".{target.name}.{role}")
-    hold = _system_lock if has_file_locks(target.parent) else _lease
-    with hold(file, target, _LONG_WAIT_SECONDS if patience_seconds is None else patience_seconds):
-        yield
+    return _holding(target.with_name(f".{target.name}.{role}"), target, patience_seconds)
+
+
+def locked_inside(folder: Path, role: str, patience_seconds: float | None = None) -> AbstractContextManager[None]:
+    """Like `locked`, with the file `.ROLE.lock` in `folder`. It is the same lock wherever the folder is mounted."""
+    return _holding(folder / f".{role}.lock", folder, patience_seconds)
 
 
 @lru_cache
@@ -60,6 +64,14 @@ def check_leases() -> None:
         # In this order, since another thread may be releasing it.
         if not lease.is_lock_held_by_us and _held_leases.get(lease) == os.getpid():
             _end_process(lease.lock_file)
+
+
+@contextmanager
+def _holding(file: Path, target: Path, patience_seconds: float | None) -> Iterator[None]:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    hold = _system_lock if has_file_locks(file.parent) else _lease
+    with hold(file, target, _LONG_WAIT_SECONDS if patience_seconds is None else patience_seconds):
+        yield
 
 
 @contextmanager
@@ -102,7 +114,7 @@ def _acquire(lock: filelock.BaseFileLock, target: Path, seconds: float, advice: 
             log.info("Waiting up to %.0f seconds, since %s holds the lock %s.", seconds, _holder(lock), lock.lock_file)
             lock.acquire(seconds - _QUIET_SECONDS)
     except filelock.Timeout:
-        raise TernError(
+        raise LockTimeout(
             f"Another process is writing {target}: {_holder(lock)} holds the lock {lock.lock_file}. {advice}"
         ) from None
 

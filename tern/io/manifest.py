@@ -14,9 +14,9 @@ from typing import Any
 
 from tern.errors import TernError, abridge
 from tern.io.files import replacing_file, replacing_folder, restore_folder, sole_writer
+from tern.io.folder_contents import contents_of
 from tern.version import __version__
 
-_SYSTEM_FILES = (".DS_Store", "._*", "Thumbs.db", "desktop.ini", ".*.lock", ".*.partial-*")
 _DAMAGE_ERRORS = (FileNotFoundError, IsADirectoryError, EOFError, ValueError, LookupError, TypeError, RecursionError)
 _NPY_HEADER_ERRORS = (SyntaxError, TokenError)  # NumPy parses an array's header as Python
 
@@ -51,14 +51,14 @@ class FolderFormat:
                 f"{self._path(folder)} is damaged, so tern cannot tell that the folder is its own. "
                 "Restore that file, or remove the folder, or choose a new one."
             )
-        if folder.exists() and not self.holds(folder) and (folder.is_file() or any(folder.iterdir())):
+        if folder.exists() and not self.holds(folder) and (folder.is_file() or contents_of(folder)):
             raise TernError(f"{folder} exists and is not a tern {self.kind}. Choose a new or empty folder.")
 
     def check_disposable(self, folder: Path) -> None:
         """Refuse, besides, to replace a folder of this kind that someone has put other things in."""
         self.check_replaceable(folder)
-        ours = (self._path(folder).name, *self.contents, *_SYSTEM_FILES)
-        names = sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
+        ours = (self._path(folder).name, *self.contents)
+        names = [path.name for path in contents_of(folder)] if folder.is_dir() else []
         foreign = [name for name in names if not any(fnmatch(name, pattern) for pattern in ours)]
         if foreign:
             raise TernError(
@@ -69,7 +69,7 @@ class FolderFormat:
     @contextmanager
     def replacing(self, folder: Path, *, resumable: bool = False) -> Iterator[Path]:
         """`replacing_folder`, for one writer at a time and never over what is not ours."""
-        with sole_writer(folder):
+        with sole_writer(folder, creates=False):
             self.check_disposable(folder)
             with replacing_folder(folder, resumable=resumable) as draft:
                 yield draft
