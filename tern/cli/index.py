@@ -5,20 +5,22 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from tern.cli.argument_names import as_typed
 from tern.cli.options import (
     Boxes,
     CaptionField,
     Devices,
     Dimensions,
     Encoding,
+    FieldKinds,
     ImageField,
     Precision,
     Rerankers,
     TrustCode,
     WithGraphs,
 )
-from tern.cli.terminal import printable
-from tern.errors import check_exists, counted
+from tern.cli.terminal import log, printable
+from tern.errors import TernError, check_exists, counted
 
 if TYPE_CHECKING:
     from tern.index.manifest import GalleryRecord, Manifest
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 
 def index(
     source: Annotated[Path, Argument(help="A folder of photos, a table, a store, or an exported file.")],
-    out: Annotated[Path, Option(metavar="INDEX")],
+    out: Annotated[Path | None, Option(metavar="INDEX")] = None,
     model: Annotated[
         Path | None,
         Option(metavar="RUN", help="A run, or a CLIP or SigLIP model. By default siglip2, or the index's own."),
@@ -36,6 +38,8 @@ def index(
     id_field: Annotated[str | None, Option(metavar="NAME", help="The field with each photo's id.")] = None,
     image_field: ImageField = None,
     caption_field: CaptionField = None,
+    fields: FieldKinds = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print what would be read and skipped, and stop.")] = False,
     factory: Annotated[str | None, Option(help="A FAISS factory string, or auto to choose by size.")] = None,
     recall: Annotated[float | None, Option(help="What an approximate index is tuned to reach; at first 0.95.")] = None,
     rerankers: Rerankers = None,
@@ -55,8 +59,12 @@ def index(
     trust_code: TrustCode = False,
 ) -> None:
     """Make images searchable, or update an index."""
+    if out is None and not dry_run:
+        raise TernError("Give --out INDEX, or --dry-run to see what would be read.")
+    from tern.data.kinds.choices import checked_kinds
     from tern.index.listing import list_source
     from tern.index.options import IndexOptions
+    from tern.index.summary import describe_listing
     from tern.index.up_to_date import manifest_if_up_to_date
     from tern.models.run import find_model
 
@@ -72,6 +80,7 @@ def index(
         id_field=id_field,
         image_field=image_field,
         caption_field=caption_field,
+        fields=checked_kinds(fields),
         rerankers=rerankers or (),
         graphs=graphs,
         boxes=boxes,
@@ -82,8 +91,13 @@ def index(
         trust_code=trust_code,
     )
     listing = list_source(source, out, options)
+    summary = describe_listing(listing)
+    if dry_run or out is None:
+        print(printable(as_typed(summary)))
+        return
     manifest = manifest_if_up_to_date(listing, out, model)
     if manifest is not None:
+        log.info("%s", summary)
         _print_summary(out, manifest)
         return
 
@@ -91,6 +105,7 @@ def index(
     from tern.runtime.launch import on_devices
 
     with on_devices(devices) as device:
+        log.info("%s", summary)
         _print_summary(out, build_index(listing, out, model, device))
 
 

@@ -11,8 +11,9 @@ from tern.data.kinds.choices import check_are_fields
 from tern.data.layout import Contents, Layout, Overrides, Record, detect, read
 from tern.data.layout.overrides import NO_OVERRIDES
 from tern.data.listed_images import SkippedNames, list_images, nothing_left
-from tern.data.loaded_source import LoadedSource, warn_of_skipped
+from tern.data.loaded_source import LoadedSource
 from tern.data.other_fields import sort_fields
+from tern.data.summary import warn_of_skipped
 
 __all__ = ["CatalogueTable", "collect_images", "load_layout", "load_source", "read_captions", "read_photo_folder"]
 

@@ -1,5 +1,6 @@
 """Reads a source as a catalogue, for an index: all its images, with or without captions, and their typed fields."""
 
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -17,8 +18,6 @@ from tern.data.loaded_source import LoadedSource
 from tern.errors import TernError
 from tern.io.packed import file_on_disk
 from tern.io.photo_metadata import read_photo_metadata
-
-PHOTO_KINDS = {"folder": "text", "size": "number", "width": "number", "height": "number", "taken": "date"}
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,16 @@ def read_catalogue(
     loaded = LoadedSource(layout, collection, skipped, joined_types=detect_types(splits, fields, {}))
     types = loaded.field_types
     values = merged_values(rows, types, warns=True)
+    for image_fields in values.values():
+        image_fields.update({name: _composed(value) for name, value in image_fields.items()})
     return Catalogue(loaded, values, kinds_in(values.values(), types))
+
+
+def _composed(value: Any) -> Any:
+    """Accents as a keyboard types them (NFC), so that a Mac's spelling makes no second value of a field."""
+    if isinstance(value, list):
+        return list(map(_composed, value))
+    return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
 
 
 def _check_is_text(rows: Iterable[FieldValues], types: Mapping[str, FieldType]) -> None:

@@ -17,9 +17,7 @@ class Notation(Enum):
     """How a container writes its values."""
 
     CELLS = auto()  # every value is text
-    COMMA_CELLS = CELLS
-    JSON = auto()
-    PARQUET = JSON
+    TYPED = auto()  # as in JSON and Parquet, where a number need not be a string
 
 
 class RawValue(str):

@@ -160,7 +160,7 @@ class _Listing:
         self.digests[image_id] = digest
         fields = {field: as_text(value) for field, value in values.items() if not _holds_photo(value)}
         fields[part.image_field] = image_id
-        self.records.append(RawRecord(f"{_NAME}, item {name}", fields, Notation.PARQUET, Subset(part.split)))
+        self.records.append(RawRecord(f"{_NAME}, item {name}", fields, Notation.TYPED, Subset(part.split)))
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 
 from tern.data.collection import SPLITS, Collection
 from tern.data.kinds.field_type import FieldType, describe_fields
-from tern.data.layout.layout import Layout, format_summary
+from tern.data.layout.layout import Layout
 from tern.data.relation import Relation
-from tern.errors import abridge, counted
+from tern.data.summary import describe_skipped, format_summary, warn_of_skipped
+from tern.errors import counted
 
 log = logging.getLogger(__name__)
 
@@ -45,21 +46,15 @@ class LoadedSource:
         return replace(self, collection=collection).with_skipped(reason, list(names.values()))
 
     def __str__(self) -> str:
-        skipped = [("skipped", f"{why} ({len(names):,}): {abridge(names)}") for why, names in self.skipped.items()]
         contents = [*_counts(self.collection), *_relation(self.collection), *describe_fields(self.field_types)]
         contents += _samples(self.collection)
-        return format_summary([*self.layout.summary(), *self.notes.items(), *contents, *skipped])
+        return format_summary([*self.layout.summary(), *self.notes.items(), *contents, *describe_skipped(self.skipped)])
 
 
 def log_summary(loaded: LoadedSource) -> None:
     """Say what was understood. What was skipped is a warning, so that a caller in Python sees it too."""
     log.info("%s", replace(loaded, skipped={}))
     warn_of_skipped(loaded.skipped)
-
-
-def warn_of_skipped(skipped: Mapping[str, list[str]]) -> None:
-    for reason, names in skipped.items():
-        log.warning("Skipped %s (%s): %s.", reason, f"{len(names):,}", abridge(names))
 
 
 def _counts(collection: Collection) -> Iterator[tuple[str, str]]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tern.data.kinds.choices import checked_kinds
 from tern.errors import TernError
 from tern.index.build import build_index
 from tern.index.candidates import DEFAULT_CANDIDATES
@@ -19,6 +20,7 @@ from tern.index.listing import list_source
 from tern.index.options import IndexOptions
 from tern.index.queries import Hit, Query, SearchOptions
 from tern.index.search import Searcher
+from tern.index.summary import warn_of_doubts
 from tern.index.up_to_date import manifest_if_up_to_date
 from tern.io.photos import open_photo
 from tern.models.encoding import Encoding
@@ -55,6 +57,7 @@ class Index:
         id_field: str | None = None,
         image_field: str | None = None,
         caption_field: str | None = None,
+        fields: Mapping[str, str] | None = None,
         factory: str | None = None,
         recall: float | None = None,
         rerankers: Sequence[str] = (),
@@ -74,6 +77,7 @@ class Index:
             images: the folder of a table's photos, if they are not beside it.
             encoding: the code page of a table that is not Unicode, such as "cp1250".
             id_field, image_field, caption_field: the table's columns, if they cannot be recognised by their names.
+            fields: the kinds of other columns, such as {"price": "number", "added": "date:%d/%m/%Y", "cost": "skip"}.
             factory: a FAISS factory string, or "auto" for the structure chosen by size.
             recall: the fraction of the exact shortlist that an approximate one is tuned to find. By default 0.95.
             rerankers: the names of the rerankers whose data is stored for each photo.
@@ -93,6 +97,7 @@ class Index:
             id_field=id_field,
             image_field=image_field,
             caption_field=caption_field,
+            fields=checked_kinds(fields),
             rerankers=rerankers,
             graphs=graphs,
             precision=precision,
@@ -103,6 +108,7 @@ class Index:
         )
         run = None if model is None else Path(model)
         listing = list_source(Path(source), Path(out), options)
+        warn_of_doubts(listing)
         if manifest_if_up_to_date(listing, Path(out), run) is None:
             with without_tf32():
                 build_index(listing, Path(out), run, default_device())

@@ -9,10 +9,10 @@ from tern.backbones.pretrained import DEFAULT_MODEL
 from tern.data.collection import CaptionedImage, Collection
 from tern.data.embeddings import open_embeddings
 from tern.data.field_roles import with_default_roles
-from tern.data.store import Store
+from tern.data.kinds.reading import kinds_in
 from tern.errors import TernError
 from tern.index.format import INDEX
-from tern.index.listing import Listing
+from tern.index.listing import Listing, chosen_kinds, list_source
 from tern.index.manifest import Manifest, ModelRecord, mend_manifest, read_manifest_if_any
 from tern.index.model_copy import load_model_copy
 from tern.index.sources.base import IndexSource
@@ -31,6 +31,8 @@ def build_index(listing: Listing, out: Path, run: Path | None, device: torch.dev
     """Build or update the index at `out`, on every rank. Without a `run`, an update takes the index's model."""
     with ExitStack() as stack:
         earlier = from_leader(lambda: _lock(out, stack))
+        if earlier and chosen_kinds(listing.path, out, listing.options, earlier) != listing.chosen_kinds:
+            listing = list_source(listing.path, out, listing.options)  # the manifest was mended or changed meanwhile
         model, identity = _load_model(listing, out, run, earlier, device)
         source = _open_source(listing, out, model, identity, earlier)
         return update_from_source(source, listing, out, identity)
@@ -74,10 +76,10 @@ def _open_source(
     if options.precision and is_encoded:
         raise TernError(f"The photos of {path} are encoded already, so `precision` has no effect. Leave it out.")
 
-    if listing.kind == "store":
-        store = Store(path)
+    if listing.store is not None:
+        store = listing.store
         extractors = extractors_to_run(options.extractors, earlier_origins, out, supplied=store.reranker_origins)
-        return StoreIndexSource(
+        store_source = StoreIndexSource(
             store,
             with_default_roles(store.collection, model.run.roles if model.run else {}),
             model,
@@ -85,6 +87,9 @@ def _open_source(
             precision=options.precision,
             recorded_precision=recorded_precision,
         )
+        store_source.fields = listing.store_fields
+        store_source.field_kinds = kinds_in(listing.store_fields.values(), listing.field_types)
+        return store_source
 
     extractors = extractors_to_run(options.extractors, earlier_origins, out)
     if listing.kind == "embeddings":

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 
-from tern.data.catalogue import PHOTO_KINDS
 from tern.index.format import DELETED_IDS_FILE, EDIT_FOLDER, PHOTOS_FOLDER, file_sizes, segment_folder
 from tern.index.items import Entries
 from tern.index.manifest import (
@@ -30,6 +29,7 @@ from tern.index.segment_files import SegmentFiles, SegmentWriter
 from tern.index.segment_indexing import SampleQueries, index_segment, stock_queries
 from tern.index.segments import SegmentList
 from tern.io.files import flush_to_disk
+from tern.io.photo_metadata import PHOTO_KINDS
 from tern.models.dual_encoder import DualEncoder
 from tern.runtime.batching import batches_of
 from tern.runtime.progress import progress

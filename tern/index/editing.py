@@ -20,6 +20,7 @@ from tern.index.deleted_ids import read_deleted_ids, with_deleted_ids
 from tern.index.fields import checked_fields
 from tern.index.format import WRITE_PATIENCE_SECONDS
 from tern.index.items import Entries, Item
+from tern.index.kinds import chosen_value_kinds
 from tern.index.manifest import Manifest
 from tern.index.overrides import FieldChanges, with_changed_fields
 from tern.index.postings import IMAGE_OF_CAPTION
@@ -51,7 +52,8 @@ def edit_images(
         ids = _checked_ids([file or uuid.uuid4().hex for file in files] if ids is None else ids)
         if not len(photos) == len(ids) == len(fields):
             raise TernError(f"There are {len(photos)} photos, {len(ids)} ids and {len(fields)} dicts of fields.")
-        kinds = dict(snapshot.manifest.fields)
+        chosen = snapshot.manifest.chosen_kinds  # which outlast a field's last value
+        kinds = chosen_value_kinds(chosen, list(chosen)) | snapshot.manifest.fields
         new_items = []
         changes: dict[str, FieldChanges] = {}
         for image_id, photo, file, given in zip(ids, photos, files, fields, strict=True):

@@ -4,19 +4,28 @@ import hashlib
 import json
 import logging
 import zipfile
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tern.data.kinds.choices import check_are_fields, choices_by_field
+from tern.data.kinds.field_type import FieldType
+from tern.data.kinds.reading import Fields
+from tern.data.kinds.retyping import retyped
+from tern.data.summary import warn_of_skipped
 from tern.errors import TernError, abridge
+from tern.index.kinds import earlier_kinds, merged_choices, settled_conventions
 from tern.index.manifest import Manifest, SourceRecord, read_manifest_if_any
 from tern.index.options import IndexOptions
 from tern.io.files import locate_path, record_path
 from tern.io.photo_files import walk_photos
+from tern.io.photo_metadata import PHOTO_KINDS
 
 if TYPE_CHECKING:  # the readers of tables are slow to import
     from tern.data.catalogue import Catalogue
+    from tern.data.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +42,12 @@ class Listing:
     file_stamps: dict[str, str] = field(default_factory=dict)  # by id: each photo's size and modification time
     unreachable: dict[str, str] = field(default_factory=dict)  # why each of these paths in a folder cannot be read
     catalogue: "Catalogue | None" = None  # of a table
+    store: "Store | None" = None
+    store_fields: dict[str, Fields] = field(default_factory=dict)  # by id, in the chosen kinds
+    skipped: Mapping[str, list[str]] = field(default_factory=dict)  # the names of what is not read, by the reason
+    field_types: Mapping[str, FieldType] = field(default_factory=dict)
+    chosen_kinds: dict[str, str] = field(default_factory=dict)  # this and `conventions` are for the manifest
+    conventions: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def digest(self) -> str | None:
@@ -75,26 +90,41 @@ class Listing:
             log.warning("Cannot reach %s (%s). Whatever the index holds of it is kept.", self.path / name, reason)
 
 
-def list_source(path: Path, index: Path, options: IndexOptions) -> Listing:
-    """A folder is read as plain photos, unless table options are given or it holds only shards or tables."""
+def list_source(path: Path, index: Path | None, options: IndexOptions) -> Listing:
+    """`index` is the one to update, or None in a dry run without one."""
     if not path.exists():
         raise TernError(f"{path} does not exist. Give a folder of photos, a table, a store or an exported file.")
-    manifest = read_manifest_if_any(index)
-    if manifest is not None and manifest.source is not None:
+    manifest = read_manifest_if_any(index) if index else None
+    chosen = merged_choices({}, options.fields)
+    if index and manifest and manifest.source:
         options = _with_remembered_table_options(options, path, index, manifest.source)
+        chosen = chosen_kinds(path, index, options, manifest)
+    listing = _list(path, options, chosen, manifest)
+    check_are_fields(options.fields, {**listing.field_types, **(manifest.fields if manifest else {})})
+    return replace(listing, chosen_kinds=chosen)
 
+
+def chosen_kinds(path: Path, index: Path, options: IndexOptions, manifest: Manifest) -> dict[str, str]:
+    """The kinds that were chosen now or for an earlier update. Those of a source that is replaced end with it."""
+    earlier_path = locate_path(manifest.source.path, index) if manifest.source else None
+    is_replaced = options.replace and earlier_path != path.resolve()
+    return merged_choices({} if is_replaced else manifest.chosen_kinds, options.fields)
+
+
+def _list(path: Path, options: IndexOptions, chosen: dict[str, str], manifest: Manifest | None) -> Listing:
+    """A folder is read as plain photos, unless table options are given or it holds only shards or tables."""
     is_store = (path / "store.json").is_file()
     if is_store or _holds_vectors(path):
         if options.describes_table:
             raise TernError(
                 f"{path} is no table, so `images`, `encoding` and fields' names have no effect. Leave them out."
             )
-        return Listing("store" if is_store else "embeddings", path, options)
+        return _list_store(path, options, chosen) if is_store else Listing("embeddings", path, options)
     if path.is_dir() and not options.describes_table:
         listing = _list_folder(path, options)
         if listing is not None:
             return listing
-    return _list_table(path, options, manifest)
+    return _list_table(path, options, chosen, manifest)
 
 
 def _with_remembered_table_options(
@@ -123,19 +153,35 @@ def _list_folder(folder: Path, options: IndexOptions) -> Listing | None:
     has_containers = any(reason.startswith(_CONTAINER_SUFFIXES) for reason in walk.others)
     if has_containers and not walk.stamps and not walk.unreachable:
         return None
-    for reason, names in walk.others.items():
-        log.warning("Skipped %s (%s): %s.", reason, f"{len(names):,}", abridge(names))
     if not walk.stamps:
+        warn_of_skipped(walk.others)
         causes = "".join(f" {name} cannot be reached: {why}." for name, why in list(walk.unreachable.items())[:3])
         raise TernError(f"{folder} holds no photos.{causes} For a data set, give its table, or add `images`.")
-    return Listing("folder", folder, options, walk.stamps, walk.unreachable)
+    if own_fields := list(choices_by_field(options.fields, PHOTO_KINDS)):
+        raise TernError(
+            f"`fields` cannot change {abridge(own_fields)}, which the photos of a folder have of themselves."
+        )
+    types = {name: FieldType(kind) for name, kind in PHOTO_KINDS.items()}
+    return Listing("folder", folder, options, walk.stamps, walk.unreachable, skipped=walk.others, field_types=types)
 
 
-def _list_table(path: Path, options: IndexOptions, manifest: Manifest | None) -> Listing:
+def _list_store(folder: Path, options: IndexOptions, chosen: dict[str, str]) -> Listing:
+    from tern.data.store import Store
+
+    store = Store(folder)
+    stored = {image.id: image.fields_with_split for image in store.collection.images}
+    names: set[str] = set().union(*stored.values())
+    kinds = {**store.collection.kinds, "split": "text"}
+    types = {name: FieldType(kind) for name, kind in kinds.items() if name in names}
+    fields, chosen_types = retyped(stored, chosen) if chosen else (stored, {})
+    return Listing("store", folder, options, store=store, store_fields=fields, field_types=types | chosen_types)
+
+
+def _list_table(path: Path, options: IndexOptions, chosen: dict[str, str], manifest: Manifest | None) -> Listing:
     from tern.data.catalogue import read_catalogue
-    from tern.data.loaded_source import warn_of_skipped
     from tern.data.photos import photo_stamp
 
+    earlier = earlier_kinds(manifest, options.fields) if manifest and not options.replace else {}
     catalogue = read_catalogue(
         path,
         options.images,
@@ -143,11 +189,21 @@ def _list_table(path: Path, options: IndexOptions, manifest: Manifest | None) ->
         id_field=options.id_field,
         image_field=options.image_field,
         caption_field=options.caption_field,
-        earlier_kinds=manifest.fields if manifest and not options.replace else {},
+        fields=chosen,
+        earlier_kinds=earlier,
     )
-    warn_of_skipped(catalogue.source.skipped)
     file_stamps = {image.id: photo_stamp(catalogue.collection, image) for image in catalogue.collection.images}
-    return Listing("table", path, options, file_stamps, catalogue=catalogue)
+    types = catalogue.source.field_types
+    return Listing(
+        "table",
+        path,
+        options,
+        file_stamps,
+        catalogue=catalogue,
+        skipped=catalogue.source.skipped,
+        field_types=types,
+        conventions=settled_conventions(types, earlier),
+    )
 
 
 def _holds_vectors(path: Path) -> bool:

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from tern.data.reranker_data import RerankerOrigins, origin_fields, read_origins
 from tern.index.format import INDEX, MANIFEST_FILE, MODEL_FOLDER, SPARE_MANIFEST_FILE, has_sizes, segment_folder
 from tern.index.version_1.manifest import upgrade_manifest
+from tern.index.version_2 import with_conventions
 from tern.io.files import replacing_file
 from tern.models.run import RUN
 
@@ -94,6 +95,8 @@ class Manifest:
     factory: str | None = None  # the FAISS factory string that the user chose, if any
     recall: float | None = None  # the recall target that the user chose, if any
     fields: dict[str, str] = field(default_factory=dict)  # the kind of each field
+    chosen_kinds: dict[str, str] = field(default_factory=dict)  # as the user wrote them, such as date:%d/%m/%Y
+    conventions: dict[str, str] = field(default_factory=dict)  # by field, such as day-first, for a table in doubt
     group_field: str | None = None
     id_field: str | None = None
     has_added: bool = False  # whether `Index.add` has ever been used
@@ -114,7 +117,7 @@ class Manifest:
 
 def read_manifest(index: Path) -> Manifest:
     with INDEX.opening(index) as stored:
-        values = upgrade_manifest(stored, index / MANIFEST_FILE)
+        values = with_conventions(upgrade_manifest(stored, index / MANIFEST_FILE))
         values["model"] = _from_json(ModelRecord, values["model"])
         values["reranker_origins"] = read_origins(stored)
         if values.get("source"):

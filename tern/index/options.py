@@ -1,7 +1,7 @@
 """The options of `tern index` and of `Index.build`, whose docstring explains each."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -22,6 +22,7 @@ class IndexOptions:
     id_field: str | None = None
     image_field: str | None = None
     caption_field: str | None = None
+    fields: Mapping[str, str] = field(default_factory=dict)  # from `checked_kinds`
     rerankers: Sequence[str] = ()
     graphs: bool = False
     boxes: Path | None = None

@@ -24,6 +24,8 @@ def manifest_if_up_to_date(listing: Listing, index: Path, model: Path | None) ->
         return None
     if not (_has_options(manifest, listing.options) and _is_whole(index, manifest) and _has_model(manifest, model)):
         return None
+    if not _has_kinds(manifest, listing):
+        return None
 
     # A photo that was skipped may have become readable with the same size and time, such as after a chmod.
     photo_folder = locate_path(manifest.photo_folder, index) or index
@@ -50,6 +52,13 @@ def _has_options(manifest: Manifest, options: IndexOptions) -> bool:
         and options.extractors.keys() <= manifest.reranker_origins.keys()
         and options.with_faiss_choices(manifest) == manifest
     )
+
+
+def _has_kinds(manifest: Manifest, listing: Listing) -> bool:
+    """A kind may change while the values stay, as where texts in ISO's form become dates."""
+    kinds = listing.catalogue.kinds if listing.catalogue else {}
+    has_new_kinds = any(manifest.fields.get(name, kind) != kind for name, kind in kinds.items())
+    return listing.chosen_kinds == manifest.chosen_kinds and not has_new_kinds
 
 
 def _is_whole(index: Path, manifest: Manifest) -> bool:

@@ -19,7 +19,7 @@ from tern.index.deleted_ids import read_deleted_ids
 from tern.index.format import DRAFT_FOLDER, INDEX
 from tern.index.gallery_update import GalleryUpdate
 from tern.index.items import Entries, Item, photo_of
-from tern.index.kinds import with_kinds
+from tern.index.kinds import chosen_value_kinds, with_kinds
 from tern.index.listing import Listing
 from tern.index.manifest import Manifest, ModelRecord, has_whole_segments
 from tern.index.model_copy import adopt_model
@@ -79,9 +79,9 @@ class _IndexUpdate:
         draft = self._prepare_draft_folder()
         self._draft_files = self._stack.enter_context(ExitStack())
         earlier_kinds = self._manifest.fields
-        self._new_kinds = {
-            name: kind for name, kind in source.field_kinds.items() if earlier_kinds.get(name, kind) != kind
-        }
+        # A field that only added photos have may be given a kind too.
+        self._kinds = chosen_value_kinds(self._listing.chosen_kinds, list(earlier_kinds)) | dict(source.field_kinds)
+        self._new_kinds = {name: kind for name, kind in self._kinds.items() if earlier_kinds.get(name, kind) != kind}
         self.images = GalleryUpdate(images, draft / "images", self._has_tokens, self._draft_files, self._new_kinds)
         self.captions = GalleryUpdate(
             captions, draft / "captions", self._has_tokens, self._draft_files, self._new_kinds
@@ -150,13 +150,15 @@ class _IndexUpdate:
         if removed_ids:
             log.info("Removed %d images that the source no longer has.", len(removed_ids))
         unread_files = [item.file for item in source.image_items if item.id in source.unread and item.file]
-        other_kinds = {name: kind for name, kind in manifest.fields.items() if name not in source.field_kinds}
+        other_kinds = {name: kind for name, kind in manifest.fields.items() if name not in self._kinds}
         manifest = replace(
             self._with_precision(manifest),
             source=self._listing.record(self._out, unread_files),
             photo_folder=record_path(source.collection.photo_folder, self._out),
             reranker_origins=source.reranker_origins,
-            fields={**source.field_kinds, **other_kinds},
+            fields={**source.field_kinds, **self._kinds, **other_kinds},
+            chosen_kinds=self._listing.chosen_kinds,
+            conventions=self._listing.conventions,
             group_field=source.collection.group_field,
             id_field=source.collection.id_field,
             has_added=bool(self._added_ids),
@@ -169,12 +171,13 @@ class _IndexUpdate:
 
     def _keep_edits(self, from_source: list[Item], offered_ids: set[str]) -> None:
         """Take over what was added, updated and deleted by id, and say where that departs from the source."""
-        edited = [with_kinds(image, self._new_kinds) for image in from_source if image.overridden]
+        chosen = self._listing.chosen_kinds
+        edited = with_kinds([image for image in from_source if image.overridden], self._new_kinds, chosen)
         edited = [image for image in edited if image.id in offered_ids or self._is_unreachable(image.id)]
         self._overrides = open_overrides(edited, self._source.fields)
         log_overrides(self._overrides)
 
-        added = [with_kinds(image, self._new_kinds) for image in self.images.indexed.values() if image.is_added]
+        added = with_kinds([image for image in self.images.indexed.values() if image.is_added], self._new_kinds, chosen)
         self._added_ids = {image.id for image in added}
         if added:
             self._keep_added(added)

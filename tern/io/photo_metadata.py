@@ -14,6 +14,9 @@ from tern.io.photos import DECODING_ERRORS, PHOTO_FORMATS
 
 _TAGS = ExifTags.Base
 
+# The fields that a photo has of itself: its folder, and what `read_photo_metadata` gives.
+PHOTO_KINDS = {"folder": "text", "size": "number", "width": "number", "height": "number", "taken": "date"}
+
 
 def read_photo_metadata(path: Path) -> dict[str, Any]:
     """`size` in bytes, `width` and `height` as shown, and `taken` as ISO text. What cannot be read is left out."""

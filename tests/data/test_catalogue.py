@@ -12,9 +12,10 @@ from openpyxl import Workbook
 from PIL import Image, ImageFile
 
 from tern.data.captions import read_captions
-from tern.data.catalogue import PHOTO_KINDS, photo_fields, read_catalogue
+from tern.data.catalogue import photo_fields, read_catalogue
 from tern.data.layout import Overrides
 from tern.errors import TernError
+from tern.io.photo_metadata import PHOTO_KINDS
 from tern.io.photos import load_photo
 
 CASES = {

@@ -56,7 +56,7 @@ def test_changes_by_id_go_only_with_replace_and_allow_removal(shop, table, photo
     shop.add([raw, photos / "0010.jpg"], ["bytes", "path"], [{"price": 1.5}, {}])
     shop.update(["0000.jpg"], {"price": 2})
     shop.delete(["0001.jpg"])
-    table.write_text(table.read_text().replace("49.99", "N/A"))
+    table.write_text(table.read_text().replace("49.99", "on request"))
     tern("index", table, "--out", index, "--replace")
     tern("index", table, "--out", index, "--allow-removal")
     shop.refresh()
@@ -148,24 +148,6 @@ def test_an_update_remembers_its_options(table, photos, siglip, encoded, tern, t
     assert library.Index.open(index).get("p3").fields == {"code": "p3", "price": 3.5}
     assert json.loads((index / "index.json").read_text())["recall"] == 0.5
     assert "searched exactly" in tern("index", table, "--out", index, "--factory", "auto").out
-
-
-def test_an_update_changes_no_fields_kind(shop, table, encoded, tern, tmp_path):
-    def price(*options, status=0):
-        err = tern("index", table, "--out", tmp_path / "index", *options, status=status).err
-        return err, library.Index.open(tmp_path / "index").get("0000.jpg").fields["price"]
-
-    sound = table.read_text()
-    table.write_text(sound.replace("49.99", "N/A"))
-    encoded.clear()
-    err, value = price(status=1)
-    assert ("line 6: 'N/A' is no number" in err, value) == (True, 9.5)
-    assert price("--replace")[1] == "9.5"
-    table.write_text(sound)
-    err, value = price()
-    assert ("price stays a text field" in err, value) == (True, "9.5")
-    assert price("--replace")[1] == 9.5
-    assert not encoded
 
 
 @pytest.mark.parametrize("file", ["index.json", "model/run.json", "model/model.safetensors", "*/images/vectors.npy"])

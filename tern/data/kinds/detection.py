@@ -10,11 +10,14 @@ from tern.data.columns import FieldValues, Notation, RawValue, flat_texts
 from tern.data.kinds.choices import Choice, choices_by_field, option
 from tern.data.kinds.dates import DATE_CONVENTIONS
 from tern.data.kinds.field_type import TEXT, FieldType, is_missing_mark
-from tern.data.kinds.numbers import DECIMAL_COMMA, DECIMAL_POINT, NUMBER_CONVENTIONS, distinct_units
+from tern.data.kinds.numbers import (
+    DECIMAL_COMMA,
+    DECIMAL_POINT,
+    EITHER_DECIMAL_MARK,
+    NUMBER_CONVENTIONS,
+    distinct_units,
+)
 from tern.errors import TernError, abridge
-
-# An earlier number's convention that means: where a point or a comma may be either, it is the decimal mark.
-EITHER_DECIMAL_MARK = "either-mark"
 
 _CONVENTIONS = {"boolean": ("",), "number": NUMBER_CONVENTIONS, "date": DATE_CONVENTIONS}
 _LIST_SEPARATORS = "|;,\n"  # the first that a column holds is its separator
@@ -157,6 +160,7 @@ class _Detector:
         ambiguity = self._ambiguity(readings)
         if ambiguity and earlier_convention == EITHER_DECIMAL_MARK:
             earlier_convention = DECIMAL_COMMA if any("," in text for text in self.texts) else DECIMAL_POINT
+            doubt = f"{self.name} is read as decimal numbers, as the index has it: {ambiguity}"
         for reading in readings:
             if reading.field_type.convention == earlier_convention:
                 return self._described(reading, is_settled=True, doubt=doubt)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 DECIMAL_POINT = "decimal-point"
 DECIMAL_COMMA = "decimal-comma"
 NUMBER_CONVENTIONS = (DECIMAL_POINT, DECIMAL_COMMA)
+EITHER_DECIMAL_MARK = "either-mark"  # an index's convention: in doubt, a point or a comma is the decimal mark
 
 _LARGEST_EXACT_INTEGER = 2**53  # JSON readers round larger ones
 _LONGEST_NUMBER = 60  # in characters

@@ -24,7 +24,7 @@ def retyped(
     rows = {}
     for image_id, values in fields.items():
         changing_values = {name: values[name] for name in values if name in changing}
-        rows[image_id] = FieldValues(f"image {image_id}", changing_values, Notation.JSON)
+        rows[image_id] = FieldValues(f"image {image_id}", changing_values, Notation.TYPED)
     types = detect_types(rows.values(), chosen, {})
     result = {}
     for image_id, values in fields.items():

@@ -1,7 +1,7 @@
 """`Layout`, the description of a source that detection gives, and `read`, which follows it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,8 +11,8 @@ from tern.data.layout.containers import Container
 from tern.data.layout.overrides import Contents, Overrides
 from tern.data.layout.photo_root import PhotoRoot
 from tern.data.layout.records import Record, Skipped, drain
+from tern.data.summary import format_summary
 from tern.errors import TernError, abridge
-from tern.io.unicode import printable_line
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,6 @@ class Layout:
 
     def __str__(self) -> str:
         return format_summary([*self.summary(), *describe_fields(self.field_types)])
-
-
-def format_summary(lines: Iterable[tuple[str, str]]) -> str:
-    return "\n".join(f"{heading:<9}{printable_line(text)}" for heading, text in lines)
 
 
 def read(layout: Layout, skipped: dict[str, list[str]] | None = None) -> Iterator[Record]:

@@ -50,7 +50,7 @@ class RawRecord(NamedTuple):
 
     where: str  # its file and line, for messages
     values: Values
-    notation: Notation = Notation.JSON
+    notation: Notation = Notation.TYPED
     subset: Subset = Subset()
     extra: Values | None = None  # more fields to keep, which role detection ignores
     by_column: bool = False  # the record is a whole file of parallel lists, each with one entry per image

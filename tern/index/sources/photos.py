@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from tern.backbones.feed import PhotoBatch
-from tern.data.catalogue import PHOTO_KINDS, photo_fields
+from tern.data.catalogue import photo_fields
 from tern.data.collection import Collection
 from tern.data.digests import photo_sha256
 from tern.data.photos import photo_path, photo_stamp
@@ -16,6 +16,7 @@ from tern.errors import TernError, abridge
 from tern.index.items import SHA256_DIGITS, Entries, Item
 from tern.index.sources.base import IndexSource, precision_to_record
 from tern.index.stamps import PhotoStamp, photo_stamp_text
+from tern.io.photo_metadata import PHOTO_KINDS
 from tern.models.dual_encoder import DualEncoder
 from tern.rerank.extraction import RerankerExtraction
 from tern.runtime.progress import progress

@@ -186,7 +186,7 @@ def fields_besides(where: str, item: dict[str, Any], used: set[str]) -> FieldVal
     """A copy of an object's other fields, so that the rest of a large document can be freed."""
     if item.keys() <= used:
         return None
-    return FieldValues(where, {name: value for name, value in item.items() if name not in used}, Notation.JSON)
+    return FieldValues(where, {name: value for name, value in item.items() if name not in used}, Notation.TYPED)
 
 
 def _load_ids(array: Path) -> list[str]:

@@ -81,7 +81,7 @@ def _raw_records(file: Path, shard: ParquetShard) -> Iterator[RawRecord]:
             values = {column: as_text(value) for column, value in row.items()}
             for column in shard.photo_columns:
                 values[column] = _packed_photos(cell_path(shard.path, column, number), values.get(column))
-            yield RawRecord(f"{name}, row {number + 1}", values, Notation.PARQUET, shard.subset)
+            yield RawRecord(f"{name}, row {number + 1}", values, Notation.TYPED, shard.subset)
 
 
 def _packed_photos(cell: str, names: Any) -> PackedPhoto | list[PackedPhoto]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from tern.data.columns import Notation
+from tern.data.columns import Notation, RawValue
 from tern.data.layout.containers import Container, Detected
 from tern.data.layout.field_names import default_names, has_caption, has_image, is_photo_or_url
 from tern.data.layout.overrides import Overrides
@@ -52,7 +52,7 @@ class Columns:
     def describe(self, unit: str) -> str:
         return f"header in {unit} {self.start + 1}" if self.has_header else "no header"
 
-    def raw_records(self, rows: Iterable[TableRow], notation: Notation, subset: Subset) -> Iterator[RawRecord]:
+    def raw_records(self, rows: Iterable[TableRow], subset: Subset) -> Iterator[RawRecord]:
         """Name the cells of `rows`, which begin at the index `start`."""
         names = list(self.names)
         first_places: dict[str, int] = {}
@@ -64,7 +64,7 @@ class Columns:
             # Concatenated files repeat their header.
             if any(row.cells) and not (self.has_header and row.cells == names):
                 values = map(self._value_of, _fit_to_header(row, names, width))
-                yield RawRecord(row.where, dict(zip(keys, values, strict=False)), notation, subset)
+                yield RawRecord(row.where, dict(zip(keys, values, strict=False)), Notation.CELLS, subset)
 
     def _value_of(self, cell: str) -> object:
         """What a cell holds as JSON, or as a list that Python or NumPy printed; otherwise the cell itself."""
@@ -72,7 +72,7 @@ class Columns:
             return cell
         if cell.startswith(('{"', '[{"', '["')) or (self.has_number_lists and _LIST_OF_NUMBERS.fullmatch(cell)):
             with suppress(ValueError, RecursionError):
-                return json.loads(cell, parse_int=str, parse_float=str)
+                return json.loads(cell, parse_int=RawValue, parse_float=RawValue)
         if _LIST_OF_STRINGS.fullmatch(cell):
             with suppress(ValueError):
                 return json.loads(cell)
@@ -128,8 +128,7 @@ class Table(Container):
         return apply_roles(self.raw_records(rows), self.roles)
 
     def raw_records(self, rows: Iterable[TableRow]) -> Iterator[RawRecord]:
-        notation = Notation.CELLS if self.dialect.separator == "," else Notation.COMMA_CELLS
-        return self.columns.raw_records(rows, notation, self.subset)
+        return self.columns.raw_records(rows, self.subset)
 
 
 class Sheet(NamedTuple):
@@ -165,7 +164,7 @@ class Workbook(Container):
             start = sheet.columns.start
             numbered = enumerate(cells_by_sheet[sheet.name][start:], start + 1)
             rows = (TableRow(_row_place(self.path, sheet.name, number), number, cells) for number, cells in numbered)
-            yield from sheet.columns.raw_records(rows, Notation.COMMA_CELLS, sheet.subset)
+            yield from sheet.columns.raw_records(rows, sheet.subset)
 
 
 def _row_place(file: Path, sheet: str, number: int) -> str:
@@ -217,8 +216,8 @@ def _fit_to_header(row: TableRow, names: list[str], width: int) -> list[str]:
     if len(cells) < width and any(map(is_photo_name, cells)):  # a real row, not the rest of a broken caption
         return cells + [""] * (width - len(cells))
     raise TernError(
-        f"{row.where}: expected {width} fields but found {len(cells)}. Add what is missing, "
-        "or put quotation marks around a caption that holds the separator or a line break."
+        f"{row.where}: expected {width} fields but found {len(cells)}, the first being {cells[0]!r:.40}. "
+        "Add what is missing, or put quotation marks around a caption that holds the separator or a line break."
     )
 
 
