@@ -66,7 +66,7 @@ async def error_response(request: Request, error: Exception) -> JSONResponse:
     if not isinstance(error, TernError):
         return problem(500, f"The request failed. {_SEE_THE_LOG}")
     # If the message names a path that the client did not send, the fault is the server's: log it, and hide the path.
-    sent = [value for _, value in request.query_params.multi_items()] + getattr(request.state, "form_texts", [])
+    sent = [value for _, value in request.query_params.multi_items()] + [getattr(request.state, "body", "")]
     sent_text = " ".join(f"{value} {value!r}" for value in sent)
     if any(path not in sent_text for path in _FILE_PATH.findall(str(error))):
         log.warning("%s", error)
@@ -89,6 +89,8 @@ def _describe_invalid(fault: Mapping[str, Any]) -> str:
     subject = f"`{names[-1].removesuffix('_')}`" if names else "The body"  # older FastAPI names `not` as `not_`
     if names and isinstance(fault["loc"][-1], int):
         subject = f"Each value of {subject}"
+    elif len(fault["loc"]) > 2 and isinstance(fault["loc"][-2], int):  # a key of one object in a list
+        subject = f"`{fault['loc'][-3]}[{fault['loc'][-2]}].{names[-1]}`"
     for error_type, wording in _VALIDATION_ERRORS.items():
         if fault["type"].startswith(error_type):
             return f"{subject} {wording.format_map(fault.get('ctx', {}))}."

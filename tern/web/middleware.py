@@ -128,7 +128,7 @@ class BodyLimit:
 
     def _check(self, length: int) -> None:
         if length > self.max_bytes:
-            raise HTTPException(413, f"The upload is over {self.max_bytes / 1e6:g} MB. Send a smaller photo.")
+            raise HTTPException(413, f"The upload is over {self.max_bytes / 1e6:g} MB. Send less at once.")
 
 
 def _path_below_mount(scope: Scope) -> str:

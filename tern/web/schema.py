@@ -13,6 +13,7 @@ MAX_UPLOAD_BYTES = 25_000_000
 MAX_UPLOAD_PIXELS = 64_000_000
 MAX_PHOTO_SIDE = 2048
 MAX_ENCODED = 64
+MAX_EDITS = 1000
 
 
 def escaped(value: Any) -> Any:
@@ -79,6 +80,37 @@ class PhotoForm(StrictModel):
 
 class AddForm(PhotoForm):
     fields: Json[dict[str, Any]] | None = Field(None, description="The image's fields, as a JSON object.")
+
+
+class UpdateForm(StrictModel):
+    fields: Json[dict[str, Any]] = Field(description="The fields to change, as a JSON object.")
+
+
+class UpdateBody(StrictModel):
+    fields: dict[str, Any] = Field(description="The fields to change. A value of null removes its field.")
+
+
+class ImageEdit(StrictModel):
+    id: IdIn
+    photo: str | None = Field(None, min_length=1, description="The file name of one of the form's photos.")
+    fields: dict[str, Any] = Field({}, description="With a photo, all its fields. Without, those to change.")
+
+
+ImageEdits = Annotated[list[ImageEdit], Field(min_length=1, max_length=MAX_EDITS)]
+
+
+class EditsForm(StrictModel):
+    images: Annotated[ImageEdits, Json]
+    photo: list[Upload] = []
+
+
+class EditsBody(StrictModel):
+    images: ImageEdits
+
+
+class EditCounts(BaseModel):
+    added: int = Field(description="The images that had a photo, whether or not they replaced another.")
+    updated: int
 
 
 class VectorBody(StrictModel):

@@ -1,6 +1,7 @@
 """The state behind all routes: the index, the settings, and a pool of threads for each kind of work."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Annotated, TypeVar
@@ -10,6 +11,7 @@ from PIL import Image
 from starlette.datastructures import UploadFile
 
 from tern.errors import TernError
+from tern.index.format import WRITE_PATIENCE_SECONDS
 from tern.index.search import Searcher
 from tern.web.access import Access, AccessPolicy
 from tern.web.batching import Batcher
@@ -47,14 +49,18 @@ class Service:
         """Run `work` on a separate pool. Uploads, reranking and bulk encoding would delay a batch of plain queries."""
         return await asyncio.wrap_future(self._slow.submit(work))
 
-    async def write(self, work: Callable[[Searcher], object]) -> None:
-        """Change the index. Every request after this one sees the change."""
+    async def write(self, work: Callable[[Searcher, float], object]) -> Searcher:
+        """Change the index. The searcher that is returned sees the change, as does every request after this one.
 
-        def write_and_follow() -> None:
-            work(self.index.newest(wait=True))
-            self.index.newest(wait=True)
+        `work` also gets the seconds that it may wait for another writer. Its time in the queue here counts as waiting.
+        """
+        deadline = time.monotonic() + WRITE_PATIENCE_SECONDS
 
-        await asyncio.wrap_future(self._writer.submit(write_and_follow))
+        def write_and_follow() -> Searcher:
+            work(self.index.newest(wait=True), max(deadline - time.monotonic(), 0))
+            return self.index.newest(wait=True)
+
+        return await asyncio.wrap_future(self._writer.submit(write_and_follow))
 
     def decode_upload(self, searcher: Searcher, upload: UploadFile) -> Image.Image:
         """Decode an upload, and check that the model can read photos."""

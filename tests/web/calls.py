@@ -1,5 +1,6 @@
 """A server, requests to it, and what their answers hold."""
 
+import json
 import threading
 import time
 from contextlib import contextmanager
@@ -38,6 +39,15 @@ def get(client, route, **parameters):
 
 def upload(client, content, **parameters):
     return client.post("/api/search", params=parameters, files={"photo": ("query.jpg", content)})
+
+
+def add(client, name, photo, fields=None, headers=BEARER):
+    data = {} if fields is None else {"fields": fields if isinstance(fields, str) else json.dumps(fields)}
+    return client.put("/api/image", params={"id": name}, files={"photo": photo}, data=data, headers=headers)
+
+
+def delete(client, name, headers=BEARER):
+    return client.delete("/api/image", params={"id": name}, headers=headers)
 
 
 def hits(response):

@@ -14,7 +14,7 @@ from tern.index.api import Index
 from tern.models.saving import describe_model, save_weights
 from tern.preparation import PhotoSource
 from tests.support import tiny_model
-from tests.web.calls import serving
+from tests.web.calls import KEY, serving
 
 ODD_IDS = ["été 索引/a b?c=1&d#e%2F+.jpg", "<img src=x onerror=alert(1)>.jpg"]
 
@@ -87,3 +87,8 @@ def small_index(photos, index, tmp_path):
         shutil.copy(photos / name, tmp_path / "photos")
     Index.build(tmp_path / "photos", tmp_path / "index", model=index / "model")
     return tmp_path / "index"
+
+
+@pytest.fixture
+def writable(small_index, serve):
+    return serve(small_index, key=KEY, writable=True)

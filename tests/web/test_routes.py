@@ -40,9 +40,10 @@ def test_the_description_lists_the_routes_and_the_pages_that_need_a_cdn_are_off(
     assert routes.pop("get /health").keys() == {"200", "503"}
     assert set(routes) == {
         *(f"get /api/{name}" for name in ("info", "search", "similar", "photo", "image", "original")),
-        *(f"post /api/{name}" for name in ("search", "encode", "preview", "session")),
-        *("put /api/image", "delete /api/image"),
+        *(f"post /api/{name}" for name in ("search", "encode", "preview", "session", "images")),
+        *(f"{method} /api/image" for method in ("put", "patch", "delete")),
     }
+    assert "#/$defs" not in json.dumps(paths)
     search = paths["/api/search"]["post"]
     assert {"not", "where", "q"} <= {parameter["name"] for parameter in search["parameters"]}
     assert search["requestBody"]["content"].keys() == {"multipart/form-data", "application/json"}
