@@ -11,9 +11,9 @@ from tern.backbones.photos import Photos
 from tern.data.reranker_data import ImageArrays
 from tern.errors import TernError
 from tern.index.queries import Query, SearchOptions
+from tern.index.query_cache import encode_query_texts
 from tern.index.snapshot import IndexSnapshot
 from tern.models.encoding import Encoding
-from tern.models.retriever import Retriever
 from tern.rerank.extraction import RerankerExtraction
 from tern.runtime.batching import batches_of
 
@@ -55,7 +55,8 @@ class SearchEncoder:
             self._model.check_reads_photos()
 
     def encode(self, searches: Sequence[tuple[Query, SearchOptions]]) -> list[EncodedQuery]:
-        texts = self._encode_texts([text for query, options in searches if options.uses_model for text in query.texts])
+        all_texts = [text for query, options in searches if options.uses_model for text in query.texts]
+        texts = encode_query_texts(self._model, all_texts)
         photos: dict[int, Encoding] = {}
         photo_arrays: dict[int, ImageArrays] = {}
         with_photo = [position for position, (query, _) in enumerate(searches) if query.photo is not None]
@@ -71,13 +72,6 @@ class SearchEncoder:
             parts = self._parts(query, texts, photos.get(position)) if options.uses_model else []
             encoded.append(EncodedQuery(parts, photo_arrays.get(position)))
         return encoded
-
-    def _encode_texts(self, texts: Sequence[str]) -> dict[str, Encoding]:
-        distinct = list(dict.fromkeys(texts))
-        if not distinct:
-            return {}
-        encoding = self._model.for_search(Retriever(self._model).encode_texts(distinct))
-        return {text: encoding[row : row + 1] for row, text in enumerate(distinct)}
 
     def _encode_photos(self, pixels: Photos, batch: dict[int, tuple[Query, SearchOptions]]) -> dict[int, Encoding]:
         """`batch` has one search for each photo in `pixels`. It and the result are keyed by the search's position."""

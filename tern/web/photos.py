@@ -5,12 +5,12 @@ import io
 import os
 import sys
 import threading
-from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from cachetools import LRUCache
 from fastapi import HTTPException
 from PIL import Image
 
@@ -49,14 +49,11 @@ class Thumbnails:
     def __init__(self, max_bytes: int = _CACHE_BYTES) -> None:
         half_the_cores = (os.cpu_count() or 1) // 2
         self._workers = ThreadPoolExecutor(max(1, min(4, half_the_cores)), "thumbnail", _lower_thread_priority)
-        self._cache: OrderedDict[tuple[str, int], bytes] = OrderedDict()
-        self._free_bytes = max_bytes
+        self._cache: LRUCache[tuple[str, int], bytes] = LRUCache(max_bytes, len)
         self._lock = threading.Lock()
 
     def cached(self, version: str, side: int) -> bytes | None:
         with self._lock:
-            if (version, side) in self._cache:
-                self._cache.move_to_end((version, side))
             return self._cache.get((version, side))
 
     def make(self, path: Path, version: str, side: int) -> Future[bytes]:
@@ -70,11 +67,7 @@ class Thumbnails:
         # Another request may have made the same thumbnail while this one was queued.
         jpeg = self.cached(version, side) or _as_jpeg(load_photo(path, side), side)
         with self._lock:
-            self._free_bytes += len(self._cache.get((version, side), b"")) - len(jpeg)
             self._cache[version, side] = jpeg
-            while self._free_bytes < 0:
-                _, oldest = self._cache.popitem(last=False)
-                self._free_bytes += len(oldest)
         return jpeg
 
 
