@@ -15,6 +15,7 @@ from tern.data.layout import Contents, Layout, Overrides, detect
 from tern.data.layout.field_names import id_names
 from tern.data.loaded_source import LoadedSource
 from tern.errors import TernError, abridge
+from tern.io.unicode import spellings
 
 
 class CatalogueTable(NamedTuple):
@@ -47,7 +48,10 @@ def join_catalogue(pairs: LoadedSource, table: CatalogueTable) -> LoadedSource:
     ids_by_photo = {photo.id: labels_of(fields[photo.id].get(key)) for photo in catalogue.collection.images}
     photo_counts = Counter(item_id for ids in ids_by_photo.values() for item_id in ids)
 
-    texts_by_id = {image.id: image for image in pairs.collection.images}
+    texts_by_id: dict[str, list[CaptionedImage]] = {}
+    for image in pairs.collection.images:
+        item_id = next((spelling for spelling in spellings(image.id) if spelling in photo_counts), image.id)
+        texts_by_id.setdefault(item_id, []).append(image)
     unknown = [item_id for item_id in texts_by_id if item_id not in photo_counts]
     if len(unknown) == len(texts_by_id):
         raise TernError(
@@ -61,8 +65,8 @@ def join_catalogue(pairs: LoadedSource, table: CatalogueTable) -> LoadedSource:
     for photo in catalogue.collection.images:
         ids = ids_by_photo[photo.id]
         image = replace(photo, id=ids[0] if is_one_to_one else photo.id, fields=fields[photo.id])
-        texts = [texts_by_id[item_id] for item_id in ids if item_id in texts_by_id]
-        image = _with_texts(image, texts, keeps_caption_ids=is_one_to_one)
+        texts = [item for item_id in ids for item in texts_by_id.get(item_id, ())]
+        image = _with_texts(image, texts, keeps_caption_ids=is_one_to_one and len(texts) == 1)
         if has_splits and image.captions and not image.split:
             without_split.append(image.id)
         else:

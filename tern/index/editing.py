@@ -49,7 +49,7 @@ def edit_images(
     fields = [{} for _ in photos] if fields is None else _checked_list("fields", fields)
     with _locked(snapshot, patience_seconds) as snapshot, temporary_edit_folder(snapshot.folder) as folder:
         files = [_file_to_record(photo, snapshot.photo_folder) for photo in photos]
-        ids = _checked_ids([file or uuid.uuid4().hex for file in files] if ids is None else ids)
+        ids = _stored_ids(snapshot, [file or uuid.uuid4().hex for file in files] if ids is None else ids)
         if not len(photos) == len(ids) == len(fields):
             raise TernError(f"There are {len(photos)} photos, {len(ids)} ids and {len(fields)} dicts of fields.")
         chosen = snapshot.manifest.chosen_kinds  # which outlast a field's last value
@@ -104,8 +104,8 @@ def delete_images(
     snapshot: IndexSnapshot, ids: Sequence[str], patience_seconds: float = WRITE_PATIENCE_SECONDS
 ) -> None:
     """Delete these images together with their captions. No update from the source brings them back."""
-    ids = _checked_ids(ids)
     with _locked(snapshot, patience_seconds) as snapshot:
+        ids = _stored_ids(snapshot, ids)
         row_of_id = snapshot.images.segments.find(ids)
         _check_indexed(ids, row_of_id, "Nothing was deleted.")
         deleted_ids = read_deleted_ids(snapshot.folder, snapshot.manifest).union(ids)
@@ -200,6 +200,11 @@ def _checked_list(name: str, given: Any) -> list[Any]:
     if not isinstance(given, Sequence) or isinstance(given, str | bytes | bytearray) or not given:
         raise TernError(f"Give the {name} as a list of one or more; got {given!r:.80}.")
     return list(given)
+
+
+def _stored_ids(snapshot: IndexSnapshot, given: Sequence[str]) -> list[str]:
+    """The ids as the index spells them. They are checked again, since two spellings may turn out to be one id."""
+    return _checked_ids(snapshot.images.stored_ids(_checked_ids(given)))
 
 
 def _checked_ids(given: Sequence[str]) -> list[str]:

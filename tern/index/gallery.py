@@ -7,6 +7,7 @@ import numpy as np
 
 from tern.index.items import Entries, Item
 from tern.index.segments import SegmentList
+from tern.io.unicode import spellings
 from tern.models.encoding import Encoding
 from tern.runtime.batching import batches_of
 
@@ -44,6 +45,16 @@ class Gallery:
         """Those of `ids` that the gallery has, once each, in the order in which they are stored."""
         row_of_id = self._find(ids)
         return sorted(row_of_id, key=row_of_id.__getitem__)
+
+    def stored_ids(self, ids: Sequence[str]) -> list[str]:
+        """Each id as the gallery spells it, since a file's name from macOS differs in Unicode from the one typed.
+
+        An id that the gallery lacks in every spelling stays as it is.
+        """
+        accented = [item_id for item_id in ids if not item_id.isascii()]
+        known = self._find(accented)
+        known |= self._find([other for item_id in accented if item_id not in known for other in spellings(item_id)])
+        return [next((spelling for spelling in spellings(item_id) if spelling in known), item_id) for item_id in ids]
 
     def items(self, ids: Sequence[str]) -> list[Item]:
         return self.segments.items(self.rows_of_ids(ids))

@@ -87,6 +87,8 @@ class IndexSnapshot:
             raise NotIndexed(f"There is no image {image_id!r} in the index.")
 
     def image(self, image_id: str) -> Item:
+        if isinstance(image_id, str):
+            (image_id,) = self.images.stored_ids([image_id])
         self.check_has_image(image_id)
         return self.images.items([image_id])[0]
 

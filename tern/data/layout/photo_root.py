@@ -61,8 +61,7 @@ class PhotoSearch:
 
     def are_on_disk(self, names: Sequence[object]) -> bool:
         """Whether most of these names lead to photos."""
-        firsts = [photos[0] if isinstance(photos, list) else photos for photos in map(photos_in_cell, names)]
-        wanted = {name: name.replace("\\", "/") for name in firsts if isinstance(name, str)}
+        wanted = {name: name.replace("\\", "/") for name in photos_in_cell(list(names)) if isinstance(name, str)}
         folders = [self.given] if self.given else self._folders_worth_walking()
         return any(2 * len(match_names([wanted], self._photos_in(folder))) > len(wanted) for folder in folders)
 
@@ -177,10 +176,10 @@ class PhotoSearch:
         return PhotoRoot(folder, files=matches[folder]) if matches[folder] else PhotoRoot(best)
 
     def _match_in(self, folder: Path, wanted: dict[str, str]) -> dict[str, str]:
-        """The folder's own name may count as part of its photos' paths: test_images/1.jpg is not in train_images/.
+        """Folders are not dropped at will where something shows which of a name's folders `folder` stands for.
 
-        It counts if other names hold it, or if the folder is a guess and its name says more than "images". The
-        folders of a URL are the server's, and do not count.
+        If shoes/a.jpg is there, hats/1.jpg is not 1.jpg. If `folder` is train_images, test_images/1.jpg is not in it,
+        unless the user gave that folder. The folders of a URL are the server's, and show nothing.
         """
         matches = match_names([wanted], self._photos_in(folder))
         dropped = {
@@ -188,11 +187,15 @@ class PhotoSearch:
             for image_id, file in matches.items()
             if "/" in wanted[image_id] and "://" not in wanted[image_id]
         }
-        name = (folder.name or folder.resolve().name).casefold()
+        stands_for = {name for image_id, name in dropped.items() if "/" in matches[image_id]}
+        own_name = (folder.name or folder.resolve().name).casefold()
         is_telling_guess = folder not in (self.given, self.home) and not _PLAIN_PHOTO_FOLDER.fullmatch(folder.name)
-        if not (is_telling_guess or name in dropped.values()):
+        if is_telling_guess or own_name in dropped.values():
+            stands_for.add(own_name)
+        if not stands_for:
             return matches
-        return {image_id: file for image_id, file in matches.items() if dropped.get(image_id) in (None, name)}
+        stands_for.add(None)
+        return {image_id: file for image_id, file in matches.items() if dropped.get(image_id) in stands_for}
 
     def _nearby_folders(self) -> list[Path]:
         """The folders near `home` that may hold the photos, likeliest first."""

@@ -39,6 +39,7 @@ from tern.errors import TernError, abridge
 from tern.io.photo_files import is_photo_name
 
 _NOT_THE_PHOTO = re.compile(r"thumb|mask|preview|icon|avatar|logo", re.IGNORECASE)
+_FURTHER_PHOTOS = re.compile(r"(additional|gallery|extra)[\W_]*(image|photo|picture)", re.IGNORECASE)
 _SAMPLE_SIZE = 50
 
 
@@ -204,6 +205,8 @@ def _id_and_photo(
         image_id = fields.named(*IMAGE_ID_NAMES)
     else:
         image_id, photo = _guess_id_and_photo(fields, captions, search)
+        if photo and not (image_id or overrides.id_field):
+            photo = _with_further_photos(fields, photo)
     if overrides.id_field:
         return fields.chosen("id", overrides.id_field)[0], photo or image_id
     return image_id, photo
@@ -253,6 +256,9 @@ def _guess_id_and_photo(
 
 def _the_only(fields: _Fields, candidates: list[Selector]) -> Selector:
     """The photo's field. Several candidates are refused, unless their sampled values are equal."""
+    # A variant's photo is one of its product's.
+    main = [selector for selector in candidates if not selector.label.lower().startswith("variant")]
+    candidates = [selector for selector in main if not _FURTHER_PHOTOS.match(selector.label)] or candidates
     first = candidates[0]
     if any(fields.sample(other) != fields.sample(first) for other in candidates[1:]):
         labels = [selector.label for selector in candidates]
@@ -274,6 +280,13 @@ def _numbered_photos(fields: _Fields) -> Selector | None:
     names = [name for name in names if any(is_photo_name(row.get(name)) for row in fields.rows)]
     is_one_series = len(set(map(singular_name, names))) == 1 and any(name[-1].isdecimal() for name in names)
     return ListSelector(tuple(names)) if len(names) > 1 and is_one_series else None
+
+
+def _with_further_photos(fields: _Fields, photo: Selector) -> Selector:
+    """`photo`, together with any field such as `additional_images`."""
+    names = [name for name in fields.names if _FURTHER_PHOTOS.match(name) and name not in photo.names]
+    names = [name for name in names if any(is_photo_name(row.get(name)) for row in fields.rows)]
+    return ListSelector((*photo.names, *names)) if names else photo
 
 
 def _is_worth_keeping(fields: _Fields, photo: Selector, overrides: Overrides) -> bool:

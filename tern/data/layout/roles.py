@@ -106,9 +106,12 @@ class Roles:
 
     def describe(self, *, names_ids: bool = False) -> str:
         """Describe the roles for the user. With `names_ids`, the photo's field holds a catalogue's ids."""
+        photos = [self.photo]
+        if isinstance(self.photo, ListSelector):
+            photos = [Selector((name,)) for name in self.photo.names]
         by_role: dict[str, Iterable[Selector | None]] = {
             "id": [self.photo if names_ids else self.image_id],
-            "photo": [] if names_ids else [self.photo],
+            "photo": [] if names_ids else photos,
             "caption": self.captions,
             "negatives": self.negatives,
             "split": [self.split],

@@ -17,11 +17,13 @@ _OF_THE_VARIANT = re.compile(r"variant|option\d*value")
 
 
 def photos_in_cell(cell: Any) -> Any:
-    """The list of the photos that a text names, if they are several. Any other value is returned as it is.
+    """The list of the photos that a text names, if they are several; likewise for each text in a list.
 
     >>> photos_in_cell("Mug, red.jpg|Mug, blue.jpg"), photos_in_cell("Mug, red.jpg")
     (['Mug, red.jpg', 'Mug, blue.jpg'], 'Mug, red.jpg')
     """
+    if isinstance(cell, list):
+        return [photo for item in map(photos_in_cell, cell) for photo in (item if isinstance(item, list) else [item])]
     if not isinstance(cell, str):
         return cell
     if cell.startswith(("http://", "https://")):  # a URL may hold separators, and need not have a suffix
@@ -77,7 +79,9 @@ def detect_continued_products(
     """None unless some handle has rows without a title, and no handle has two with one. `ids` are never shared."""
     by_plain_name = {plain_name(name): name for name in reversed(names)}
     handle = next((by_plain_name[name] for name in HANDLE_NAMES if name in by_plain_name), None)
-    title = next((by_plain_name[name] for name in PRODUCT_TITLE_NAMES if name in by_plain_name), None)
+    # Beside a mere id, an empty caption is just that.
+    titles = (*PRODUCT_TITLE_NAMES, "caption") if "handle" in str(handle).lower() else PRODUCT_TITLE_NAMES
+    title = next((by_plain_name[name] for name in titles if name in by_plain_name), None)
     if not handle or not title or handle == photo or not all(isinstance(row.get(handle) or "", str) for row in rows):
         return None
     titled = [row[handle] for row in rows if row.get(handle) and row.get(title)]

@@ -282,6 +282,7 @@ def test_photos_are_matched_by_name(lay_out, names, photos, expected):
         (["https://example.com/hats/1.jpg"], ["images/bags/1.jpg"], None),
         (["test_images/1.jpg", "test_images/2.jpg"], ["train_images/1.jpg", "train_images/2.jpg"], None),
         (["bags/1.jpg", "hats/2.jpg", "hats/3.jpg"], ["bags/1.jpg", "bags/2.jpg", "bags/3.jpg"], "bags"),
+        (["shoes/a.jpg", *(f"hats/{n}.jpg" for n in "123")], ["shoes/a.jpg", "1.jpg", "2.jpg", "3.jpg"], None),
         (["a/hats/1.jpg", "a/hats/2.jpg"], ["b/hats/1.jpg", "b/hats/2.jpg"], None),
     ],
 )

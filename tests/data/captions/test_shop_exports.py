@@ -53,6 +53,13 @@ def test_numbered_photos_each_get_the_row(write):
     assert list(cells_by_photo(source)) == ["a.jpg", "b.jpg", "c.jpg"]
 
 
+@pytest.mark.parametrize("columns", [("image_link", "additional_image_link"), ("Image", "Gallery images")])
+def test_a_column_of_further_photos_adds_to_the_main_one(write, columns):
+    source = write([["Title", *columns], ["Mug", "a.jpg", "b.jpg,c.jpg"], ["Lamp", "d.jpg", ""]])
+    assert list(cells_by_photo(source)) == ["a.jpg", "b.jpg", "c.jpg", "d.jpg"]
+    assert f"photo from {', '.join(columns)}" in str(detect(source))
+
+
 @pytest.mark.parametrize("handle", ["Handle", "URL handle", "product_id"])
 @pytest.mark.parametrize("order", [1, -1])
 def test_rows_under_a_handle_continue_its_product(write, handle, order):

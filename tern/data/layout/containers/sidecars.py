@@ -1,6 +1,7 @@
 """Photos with their captions in sidecar files: dog.txt, dog.caption or dog.json beside dog.jpg."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -132,9 +133,12 @@ def find_sidecars(photos: Iterable[str], files: Iterable[str]) -> dict[str, Side
             if file.lower().endswith(f".{ending}"):
                 # Google's export calls the JSON of a(1).jpg a.jpg(1).json.
                 stem = re.sub(r"(\.\w+)(\(\d+\))$", r"\2\1", file[: -len(ending) - 1])
-                by_stem[stem][ending] = file
-    stems = {photo: photo.removesuffix(PurePosixPath(photo).suffix) for photo in photos}
-    return {photo: by_stem.get(photo, {}) | by_stem.get(stem, {}) for photo, stem in stems.items()}
+                by_stem[unicodedata.normalize("NFC", stem)][ending] = file
+    sidecars = {}
+    for photo in photos:
+        name = unicodedata.normalize("NFC", photo)  # macOS writes an accent as a separate character
+        sidecars[photo] = by_stem.get(name, {}) | by_stem.get(name.removesuffix(PurePosixPath(name).suffix), {})
+    return sidecars
 
 
 def has_text_files(sidecars: Mapping[str, Sidecars]) -> bool:
