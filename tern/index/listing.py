@@ -29,7 +29,16 @@ if TYPE_CHECKING:  # the readers of tables are slow to import
 
 log = logging.getLogger(__name__)
 
-_CONTAINER_SUFFIXES = (".tar", ".parquet", ".pq", ".arrow", ".feather", ".tgz", ".gz", ".xls")  # files that may have photos inside
+_CONTAINER_SUFFIXES = (
+    ".tar",
+    ".parquet",
+    ".pq",
+    ".arrow",
+    ".feather",
+    ".tgz",
+    ".gz",
+    ".xls",
+)  # files that may have photos inside
 
 
 @dataclass(frozen=True)

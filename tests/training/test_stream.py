@@ -12,6 +12,7 @@ from contextlib import closing
 from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
@@ -46,9 +47,14 @@ def sample(number, captions=1, **fields):
 
 def write(file, samples):
     described = [{key: value for key, value in row.items() if key not in ("name", "photo")} for row in samples]
+    images = [{"image": {"bytes": row["photo"], "path": row["name"]}} for row in samples]
+    rows = [image | row for image, row in zip(images, described, strict=True)]
     if file.suffix == ".parquet":
-        images = [{"image": {"bytes": row["photo"], "path": row["name"]}} for row in samples]
-        write_parquet(file, [image | row for image, row in zip(images, described, strict=True)], row_group_size=7)
+        write_parquet(file, rows, row_group_size=7)
+    elif file.suffix == ".arrow":
+        table = pa.Table.from_pylist(rows)
+        with pa.ipc.new_stream(str(file), table.schema) as stream:
+            stream.write_table(table, 7)
     else:
         members = {row["name"]: row["photo"] for row in samples}
         members |= {f"{row['name']}.json": json.dumps(fields) for row, fields in zip(samples, described, strict=True)}
@@ -57,6 +63,7 @@ def write(file, samples):
 
 def write_set(folder, samples, sizes=None, suffix="tar"):
     """Training shards of these sizes, and a val shard of the photos 900 to 902."""
+    folder.mkdir(parents=True, exist_ok=True)
     ends = np.cumsum(sizes or [len(samples)])
     for shard, (first, end) in enumerate(zip([0, *ends], ends, strict=False)):
         write(folder / f"train-{shard}.{suffix}", samples[first:end])
@@ -125,7 +132,9 @@ def test_an_epoch_has_each_bundle_once_and_each_lane_reads_forwards():
             assert following == (shard, place + 1) or (following[1] == 0 and place + 1 == counts[shard].sum())
 
 
-@pytest.mark.parametrize(("suffix", "sizes"), [("tar", [1, 40, 7]), ("tar.gz", [48]), ("parquet", [45, 3])])
+@pytest.mark.parametrize(
+    ("suffix", "sizes"), [("tar", [1, 40, 7]), ("tar.gz", [48]), ("parquet", [45, 3]), ("arrow", [45, 3])]
+)
 def test_an_epoch_shows_each_caption_once_with_its_photo(suffix, sizes, open_source, tmp_path):
     samples = [sample(number, captions=1 + number % 3) for number in range(48)]  # 64 bundles of up to two
     shards = write_set(tmp_path / "shards", samples, sizes, suffix)

@@ -1,4 +1,4 @@
-"""The batch source for shards that hold their photos: WebDataset's tar files, and Parquet.
+"""The batch source for shards that hold their photos: WebDataset's tar files, Parquet and Arrow.
 
 Such files are quick to read only in order. So an epoch is a sequence of windows (see stream_order.py), each of which is
 a small collection that is shuffled, labelled and augmented as a table is. A rank reads the photos that it needs of the

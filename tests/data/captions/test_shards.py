@@ -4,6 +4,7 @@ import io
 import json
 import tarfile
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from tern import Index
 from tern.data.captions import read_captions
 from tern.data.layout import Overrides
 from tern.data.layout.containers import webdataset
@@ -228,3 +230,8 @@ def test_a_feather_file_with_lists_of_named_photos(tmp_path):
     collection = read_captions(tmp_path / "data.feather")
     assert (collection.image_ids, collection.captions) == (["10.png", "20.png"], ["Two", "Two"])
     assert load_photo(collection.photo(collection.images[1])).getpixel((0, 0)) == (20, 20, 20)
+
+
+def test_a_folder_of_arrow_files_is_indexed(siglip, tmp_path):
+    index = Index.build(Path(__file__).parents[1] / "cases/saved-to-disk/data", tmp_path / "index", model=siglip)
+    assert sorted(hit.fields["split"] for hit in index.search("a boat")) == ["train", "train", "val", "val"]
