@@ -40,6 +40,11 @@ def index(
     caption_field: CaptionField = None,
     fields: FieldKinds = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print what would be read and skipped, and stop.")] = False,
+    text_fields: Annotated[
+        list[str] | None,
+        Option("--text-field", metavar="NAME", help="A field to search by keywords; may be repeated."),
+    ] = None,
+    no_text_fields: Annotated[bool, Option("--no-text-fields", help="Stop searching by keywords.")] = False,
     factory: Annotated[str | None, Option(help="A FAISS factory string, or auto to choose by size.")] = None,
     recall: Annotated[float | None, Option(help="What an approximate index is tuned to reach; at first 0.95.")] = None,
     rerankers: Rerankers = None,
@@ -72,6 +77,8 @@ def index(
         check_exists(name, path)
     if model:
         find_model(model)
+    if text_fields and no_text_fields:
+        raise TernError("Give either --text-field or --no-text-fields.")
     options = IndexOptions(
         factory=factory,
         recall=recall,
@@ -81,6 +88,7 @@ def index(
         image_field=image_field,
         caption_field=caption_field,
         fields=checked_kinds(fields),
+        text_fields=[] if no_text_fields else text_fields or None,
         rerankers=rerankers or (),
         graphs=graphs,
         boxes=boxes,
@@ -115,6 +123,8 @@ def _print_summary(out: Path, manifest: "Manifest") -> None:
     if is_follower():
         return
     _print_gallery(out, manifest.images, "image")
+    if manifest.text_fields:
+        print(f"Keywords search {printable(', '.join(manifest.text_fields))}.")
     if manifest.captions.count:
         _print_gallery(out, manifest.captions, "caption")
 

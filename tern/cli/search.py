@@ -1,7 +1,7 @@
 """`tern search` and `tern duplicates`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
@@ -31,6 +31,9 @@ def search(
         list[str] | None, Option(metavar="CONDITION", help="Such as brand=acme|apex or price<50; may be repeated.")
     ] = None,
     group_by: Annotated[str | None, Option(metavar="FIELD", help="Give only the best of each value.")] = None,
+    match: Annotated[
+        Literal["photos", "words", "both"], Option(help="Compare a text with the photos, the text fields, or both.")
+    ] = "both",
     captions: Annotated[bool, Option("--captions", help="Find a photo's captions instead of images.")] = False,
     k: Annotated[int, Option("-k", min=1, help="How many results.")] = 10,
     offset: Annotated[int, Option(min=0, help="Leave out so many of the best.")] = 0,
@@ -50,7 +53,8 @@ def search(
     from tern.cli.search_output import print_results
 
     batch = read_queries(texts or [], image or [], like, vector, queries)
-    results = _open(index, trust_code, candidates).search_batch(
+    opened = _open(index, trust_code, candidates)
+    results = opened.search_batch(
         batch.queries,
         k,
         text=batch.text,
@@ -58,6 +62,7 @@ def search(
         without=without or (),
         where=where,
         group_by=group_by,
+        match=match,
         offset=offset,
         min_score=min_score,
         captions=captions,
@@ -65,7 +70,8 @@ def search(
         graph=parse_settings(graph or []),
     )
     labels = [f"Vector {number}" for number in range(1, len(results) + 1)] if vector else batch.queries
-    print_results(labels, results, as_json=as_json, batched=queries is not None or len(results) > 1)
+    batched = queries is not None or len(results) > 1
+    print_results(labels, results, opened.text_fields, as_json=as_json, batched=batched)
 
 
 def duplicates(
@@ -77,7 +83,8 @@ def duplicates(
     """List groups of near-identical photos."""
     from tern.cli.search_output import print_groups
 
-    print_groups(_open(index, trust_code).duplicates(min_score), as_json=as_json)
+    opened = _open(index, trust_code)
+    print_groups(opened.duplicates(min_score), opened.text_fields, as_json=as_json)
 
 
 def _open(index: Path, trust_code: bool, candidates: str = "faiss") -> "Index":

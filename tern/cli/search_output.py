@@ -10,7 +10,9 @@ if TYPE_CHECKING:  # imports torch, which takes seconds
     from tern.index.queries import Hit
 
 
-def print_results(labels: Sequence[object], results: list[list["Hit"]], *, as_json: bool, batched: bool) -> None:
+def print_results(
+    labels: Sequence[object], results: list[list["Hit"]], text_fields: Sequence[str], *, as_json: bool, batched: bool
+) -> None:
     """The hits of each query. Those of a batch stand under their query's label, or in a JSON list of lists."""
     if as_json:
         lists = [[_as_json(hit) for hit in hits] for hits in results]
@@ -20,18 +22,30 @@ def print_results(labels: Sequence[object], results: list[list["Hit"]], *, as_js
         if batched:
             print(printable(str(label)))
         for hit in hits:
-            name = " ".join(hit.caption.split()) if hit.caption else str(hit.path or hit.id)
-            print(f"{hit.score:8.3f}  {printable(name)}")
+            print(f"{hit.score:8.3f}  {printable(_describe(hit, text_fields))}")
 
 
-def print_groups(groups: list[list["Hit"]], *, as_json: bool) -> None:
+def print_groups(groups: list[list["Hit"]], text_fields: Sequence[str], *, as_json: bool) -> None:
     labels = [f"Group {number}" for number in range(1, len(groups) + 1)]
-    print_results(labels, groups, as_json=as_json, batched=True)
+    print_results(labels, groups, text_fields, as_json=as_json, batched=True)
     if not as_json:
         log.info("%d photos in %d groups.", sum(len(group) for group in groups), len(groups))
 
 
+def _describe(hit: "Hit", text_fields: Sequence[str]) -> str:
+    """A caption's text. For an image, its id and first text field, or its path if the index has no text fields."""
+    from tern.data.field_roles import labels_of
+
+    if hit.caption:
+        return " ".join(hit.caption.split())
+    if not text_fields:
+        return str(hit.path or hit.id)
+    title = ", ".join(labels_of(hit.fields.get(text_fields[0])))
+    return f"{hit.id}  {' '.join(title.split())}" if title else hit.id
+
+
 def _as_json(hit: "Hit") -> dict[str, Any]:
     always = {"id": hit.id, "score": hit.score, "path": str(hit.path) if hit.path else None}
-    optional = {"fields": hit.fields, "caption": hit.caption, "image": hit.image, **hit.reasons_as_json()}
+    optional = {"matched": hit.matched, "fields": hit.fields, "caption": hit.caption, "image": hit.image}
+    optional |= hit.reasons_as_json()
     return always | {key: value for key, value in optional.items() if value}

@@ -18,7 +18,7 @@ from tern.index.fields import FieldSummary
 from tern.index.filters import Where
 from tern.index.listing import list_source
 from tern.index.options import IndexOptions
-from tern.index.queries import Hit, Query, SearchOptions
+from tern.index.queries import Hit, Match, Query, SearchOptions
 from tern.index.search import Searcher
 from tern.index.summary import warn_of_doubts
 from tern.index.up_to_date import manifest_if_up_to_date
@@ -38,8 +38,8 @@ class Index:
     """Images to search, from `Index.build` or `Index.open`.
 
     A query is a text (`str`), a photo (`pathlib.Path`, encoded `bytes`, a Pillow image or a uint8 array of pixels), or
-    a vector (an array with one axis). A hit has `id`, `score`, `path`, `fields`, `caption`, `image`, and after
-    reranking `reasons`. An open index sees its own changes at once, and other writers' changes after `refresh`.
+    a vector (an array with one axis). A hit has `id`, `score`, `path`, `fields`, `caption`, `image`, `matched`, and
+    after reranking `reasons`. An open index sees its own changes at once, and other writers' changes after `refresh`.
     """
 
     def __init__(self, searcher: Searcher) -> None:
@@ -58,6 +58,7 @@ class Index:
         image_field: str | None = None,
         caption_field: str | None = None,
         fields: Mapping[str, str] | None = None,
+        text_fields: Sequence[str] | None = None,
         factory: str | None = None,
         recall: float | None = None,
         rerankers: Sequence[str] = (),
@@ -78,6 +79,7 @@ class Index:
             encoding: the code page of a table that is not Unicode, such as "cp1250".
             id_field, image_field, caption_field: the table's columns, if they cannot be recognised by their names.
             fields: the kinds of other columns, such as {"price": "number", "added": "date:%d/%m/%Y", "cost": "skip"}.
+            text_fields: the fields that a query's words are looked up in, the most important first. [] drops them all.
             factory: a FAISS factory string, or "auto" for the structure chosen by size.
             recall: the fraction of the exact shortlist that an approximate one is tuned to find. By default 0.95.
             rerankers: the names of the rerankers whose data is stored for each photo.
@@ -98,6 +100,7 @@ class Index:
             image_field=image_field,
             caption_field=caption_field,
             fields=checked_kinds(fields),
+            text_fields=text_fields,
             rerankers=rerankers,
             graphs=graphs,
             precision=precision,
@@ -137,6 +140,11 @@ class Index:
         """Each field's `name`, `kind`, `values` (if at most 50), and for numbers and dates `low` and `high`."""
         return self._searcher.snapshot.fields
 
+    @property
+    def text_fields(self) -> list[str]:
+        """The names of the fields that are searched by keywords."""
+        return list(self._searcher.snapshot.manifest.text_fields)
+
     def get(self, image_id: str) -> Hit:
         """An image's `path` and `fields`."""
         return self._searcher.hit(self._searcher.snapshot.image(image_id))
@@ -155,6 +163,7 @@ class Index:
         without: str | Sequence[str] = (),
         where: Where | None = None,
         group_by: str | None = None,
+        match: Match = "both",
         offset: int = 0,
         min_score: float | None = None,
         captions: bool = False,
@@ -170,6 +179,7 @@ class Index:
             where: conditions on fields, all of which must hold: texts such as "price<50", tuples such as
                 ("price", "<", 50), or a dict of the values that fields must have. A list of values means any of them.
             group_by: a field. Of the images that share its value, only the best is given.
+            match: compare a text with the "photos", with the "words" of the text fields, or with "both".
             offset: skip this many of the best results, for paging.
             min_score: leave out results with a lower score.
             captions: find a photo's best captions instead.
@@ -182,6 +192,7 @@ class Index:
             min_score=min_score,
             where=where or (),
             group_by=group_by,
+            match=match,
             captions=captions,
             rerank=rerank,
             rerank_settings=graph,

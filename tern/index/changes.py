@@ -197,6 +197,7 @@ def _write_gallery(
             folder,
             gallery,
             model,
+            text_fields=manifest.text_fields if gallery == "images" else (),
             factory=manifest.factory if is_oldest else None,
             factory_is_required=change.rewrites_all,
             recall=manifest.recall,

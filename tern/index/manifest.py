@@ -97,6 +97,7 @@ class Manifest:
     fields: dict[str, str] = field(default_factory=dict)  # the kind of each field
     chosen_kinds: dict[str, str] = field(default_factory=dict)  # as the user wrote them, such as date:%d/%m/%Y
     conventions: dict[str, str] = field(default_factory=dict)  # by field, such as day-first, for a table in doubt
+    text_fields: list[str] = field(default_factory=list)  # those that keywords search, the most important first
     group_field: str | None = None
     id_field: str | None = None
     has_added: bool = False  # whether `Index.add` has ever been used

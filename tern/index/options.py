@@ -1,6 +1,6 @@
 """The options of `tern index` and of `Index.build`, whose docstring explains each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +23,7 @@ class IndexOptions:
     image_field: str | None = None
     caption_field: str | None = None
     fields: Mapping[str, str] = field(default_factory=dict)  # from `checked_kinds`
+    text_fields: Sequence[str] | None = None
     rerankers: Sequence[str] = ()
     graphs: bool = False
     boxes: Path | None = None
@@ -36,6 +37,8 @@ class IndexOptions:
         check_precision(self.precision)
         if self.recall is not None and not (isinstance(self.recall, int | float) and 0 < self.recall <= 1):
             raise TernError(f"`recall` must be above 0 and at most 1; got {self.recall!r}.")
+        if isinstance(self.text_fields, str):
+            raise TernError(f"`text_fields` takes a list, such as [{self.text_fields!r}].")
         if isinstance(self.rerankers, str):
             raise TernError(f"`rerankers` takes a list, such as [{self.rerankers!r}].")
 
@@ -53,6 +56,15 @@ class IndexOptions:
     def extractors(self) -> ExtractorOptions:
         """The rerankers whose data each image is to get, with the options for making it."""
         return requested_extractors(self.rerankers, graphs=self.graphs, boxes=self.boxes)
+
+    def text_fields_among(self, source_fields: Iterable[str], manifest: Manifest) -> list[str]:
+        """The index's text fields after an update with these options. Each must be a field of the source or index."""
+        if self.text_fields is None:
+            return manifest.text_fields
+        from tern.data.field_roles import find_field  # slow to import, and an update without changes needs none
+
+        names = list(dict.fromkeys([*source_fields, *manifest.fields, *manifest.text_fields]))
+        return list(dict.fromkeys(find_field(names, name, "to search by keywords") for name in self.text_fields))
 
     def with_faiss_choices(self, manifest: Manifest) -> Manifest:
         """The manifest with the `factory` and `recall` that it has after an update with these options."""

@@ -2,6 +2,7 @@
 
 import bisect
 import json
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tern.errors import TernError
-from tern.index.fields import SortKey, as_list, sort_key
+from tern.index.fields import SortKey, as_list, sort_key, value_of
 from tern.runtime.batching import batches_of
 
 POSTINGS_FILE = "fields.arrow"
@@ -58,6 +59,7 @@ class Postings:
 
     def __init__(self, folder: Path) -> None:
         self._file = folder / POSTINGS_FILE
+        self._spelling_tables: dict[str, Any] = {}  # by field, each made on first use
         # Mapped now and parsed on first use, since an update may remove the file in between.
         self._bytes = np.memmap(self._file, np.uint8, "r") if self._file.exists() else None
         if self._bytes is not None and not self._bytes[-16:].tobytes().endswith(b"ARROW1"):
@@ -76,6 +78,16 @@ class Postings:
         batches = (batch for _, rows in lists for batch in batches_of(rows, _ROWS_PER_BATCH))
         return any(not np.isin(batch, deleted).all() for batch in batches)
 
+    def spellings(self, field: str, text: str) -> list[str]:
+        """The field's values that equal `text`, but for letter case and Unicode's normal form."""
+        if field not in self._spelling_tables:
+            self._spelling_tables[field] = self._spelling_table(field)
+        table = self._spelling_tables[field]
+        key = sort_key(_fold_case(text))
+        start = bisect.bisect_left(table["folded"], key, key=_as_python)
+        end = bisect.bisect_right(table["folded"], key, key=_as_python)
+        return [value_of(value, "text") for value in table["value"][start:end].to_pylist()]
+
     def distinct_keys(self, field: str, is_text: bool, live_mask: np.ndarray, limit: int) -> list[SortKey]:
         """The lowest `limit` values among the rows that `live_mask` marks, followed by the highest."""
         keys, rows = self._lists.get((field, is_text), _NO_POSTINGS)
@@ -90,6 +102,15 @@ class Postings:
             next_value_start = bisect.bisect_right(keys, key, key=_as_python)
             cursor = int(np.searchsorted(live_positions, next_value_start))
         return [*lowest, keys[int(live_positions[-1])].as_py()]
+
+    def _spelling_table(self, field: str) -> Any:
+        """An Arrow table of the field's distinct values, sorted by their folded forms."""
+        import pyarrow as pa
+
+        keys, _ = self._lists.get((field, True), _NO_POSTINGS)
+        values = pa.array(keys, pa.large_binary()).unique()
+        folded = [sort_key(_fold_case(value_of(value, "text"))) for value in values.to_pylist()]
+        return pa.table({"folded": pa.array(folded, pa.large_binary()), "value": values}).sort_by("folded")
 
     @cached_property
     def _lists(self) -> dict[tuple[str, bool], _PostingList]:
@@ -106,6 +127,11 @@ class Postings:
         except (ValueError, OSError) as error:
             raise TernError(f"{self._file} is damaged ({error}). Restore it, or make the index anew.") from error
         return lists
+
+
+def _fold_case(text: str) -> str:
+    """Unicode's canonical caseless form."""
+    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", text).casefold())
 
 
 def _as_python(scalar: Any) -> SortKey:

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from tern.errors import TernError
+from tern.index.blending import BlendedRanker, KeywordRanker
 from tern.index.candidates import DEFAULT_CANDIDATES, Candidates
 from tern.index.conditions import Condition
 from tern.index.fields import check_field
@@ -16,7 +17,8 @@ from tern.index.filters import parse_where
 from tern.index.gallery import Gallery
 from tern.index.grouping import TopItems, best_of_each_group
 from tern.index.items import Item
-from tern.index.queries import Hit, Query, SearchOptions
+from tern.index.keywords.candidates import KeywordCandidates
+from tern.index.queries import Hit, Match, Query, SearchOptions
 from tern.index.query_encoding import EncodedQuery, QueryPart, SearchEncoder
 from tern.index.ranking import ModelRanker, ScoredItem
 from tern.index.reranking import GalleryReranking, Reasons
@@ -28,6 +30,8 @@ from tern.rerank.reranking import check_has_arrays
 from tern.runtime.config_groups import named_config
 from tern.runtime.targets import make
 from tern.runtime.tf32 import without_tf32
+
+Ranker = ModelRanker | KeywordRanker | BlendedRanker
 
 
 class Searcher:
@@ -109,16 +113,20 @@ class Searcher:
             return []
         page_end = options.offset + options.k
         reasons: Reasons = {}
+        ranker = self._ranker(query, options, encoded.parts)
         if options.reranker is None:
-            results = self._best(self._model_ranking(query, options, encoded.parts), page_end, query, options)
+            results = self._best(ranker.top, page_end, query, options)
+            # A blend in a large gallery may find a better image after a worse one.
+            page = sorted(results[options.offset :], key=lambda result: -result.score)
         else:
-            results, reasons = self._best_reranked(options.reranker, page_end, query, options, encoded)
+            results, reasons = self._best_reranked(options.reranker, ranker.top, page_end, query, options, encoded)
+            page = results[options.offset : page_end]
 
         min_score = -math.inf if options.min_score is None else options.min_score
         hits = []
-        for item, score in results[options.offset : page_end]:
+        for (item, score), matched in zip(page, ranker.matched([item.id for item, _ in page]), strict=True):
             if score >= min_score:
-                hit = self.hit(item, score)
+                hit = self.hit(item, score, matched)
                 hits.append(hit.with_reasons(reasons[item.id](), options.rerank) if item.id in reasons else hit)
         if options.words and query.text and hits:
             regions = self.snapshot.images.encoding([hit.id for hit in hits], with_boxes=True)
@@ -126,10 +134,9 @@ class Searcher:
             hits = [replace(hit, words=words) for hit, words in zip(hits, matches, strict=True)]
         return hits
 
-    def hit(self, item: Item, score: float = 0.0) -> Hit:
-        return Hit(
-            item.id, score, self.snapshot.path(item), caption=item.text, fields=dict(item.fields), image=item.image
-        )
+    def hit(self, item: Item, score: float = 0.0, matched: Match | None = None) -> Hit:
+        path = self.snapshot.path(item)
+        return Hit(item.id, score, path, caption=item.text, fields=dict(item.fields), image=item.image, matched=matched)
 
     def _check(self, query: Query, options: SearchOptions) -> None:
         manifest = self.snapshot.manifest
@@ -137,20 +144,35 @@ class Searcher:
         parse_where(options.where, manifest.fields)
         if options.group_by is not None:
             check_field(options.group_by, manifest.fields)
+        if options.match == "words" and not self._text_fields(options):
+            raise TernError("There is no text field to search by words. Name one with `tern index --text-field`.")
         if options.captions and not len(self.snapshot.captions):
             raise TernError("The index holds no captions. Index a store, or a table with captions, to search them.")
         if options.reranker is not None:
             check_has_arrays(options.reranker, manifest.reranker_origins, "The index")
         self._encoder.check(query, options)
 
-    def _model_ranking(self, query: Query, options: SearchOptions, parts: Sequence[QueryPart]) -> TopItems:
+    def _ranker(self, query: Query, options: SearchOptions, parts: Sequence[QueryPart]) -> Ranker:
+        gallery = self._gallery(options)
         candidates = self._caption_candidates if options.captions else self.image_candidates
-        return ModelRanker(self.model, self._gallery(options), candidates, parts, query.text).top
+        by_model = ModelRanker(self.model, gallery, candidates, parts, query.text)
+        text_fields = self._text_fields(options)
+        if options.match == "photos" or query.text is None or not text_fields:
+            return by_model
+        by_words = KeywordRanker(gallery, KeywordCandidates(gallery, text_fields), query.text)
+        return by_words if options.match == "words" else BlendedRanker(by_model, by_words)
+
+    def _text_fields(self, options: SearchOptions) -> list[str]:
+        allowed = options.text_fields
+        return [name for name in self.snapshot.manifest.text_fields if allowed is None or name in allowed]
 
     def _best(self, top: TopItems, count: int, query: Query, options: SearchOptions) -> list[ScoredItem]:
         """The first `count` of a ranking, after the filter and the grouping."""
         kinds = self.snapshot.manifest.fields
-        conditions: list[Condition] = list(parse_where(options.where, kinds))
+        conditions: list[Condition] = [
+            self._gallery(options).segments.with_all_spellings(condition)
+            for condition in parse_where(options.where, kinds)
+        ]
         if options.among is not None:
             conditions.append(options.among)
         if query.like is not None and not options.captions:
@@ -160,14 +182,13 @@ class Searcher:
         return best_of_each_group(top, count, conditions, options.group_by, kinds[options.group_by])
 
     def _best_reranked(
-        self, reranker: Reranker, count: int, query: Query, options: SearchOptions, encoded: EncodedQuery
+        self, reranker: Reranker, top: TopItems, count: int, query: Query, options: SearchOptions, encoded: EncodedQuery
     ) -> tuple[list[ScoredItem], Reasons]:
         rerank_query = self._reranking.query_for(reranker, query, encoded.photo_arrays)
         if reranker.ranks_alone:
             top = self._reranking.ranking_without_model(reranker, rerank_query)
             depth = count
         else:
-            top = self._model_ranking(query, options, encoded.parts)
             depth = max(options.k, RERANK_DEPTH)  # independent of the offset, so that pages do not overlap
         results = self._best(top, max(count, depth), query, options)
         if not results:

@@ -43,7 +43,7 @@ def index_segment(
     gallery: str,
     model: DualEncoder,
     *,
-    text_fields: Sequence[str] = (),
+    text_fields: Sequence[str],
     factory: str | None,
     factory_is_required: bool,
     recall: float | None,

@@ -48,6 +48,7 @@ def _has_options(manifest: Manifest, options: IndexOptions) -> bool:
     return (
         (options.precision is None or (options.precision == manifest.precision and not manifest.lowest_precision))
         and options.dimensions in (None, manifest.model.dimensions)
+        and (options.text_fields is None or list(options.text_fields) == manifest.text_fields)
         and not options.rerankers  # naming one again asks whether its extractor has changed
         and options.extractors.keys() <= manifest.reranker_origins.keys()
         and options.with_faiss_choices(manifest) == manifest

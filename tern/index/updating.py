@@ -73,6 +73,7 @@ class _IndexUpdate:
         self._manifest = adopt_model(self._out, source.model, identity, source.precision, self._options.trust_code)
         if is_new:
             self._stack.push(self._discard_if_refused)
+        self._text_fields = self._options.text_fields_among(source.field_kinds, self._manifest)
         sweep(self._out)
         images = self._open_segments("images")
         captions = self._open_segments("captions")
@@ -139,7 +140,7 @@ class _IndexUpdate:
 
     def finish(self) -> Manifest:
         source = self._source
-        manifest = self._options.with_faiss_choices(self._manifest)
+        manifest = replace(self._options.with_faiss_choices(self._manifest), text_fields=self._text_fields)
         rewrites_all = manifest.generation is None or manifest != self._manifest
         image_change = self.images.finish(rewrites_all)
         caption_change = self.captions.finish(rewrites_all)
