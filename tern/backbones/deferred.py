@@ -123,6 +123,14 @@ def full_network(backbone: TextBackbone) -> TextBackbone:
     return backbone.network if isinstance(backbone, DeferredTextBackbone) else backbone
 
 
+def copy_tuned_weights(model: nn.Module) -> None:
+    """Copy the weights that deferred backbones hold into memory, since they map a file that may be overwritten."""
+    for backbone in model.modules():
+        if isinstance(backbone, _Deferred) and backbone._tuned_weights:
+            backbone._tuned_weights = {name: weight.clone() for name, weight in backbone._tuned_weights.items()}
+            backbone._unload()
+
+
 def _persistent_buffers(network: nn.Module) -> dict[str, Tensor]:
     """`load_state_dict` expects these, and a run of a frozen network holds none."""
     saved = network.state_dict()

@@ -11,7 +11,7 @@ from tern.data.embeddings import open_embeddings
 from tern.data.field_roles import with_default_roles
 from tern.data.kinds.reading import kinds_in
 from tern.errors import TernError
-from tern.index.format import INDEX
+from tern.index.format import INDEX, WRITE_PATIENCE_SECONDS
 from tern.index.listing import Listing, chosen_kinds, list_source
 from tern.index.manifest import Manifest, ModelRecord, mend_manifest, read_manifest_if_any
 from tern.index.model_copy import load_model_copy
@@ -40,7 +40,7 @@ def build_index(listing: Listing, out: Path, run: Path | None, device: torch.dev
 
 def _lock(out: Path, stack: ExitStack) -> Manifest | None:
     """Hold the write lock until `stack` closes. Returns the manifest, if there is an index already."""
-    stack.enter_context(sole_writer(out))
+    stack.enter_context(sole_writer(out, WRITE_PATIENCE_SECONDS))
     mend_manifest(out)
     INDEX.check_replaceable(out)
     return read_manifest_if_any(out)

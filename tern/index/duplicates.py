@@ -11,13 +11,13 @@ from tern.index.gallery import Gallery
 from tern.index.items import Item
 from tern.index.queries import Hit
 from tern.index.query_encoding import QueryPart
-from tern.index.ranking import ModelRanker
+from tern.index.ranking import ModelRanker, ScoredItem
 from tern.index.search import Searcher
 from tern.index.segments import SegmentList
 from tern.runtime.batching import batches_of
 from tern.runtime.progress import progress
 
-_NEIGHBOURS = 10
+_NEIGHBOURS = 10  # at first; more are fetched while all of them are duplicates
 _PHOTOS_PER_BATCH = 256
 _VECTOR_SLACK = 0.1  # how far the single vectors' cosine may lie below the model's score
 _FP16_TOLERANCE = 1e-3  # rounding to fp16 lets two identical photos score this much below 1
@@ -31,11 +31,17 @@ def find_duplicates(searcher: Searcher, min_score: float) -> list[list[Hit]]:
     groups = scipy.cluster.hierarchy.DisjointSet()
     items: dict[str, Item] = {}
     best_scores: dict[str, float] = defaultdict(float)
+    searched_vectors: set[int] = set()  # their hashes
     for image in _images_with_a_close_neighbour(images, min_score - _VECTOR_SLACK):
         query = QueryPart("image", images.encoding([image.id]))
+        # An exact copy has the same neighbours. Searching them again would take a large group quadratic time.
+        vector_hash = hash(query.encoding.vectors.numpy().tobytes())
+        if vector_hash in searched_vectors and image.id in items:
+            continue
+        searched_vectors.add(vector_hash)
         ranker = ModelRanker(searcher.model, images, searcher.image_candidates, [query])
-        for neighbour, score in ranker.top(_NEIGHBOURS, ()):
-            if neighbour.id == image.id or score < min_score - _FP16_TOLERANCE:
+        for neighbour, score in _all_scoring_at_least(ranker, min_score - _FP16_TOLERANCE):
+            if neighbour.id == image.id:
                 continue
             for item in (image, neighbour):
                 groups.add(item.id)
@@ -48,6 +54,15 @@ def find_duplicates(searcher: Searcher, min_score: float) -> list[list[Hit]]:
         for group in groups.subsets()
     ]
     return sorted(hits, key=lambda group: (-len(group), group[0].id))
+
+
+def _all_scoring_at_least(ranker: ModelRanker, min_score: float) -> list[ScoredItem]:
+    count = _NEIGHBOURS
+    while True:
+        close = [result for result in ranker.top(count, ()) if result.score >= min_score]
+        if len(close) < count:
+            return close
+        count *= 4
 
 
 def _images_with_a_close_neighbour(images: Gallery, min_cosine: float) -> Iterator[Item]:

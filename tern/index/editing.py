@@ -86,9 +86,6 @@ def edit_images(
     return ids
 
 
-add_photos = edit_images
-
-
 def update_fields(
     snapshot: IndexSnapshot, ids: Sequence[str], fields: Mapping[str, Any] | Sequence[Mapping[str, Any]]
 ) -> None:

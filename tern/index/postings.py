@@ -18,6 +18,7 @@ from tern.runtime.batching import batches_of
 POSTINGS_FILE = "fields.arrow"
 IMAGE_OF_CAPTION = ""  # a pseudo-field for the id of a caption's image. No real field can have an empty name
 _ROWS_PER_BATCH = 65_536
+_CACHED_RANGES = 16_384
 
 
 def write_postings(folder: Path, fields_of_rows: Iterable[Mapping[str, Any]]) -> None:
@@ -60,6 +61,8 @@ class Postings:
     def __init__(self, folder: Path) -> None:
         self._file = folder / POSTINGS_FILE
         self._spelling_tables: dict[str, Any] = {}  # by field, each made on first use
+        # Each round of `group_by` asks again for the values of all earlier rounds.
+        self._recent_rows: dict[tuple[str, SortKey, SortKey], np.ndarray] = {}
         # Mapped now and parsed on first use, since an update may remove the file in between.
         self._bytes = np.memmap(self._file, np.uint8, "r") if self._file.exists() else None
         if self._bytes is not None and not self._bytes[-16:].tobytes().endswith(b"ARROW1"):
@@ -67,10 +70,15 @@ class Postings:
 
     def rows_between(self, field: str, low: SortKey, high: SortKey) -> np.ndarray:
         """The rows with `low` <= value < `high`."""
-        keys, rows = self._lists.get((field, isinstance(low, bytes)), _NO_POSTINGS)
-        start = bisect.bisect_left(keys, low, key=_as_python)
-        end = bisect.bisect_left(keys, high, key=_as_python)
-        return rows[start:end]
+        rows = self._recent_rows.get((field, low, high))
+        if rows is None:
+            keys, all_rows = self._lists.get((field, isinstance(low, bytes)), _NO_POSTINGS)
+            start = bisect.bisect_left(keys, low, key=_as_python)
+            end = bisect.bisect_left(keys, high, key=_as_python)
+            if len(self._recent_rows) >= _CACHED_RANGES:
+                self._recent_rows = {}
+            rows = self._recent_rows[field, low, high] = all_rows[start:end]
+        return rows
 
     def has_value(self, field: str, deleted: np.ndarray) -> bool:
         """Whether any row has the field, apart from the `deleted` ones. The first batch nearly always tells."""

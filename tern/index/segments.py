@@ -3,6 +3,9 @@
 As in Lucene, a change adds a segment or marks rows as deleted, and never rewrites a row in place.
 """
 
+import os
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -14,11 +17,11 @@ import torch
 from tern.data.reranker_data import RerankerData
 from tern.index.conditions import Condition, FieldCondition, IdCondition
 from tern.index.fields import FieldSummary, SortKey, value_of
-from tern.index.format import segment_folder
+from tern.index.format import file_sizes, has_sizes, segment_folder
 from tern.index.items import Entries, Item
 from tern.index.keywords.inverted_index import KEYWORDS_FILE, KeywordsFile
 from tern.index.manifest import Manifest, SegmentRecord
-from tern.index.postings import POSTINGS_FILE, Postings
+from tern.index.postings import Postings
 from tern.index.segment_files import SegmentFiles, id_hashes
 from tern.index.shortlist import SHORTLIST_FILE, Shortlist
 from tern.models.encoding import Encoding
@@ -27,6 +30,7 @@ from tern.runtime.batching import batches_of
 _ROWS_PER_BATCH = 1024
 _MAX_LISTED_VALUES = 50
 _CACHED_MASKS = 32
+_MAX_PRIVATE_BYTES = 1 << 30  # a larger segment would take too long to copy
 
 RowMask = np.ndarray | None  # bool [a segment's rows]; None stands for all of them
 
@@ -34,17 +38,33 @@ RowMask = np.ndarray | None  # bool [a segment's rows]; None stands for all of t
 class Segment:
     """One segment's rows, with the inverted indexes of their fields and the FAISS index of their vectors."""
 
-    def __init__(self, folder: Path, record: SegmentRecord, has_tokens: bool) -> None:
+    def __init__(self, folder: Path, record: SegmentRecord, has_tokens: bool, is_private: bool = False) -> None:
+        self.is_private = is_private  # whether `folder` is a temporary copy
+        if not has_sizes(folder, record.sizes):
+            raise ValueError("a file is cut short or gone")
         self.files = SegmentFiles(folder, has_tokens=has_tokens)
         self.postings = Postings(folder)
         self.keywords = KeywordsFile(folder) if KEYWORDS_FILE in record.sizes else None
         self.shortlist = Shortlist(folder / SHORTLIST_FILE, self.files.vectors)
         if not len(self.files) == len(self.shortlist) == record.rows:
             raise ValueError("its files disagree on how many rows there are")
-        if POSTINGS_FILE in record.sizes and not (folder / POSTINGS_FILE).exists():
-            raise FileNotFoundError(folder / POSTINGS_FILE)
         # A cached method would keep the segment alive, and its mapped files would hold disk space after their removal.
         self.mask_of = lru_cache(_CACHED_MASKS)(partial(_mask_of, self.postings, self.files.hashes))
+
+
+def _open_privately(folder: Path, record: SegmentRecord, has_tokens: bool) -> Segment:
+    """Map temporary copies of the files, which are removed at once so that nobody can overwrite them.
+
+    A segment is opened in place if it is large or there is no room, and on Windows, which protects a mapped file.
+    """
+    sizes = record.sizes or file_sizes(folder)
+    size = sum(sizes.values())
+    if os.name == "nt" or size > _MAX_PRIVATE_BYTES or 2 * size > shutil.disk_usage(tempfile.gettempdir()).free:
+        return Segment(folder, record, has_tokens)
+    with tempfile.TemporaryDirectory(prefix="tern-segment-", ignore_cleanup_errors=True) as copy:
+        for name in sizes:
+            shutil.copyfile(folder / name, Path(copy, Path(name).name))
+        return Segment(Path(copy), record, has_tokens, is_private=True)
 
 
 def _mask_of(postings: Postings, hashes: np.ndarray, condition: Condition) -> np.ndarray:
@@ -75,9 +95,19 @@ class SegmentList:
 
     @staticmethod
     def open(
-        index: Path, gallery: str, manifest: Manifest, has_tokens: bool, earlier: "SegmentList | None" = None
+        index: Path,
+        gallery: str,
+        manifest: Manifest,
+        has_tokens: bool,
+        earlier: "SegmentList | None" = None,
+        *,
+        private: bool = False,
     ) -> "SegmentList":
-        """Open the "images" or the "captions". Segments that an `earlier` list has open are reused."""
+        """Open the "images" or the "captions". Segments that an `earlier` list has open are reused.
+
+        With `private`, segments are read from copies where that is possible.
+        """
+        open_segment = _open_privately if private else Segment
         already_open = {}
         if earlier is not None:
             already_open = {
@@ -88,7 +118,7 @@ class SegmentList:
         deleted = []
         for record in records:
             folder = segment_folder(index, gallery, record.generation)
-            segments.append(already_open.get(record.id) or Segment(folder, record, has_tokens))
+            segments.append(already_open.get(record.id) or open_segment(folder, record, has_tokens))
             deleted.append(np.load(folder / record.deleted) if record.deleted else np.arange(0))
         return SegmentList(records, segments, deleted)
 

@@ -4,9 +4,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tern.backbones.deferred import copy_tuned_weights
 from tern.errors import TernError
 from tern.index.fields import FieldSummary
-from tern.index.format import INDEX
+from tern.index.file_stamps import FileStamps
+from tern.index.format import INDEX, MODEL_FOLDER, file_sizes, segment_folder
 from tern.index.gallery import Gallery
 from tern.index.items import Item, photo_of
 from tern.index.manifest import Manifest, read_manifest
@@ -31,31 +33,45 @@ class IndexSnapshot:
     captions: Gallery
     photo_folder: Path | None
 
-    def __init__(self, folder: Path, *, trust_code: bool = False, earlier: "IndexSnapshot | None" = None) -> None:
-        """The model and the segments of an `earlier` snapshot are reused where they have not changed."""
+    def __init__(
+        self, folder: Path, *, trust_code: bool = False, private: bool = False, earlier: "IndexSnapshot | None" = None
+    ) -> None:
+        """The model and the segments of an `earlier` snapshot are reused where they have not changed.
+
+        A `private` snapshot, and any that follows it, reads copies of the segments, so their files may be overwritten.
+        """
         self.folder = folder
         self.trust_code = trust_code
+        self._is_private: bool = private or (earlier is not None and earlier._is_private)
         loaded_models = {earlier.manifest.model: earlier.model} if earlier else {}
         # An update may remove files while they are being opened. There are newer ones then, so try again.
         while True:
             self.manifest = read_manifest(folder)
             if self.manifest.generation is None:
                 raise TernError(f"{folder} is not finished. Run `tern index` again; it continues.")
+            self._stamps: FileStamps = FileStamps(self._files())
+            if earlier is not None and earlier._stamps.has_changes():
+                earlier = None
+                loaded_models = {}
             if self.manifest.model not in loaded_models:
-                loaded_models[self.manifest.model] = load_model_copy(
-                    folder, self.manifest, default_device(), trust_code
-                )
+                loaded_models[self.manifest.model] = self._load_model()
             self.model = loaded_models[self.manifest.model]
             try:
                 self._open_galleries(earlier)
             except TernError:
-                if self.is_current():
+                if self._has_newest_manifest():
                     raise
-            if self.is_current():
+            if self._has_newest_manifest():
                 return
 
     def is_current(self) -> bool:
-        return read_manifest(self.folder).state == self.manifest.state
+        return self._has_newest_manifest() and not self._stamps.has_changes()
+
+    def is_safe_to_read(self) -> bool:
+        """False once a file that it maps has been overwritten."""
+        segments = [*self.images.segments.segments, *self.captions.segments.segments]
+        mapped_in_place = {segment.files.folder for segment in segments if not segment.is_private}
+        return not (mapped_in_place and mapped_in_place & self._stamps.overwritten_folders())
 
     def refreshed(self) -> "IndexSnapshot":
         """A new snapshot if the index has changed, else this one."""
@@ -96,14 +112,38 @@ class IndexSnapshot:
         """The photo of an image or of a caption, where the index knows it."""
         return photo_of(item, self.folder, self.photo_folder)
 
+    def _has_newest_manifest(self) -> bool:
+        return read_manifest(self.folder).state == self.manifest.state
+
+    def _files(self) -> list[Path]:
+        """Those of the model and of the segments."""
+        files = [self.folder / MODEL_FOLDER / name for name in self.manifest.model_sizes]
+        for gallery, record in self.manifest.galleries.items():
+            for segment in record.segments:
+                folder = segment_folder(self.folder, gallery, segment.generation)
+                files += [folder / name for name in segment.sizes or file_sizes(folder)]
+                if segment.deleted:
+                    files.append(folder / segment.deleted)
+        return files
+
+    def _load_model(self) -> DualEncoder:
+        model = load_model_copy(self.folder, self.manifest, default_device(), self.trust_code)
+        if self._is_private:
+            copy_tuned_weights(model)
+        return model
+
     def _open_galleries(self, earlier: "IndexSnapshot | None") -> None:
         has_tokens = self.model.scorer.uses_tokens
         earlier_images = earlier.images.segments if earlier else None
         earlier_captions = earlier.captions.segments if earlier else None
         with INDEX.opening(self.folder, RuntimeError):  # FAISS raises RuntimeError for a damaged file
             self.photo_folder = locate_path(self.manifest.photo_folder, self.folder)
-            images = SegmentList.open(self.folder, "images", self.manifest, has_tokens, earlier_images)
-            captions = SegmentList.open(self.folder, "captions", self.manifest, has_tokens, earlier_captions)
+            images = SegmentList.open(
+                self.folder, "images", self.manifest, has_tokens, earlier_images, private=self._is_private
+            )
+            captions = SegmentList.open(
+                self.folder, "captions", self.manifest, has_tokens, earlier_captions, private=self._is_private
+            )
             for segment in images.segments:
                 missing = self.manifest.reranker_origins.keys() - segment.files.reranker_data.arrays.keys()
                 if missing:

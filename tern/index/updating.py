@@ -31,6 +31,7 @@ from tern.index.sources.base import IndexSource
 from tern.index.sources.photos import warn_of_skipped
 from tern.index.version_1.migration import migrate
 from tern.io.files import locate_path, record_path
+from tern.io.folder_contents import remove_contents
 from tern.runtime.distributed import from_leader, is_leader
 
 log = logging.getLogger(__name__)
@@ -288,7 +289,7 @@ class _IndexUpdate:
     def _discard_if_refused(self, failure: type[BaseException] | None, *_: object) -> None:
         """Remove a newly created index if bad input was refused before any row was written."""
         if failure is TernError and not any(self._out.glob(f"{DRAFT_FOLDER}/*/")):
-            shutil.rmtree(self._out)
+            remove_contents(self._out)
 
 
 def _caption_for_same_encoding(indexed: Item, offered: Item) -> Item | None:

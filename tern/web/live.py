@@ -6,24 +6,30 @@ import time
 from pathlib import Path
 from weakref import WeakSet
 
+from fastapi import HTTPException
 from PIL import Image
 
 from tern.errors import describe_error
 from tern.index.queries import Query, SearchOptions
 from tern.index.search import Searcher
+from tern.index.snapshot import IndexSnapshot
 from tern.models.dual_encoder import DualEncoder
 from tern.web.settings import ServerSettings
 
 log = logging.getLogger(__name__)
 
 _MAX_WAIT_SECONDS = 1.0  # how long a request waits while another thread reloads the index, perhaps with a new model
+_OVERWRITTEN = "The index's files have been overwritten. It is served again as soon as they are whole."
 
 
 class LiveIndex:
     """Follows an index's folder, and keeps the last good searcher while the folder is unreadable. Thread-safe."""
 
     def __init__(self, folder: Path, settings: ServerSettings) -> None:
-        self.searcher = Searcher(folder.absolute(), candidates=settings.candidates, trust_code=settings.trust_code)
+        snapshot = IndexSnapshot(folder.absolute(), trust_code=settings.trust_code, private=True)
+        self.searcher = Searcher(
+            snapshot.folder, candidates=settings.candidates, trust_code=settings.trust_code, earlier=snapshot
+        )
         self._opening_lock = threading.Lock()
         self._warming_lock = threading.Lock()
         self._warm_models: WeakSet[DualEncoder] = WeakSet()
@@ -40,7 +46,10 @@ class LiveIndex:
                     self._refresh()
             finally:
                 self._opening_lock.release()
-        return self.searcher
+        searcher = self.searcher
+        if not searcher.snapshot.is_safe_to_read():
+            raise HTTPException(503, _OVERWRITTEN)
+        return searcher
 
     @property
     def is_warm(self) -> bool:

@@ -1,6 +1,7 @@
 """The state behind all routes: the index, the settings, and a pool of threads for each kind of work."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,7 @@ from starlette.datastructures import UploadFile
 from tern.errors import TernError
 from tern.index.format import WRITE_PATIENCE_SECONDS
 from tern.index.search import Searcher
+from tern.io.locks import LockTimeout
 from tern.web.access import Access, AccessPolicy
 from tern.web.batching import Batcher
 from tern.web.errors import KEY_REFUSAL
@@ -22,9 +24,16 @@ from tern.web.schema import Problem
 from tern.web.settings import ServerSettings
 from tern.web.views import IndexView
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 NO_PHOTO_MODEL = "The model that reads photos cannot be run. The server's log has the cause."
+_BUSY = (
+    503,
+    "Other writers have had the index for a minute, so nothing was changed. Try again.",
+    {"Retry-After": "10"},
+)
 
 
 class Service:
@@ -60,7 +69,16 @@ class Service:
             work(self.index.newest(wait=True), max(deadline - time.monotonic(), 0))
             return self.index.newest(wait=True)
 
-        return await asyncio.wrap_future(self._writer.submit(write_and_follow))
+        queued = self._writer.submit(write_and_follow)
+        outcome = asyncio.wrap_future(queued)
+        await asyncio.wait([outcome], timeout=WRITE_PATIENCE_SECONDS)
+        if queued.cancel():  # which fails once the change has begun
+            raise HTTPException(*_BUSY)
+        try:
+            return await outcome
+        except LockTimeout as error:
+            log.warning("%s", error)
+            raise HTTPException(*_BUSY) from error
 
     def decode_upload(self, searcher: Searcher, upload: UploadFile) -> Image.Image:
         """Decode an upload, and check that the model can read photos."""

@@ -2,12 +2,16 @@
 
 import json
 import shutil
+from itertools import islice
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import tern as library
+from tern.index.grouping import best_of_each_group
+from tern.index.items import Item
+from tern.index.ranking import ScoredItem
 from tests.index.conftest import FILTERS
 
 
@@ -103,6 +107,37 @@ def test_a_bad_query_says_why(shop, photos):
     ]:
         with pytest.raises(library.TernError, match=cause):
             shop.search(query, **options)
+
+
+@pytest.mark.parametrize("group_size", [1, 7, 150])
+def test_grouping_finds_the_best_of_each_and_reads_results_in_proportion(group_size):
+    random = np.random.default_rng(0)
+    groups = np.arange(120 * group_size) // group_size
+    scores = random.normal(size=120)[groups] + 0.002 * random.normal(size=len(groups))
+    ranking = [
+        ScoredItem(Item(str(row), fields={"sku": int(groups[row])} if row % 1000 else {}), scores[row])
+        for row in np.argsort(-scores)
+    ]
+    firsts = {}
+    for result in ranking:
+        firsts.setdefault(result.item.fields.get("sku", result.item.id), result)
+    depths = []
+
+    def top(depth, conditions):
+        depths.append(depth)
+        excluded = {value for condition in conditions for value in condition.values}
+        return list(islice((each for each in ranking if each.item.fields.get("sku") not in excluded), depth))
+
+    assert best_of_each_group(top, 100, [], "sku", "number") == list(firsts.values())[:100]
+    assert sum(depths) < 60 * 100
+
+
+def test_many_copies_of_a_photo_are_one_group(photos, siglip, tmp_path):
+    index = library.Index.build(photos, tmp_path / "index", model=siglip)
+    index.delete([f"{number:04}.jpg" for number in range(12)])
+    for colour, count in (("red", 45), ("blue", 11)):
+        index.add([Image.new("RGB", (9, 9), colour)] * count, [f"{colour}-{number}" for number in range(count)])
+    assert [len(group) for group in index.duplicates(1)] == [45, 11]
 
 
 def test_copies_of_a_photo_are_one_group(photos, siglip, tern, tmp_path):

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 import tern as library
-from tern.index import gallery_update, segment_indexing, segments
+from tern.index import build, gallery_update, segment_indexing, segments
 
 
 def scores(index):
@@ -54,7 +54,7 @@ def test_a_full_disk_leaves_the_old_index(trained, tern, full_disk):
 
 
 @pytest.mark.slow
-def test_during_an_update_searches_see_the_old_index_and_a_second_writer_is_refused(trained, monkeypatch):
+def test_during_an_update_searches_see_the_old_index_and_a_second_writer_gives_up(trained, monkeypatch):
     scenes, _, run, folder = trained()
     library.Index.build(scenes, folder, model=run)
     shutil.copy(scenes / "0001.jpg", scenes / "new.jpg")
@@ -62,6 +62,7 @@ def test_during_an_update_searches_see_the_old_index_and_a_second_writer_is_refu
     monkeypatch.setattr(
         segment_indexing, "write_index", lambda *arguments: (write(*arguments), reached.set(), go_on.wait(60))
     )
+    monkeypatch.setattr(build, "WRITE_PATIENCE_SECONDS", 0.2)
     writer = threading.Thread(target=library.Index.build, args=(scenes, folder))
     writer.start()
     try:
