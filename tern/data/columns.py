@@ -63,11 +63,21 @@ def flat_texts(row: FieldValues) -> Iterator[tuple[str, str, bool]]:
 
 def flat_values(row: FieldValues) -> Iterator[tuple[str, Any, bool]]:
     """Flatten the row: yields (dotted name, scalar value, whether the value is inside a list)."""
-    waiting = [(name, value, False) for name, value in row.values.items() if name not in row.used]
-    waiting.reverse()
+    for name, value in row.values.items():
+        if name in row.used:
+            continue
+        if isinstance(value, (dict, list)):
+            yield from _nested_values(name, value, row.used)
+        else:
+            yield name, value, False
+
+
+def _nested_values(name: str, value: Any, used: frozenset[str]) -> Iterator[tuple[str, Any, bool]]:
+    """Without recursion, since JSON may be nested as deeply as Python's own limit."""
+    waiting = [(name, value, False)]
     while waiting:
         name, value, is_in_list = waiting.pop()
-        if name in row.used:
+        if name in used:
             continue
         if isinstance(value, dict):
             waiting += ((f"{name}.{key}", inner, is_in_list) for key, inner in reversed(value.items()))

@@ -16,6 +16,7 @@ from tern.data.kinds.numbers import (
     EITHER_DECIMAL_MARK,
     NUMBER_CONVENTIONS,
     distinct_units,
+    is_currency,
 )
 from tern.errors import TernError, abridge
 
@@ -145,9 +146,10 @@ class _Detector:
         readings = self._readings(candidates)
         subject = self.name if is_chosen else f"{self.name}, which is a {choice.kind} in the index"
         if not readings:
+            date_format = f"its format, as in {option(self.name, 'date:%m/%Y')}, or " if choice.kind == "date" else ""
             raise TernError(
                 f"Cannot read {subject}: {self._misfit(candidates)}. Correct it or leave it empty, or give "
-                f"{option(self.name, 'text')}."
+                f"{date_format}{option(self.name, 'text')}."
             )
         doubt = self._mixed_units(readings[0])
         if doubt and not is_chosen:
@@ -226,7 +228,8 @@ class _Detector:
             misfit = self._first_misfit(candidates)
             if kind == "number" and misfit.isdecimal():
                 return FieldType("text", remark=f"codes, such as {misfit!r:.60}")
-            if self._readings(loose_candidates):
+            loose_readings = self._readings(loose_candidates)
+            if loose_readings and not self._mixed_units(loose_readings[0]):
                 remedy = f"{option(self.name, kind)} would take the numbers alone"
             else:
                 remedy = f"Correct it or leave it empty, or confirm with {option(self.name, 'text')}"
@@ -250,7 +253,7 @@ class _Detector:
     def _mixed_units(self, reading: _Reading) -> str:
         """Names the units, if there are several. A bare number goes with a currency; but is 0.2 beside 15% a fifth?"""
         units = distinct_units(reading.units)
-        if "%" in units and "" in reading.units:
+        if "" in reading.units and not all(map(is_currency, units)):
             units.append("bare numbers")
         return f"it mixes {abridge(units)}" if len(units) > 1 else ""
 

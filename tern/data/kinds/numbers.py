@@ -37,6 +37,10 @@ _AMOUNT = re.compile(
 _NO_CENTS = re.compile(r"(?<=\d)([.,])--?")  # 9,- is 9,00
 _ACCOUNTING_NEGATIVE = re.compile(r"\((.+)\)|(.+\d)-")
 
+_MAJOR_CURRENCIES = ("USD", "EUR", "GBP", "JPY", "CHF", "CAD", "AUD", "INR")
+# Beside one of these, a comma before three digits marks thousands. In euros, 1,859 may be the price of petrol.
+_CURRENCIES_WITH_THOUSANDS_COMMA = ("$", "£", "¥", "₹", "₩", "円", "元", "원", "USD", "GBP", "JPY", "INR", "KRW")
+
 
 class _Marks(NamedTuple):
     decimal: str
@@ -71,6 +75,8 @@ def parse_amount(text: str, convention: str, *, is_known_number: bool = False) -
             return Amount(int(text))
         if convention == DECIMAL_POINT:
             return Amount(float(text))
+        if len(plain[2]) != len(".000"):
+            return None
     if len(text) > _LONGEST_NUMBER:
         return None
     parts = _AMOUNT.fullmatch(_with_plain_sign_and_cents(to_ascii(text).strip()))
@@ -83,6 +89,12 @@ def parse_amount(text: str, convention: str, *, is_known_number: bool = False) -
         return None
     unit = _unit_of(parts, allows_any=is_known_number)
     if unit is None:
+        return None
+    if (
+        convention == DECIMAL_COMMA
+        and unit in _CURRENCIES_WITH_THOUSANDS_COMMA
+        and re.search(r",\d{3}$", parts["digits"])
+    ):
         return None
     return Amount(-number if "-" in (parts["sign"], parts["inner_sign"]) else number, unit)
 
@@ -122,7 +134,8 @@ def _is_code(parts: re.Match[str]) -> bool:
     if "." in digits or "," in digits:
         return False
     is_telephone_number = parts["sign"] == "+" and not (before or parts["after"])
-    return is_telephone_number or before[-1:].isalpha()  # TOP10 is no sum in Tonga's currency
+    is_article_number = before[-1:].isupper() and before not in _MAJOR_CURRENCIES  # TOP10 is no sum in Tonga's money
+    return is_telephone_number or is_article_number
 
 
 def _parse_digits(digits: str, exponent: str, marks: _Marks) -> int | float | None:
@@ -148,22 +161,24 @@ def _parse_digits(digits: str, exponent: str, marks: _Marks) -> int | float | No
 def _unit_of(parts: re.Match[str], allows_any: bool) -> str | None:
     """The unit beside the digits, "" for none, or None if what stands there is no unit."""
     before, after = parts["before"].strip(), (parts["after"] or "").strip()
-    if before and not _is_money_or_percent(before):
+    if before and not (is_currency(before) or before == "%"):
         return None
-    if after and not (allows_any or _is_money_or_percent(after)):
+    if after == "R" and not allows_any:  # a suit's size
+        return None
+    if after and not (is_currency(after) or after == "%" or (allows_any and not after[0].isnumeric())):
         return None
     return after or before  # of $9.50 CAD, the code says more
 
 
 @lru_cache(maxsize=1024)
-def _is_money_or_percent(unit: str) -> bool:
-    if unit in ("%", "元"):
+def is_currency(unit: str) -> bool:
+    if unit in ("R", "元"):  # the rand and the yuan, which price-parser lacks
         return True
     symbol = re.fullmatch(r"(?:[A-Z]{1,3} ?)?(\W)(?:[A-Z]{2})?", unit)  # €, R$, US $, $CA
     if symbol and unicodedata.category(symbol[1]) == "Sc":
         return True
     from price_parser import Price  # slow to import
 
-    spellings = [unit, unit.upper()] if len(unit) == 3 else [unit]  # usd is USD, but km is not Bosnia's KM
+    spellings = [unit, unit.upper(), unit.lower()] if len(unit) > 2 else [unit]  # usd is USD, but km is no currency
     currencies = [Price.fromstring(f"1 {spelling}").currency or "" for spelling in spellings]
     return any(currency.rstrip(".").upper() == unit.rstrip(".").upper() for currency in currencies if currency)
