@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tern.cli.terminal import log, printable
+from tern.cli.terminal import log, printable_line
 
 if TYPE_CHECKING:  # imports torch, which takes seconds
     from tern.index.queries import Hit
@@ -20,9 +20,9 @@ def print_results(
         return
     for label, hits in zip(labels, results, strict=True):
         if batched:
-            print(printable(str(label)))
+            print(printable_line(str(label)))
         for hit in hits:
-            print(f"{hit.score:8.3f}  {printable(_describe(hit, text_fields))}")
+            print(f"{hit.score:8.3f}  {printable_line(_describe(hit, text_fields))}")
 
 
 def print_groups(groups: list[list["Hit"]], text_fields: Sequence[str], *, as_json: bool) -> None:

@@ -79,6 +79,7 @@ class Searcher:
     @without_tf32()
     def search_each(self, searches: Sequence[tuple[Query, SearchOptions]]) -> list[list[Hit] | TernError]:
         """Answer unrelated searches with one pass of the model. An invalid search gets an error as its result."""
+        searches = [(self._with_stored_id(query), options) for query, options in searches]
         results: dict[int, list[Hit] | TernError] = {}
         for position, (query, options) in enumerate(searches):
             try:
@@ -99,7 +100,7 @@ class Searcher:
     def encode(self, queries: Sequence[Query]) -> Encoding:
         """The encodings of queries that are each one text or one image."""
         encodings = []
-        for encoded in self._encoder.encode([(query, SearchOptions()) for query in queries]):
+        for encoded in self._encoder.encode([(self._with_stored_id(query), SearchOptions()) for query in queries]):
             if len(encoded.parts) > 1 or encoded.parts[0].kind == "vector":
                 raise TernError("Only a text or a photo can be encoded.")
             encodings.append(replace(encoded.parts[0].encoding, boxes=None))
@@ -137,6 +138,12 @@ class Searcher:
     def hit(self, item: Item, score: float = 0.0, matched: Match | None = None) -> Hit:
         path = self.snapshot.path(item)
         return Hit(item.id, score, path, caption=item.text, fields=dict(item.fields), image=item.image, matched=matched)
+
+    def _with_stored_id(self, query: Query) -> Query:
+        if query.like is None:
+            return query
+        (image_id,) = self.snapshot.images.stored_ids([query.like])
+        return replace(query, like=image_id)
 
     def _check(self, query: Query, options: SearchOptions) -> None:
         manifest = self.snapshot.manifest

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from PIL import Image
 
 from tern.cli.terminal import printable
 from tests.support import finish, start
@@ -39,6 +40,20 @@ def test_bad_input_gets_one_message_and_leaves_nothing(arguments, message, tern,
 
 def test_hydras_help_lists_the_experiments(tern):
     assert "teran_coco" in tern("train", "--help").out
+
+
+def test_a_line_break_in_a_name_forges_no_line(tern, siglip, tmp_path):
+    (tmp_path / "photos").mkdir()
+    Image.new("RGB", (32, 32)).save(tmp_path / "photos/a\nforged.png")
+    (tmp_path / "photos/b\nforged.xyz").write_text("no photo")
+    results = [
+        tern("prepare", tmp_path / "photos", "--no-captions", "--dry-run"),
+        tern("index", tmp_path / "photos", "--model", siglip, "--out", tmp_path / "index"),
+        tern("search", tmp_path / "index", "a boat"),
+    ]
+    for result in results:
+        assert "\\nforged" in result.out + result.err
+        assert "\nforged" not in result.out + result.err
 
 
 def test_control_characters_do_not_reach_the_terminal():
