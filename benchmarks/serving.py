@@ -4,7 +4,7 @@ Usage: python benchmarks/serving.py FOLDER [--model siglip2]
 
 FOLDER is an index. Otherwise 40 made-up JPEGs of 12 MP are written and indexed there, or reused from an earlier run.
 The server listens on loopback and shares its cores with the clients, each of which sends its next query as soon as it
-has an answer. No query and no thumbnail is asked for twice. It fails if a request does, or if an answer under load
+has an answer. Only the row that says so asks for a query twice. It fails if a request does, or if an answer under load
 differs from a lone client's.
 """
 
@@ -70,7 +70,7 @@ def made_up_index(folder: Path, model: str) -> Path:
 def serving(index: Path) -> Iterator[httpx.Client]:
     """Yield a client of a new server, once that is warm. The access log is written, and thrown away."""
     command = [sys.executable, "-m", "tern", "serve", str(index), "--port", "0"]
-    environment = {name: value for name, value in os.environ.items() if name != "TERN_API_KEY"}
+    environment = {name: value for name, value in os.environ.items() if name not in ("TERN_API_KEY", "TERN_READ_KEY")}
     server = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
     assert server.stderr is not None
     try:
@@ -93,13 +93,23 @@ def hits(client: httpx.Client, text: str) -> list[dict]:
     return client.get("api/search", params={"q": text, "k": K}).raise_for_status().json()["hits"]
 
 
+def ask(client: httpx.Client, text: str) -> Answer:
+    start = time.perf_counter()
+    scores = [hit["score"] for hit in hits(client, text)]
+    return Answer(text, scores, time.perf_counter() - start)
+
+
+def repeat(client: httpx.Client, spell: Spell) -> Spell:
+    answers = [ask(client, earlier.text) for earlier in spell.answers]
+    return Spell(answers, sum(each.seconds for each in answers))
+
+
 def search(client: httpx.Client, clients: int, goes_on: Callable[[], bool]) -> Spell:
     def keep_asking(_: int) -> list[Answer]:
         answers: list[Answer] = []
         while not answers or goes_on():
             lap, place = divmod(next(NUMBERS), len(SENTENCES))
-            text, asked = f"{SENTENCES[place]} {lap or ''}".strip(), time.perf_counter()
-            answers.append(Answer(text, [hit["score"] for hit in hits(client, text)], time.perf_counter() - asked))
+            answers.append(ask(client, f"{SENTENCES[place]} {lap or ''}".strip()))
         return answers
 
     start = time.perf_counter()
@@ -138,24 +148,31 @@ def main() -> None:
     arguments = parser.parse_args()
     folder, seconds = arguments.folder, arguments.seconds
     index = folder if (folder / "index.json").exists() else made_up_index(folder, arguments.model)
-    alone, together, beside = [], [], []
+    alone, repeated, together, beside = [], [], [], []
     with serving(index) as client, ThreadPoolExecutor(1) as browser:
         has_photos, ids = client.get("api/info").json()["has_photos"], [hit["id"] for hit in hits(client, "a photo")]
         for lap in range(arguments.rounds):
             alone.append(search_for(client, 1, seconds))
+            repeated.append(repeat(client, alone[-1]))
             together.append(search_for(client, arguments.clients, seconds))
             if has_photos:
                 page = browser.submit(load_page, client, ids, THUMBNAIL_SIDE + lap)  # a size that is not cached
                 beside.append(search(client, 1, lambda page=page: not page.done()))
                 page.result()
+        pages = [load_page(client, ids, THUMBNAIL_SIDE - 1) for _ in range(2)] if has_photos else []
+    with serving(index) as client:  # a new server, which has not cached these texts
         for spell in together:
             for text, scores, _ in spell.answers[1 :: max(1, len(spell.answers) // 3)]:
-                if not np.allclose(scores, [hit["score"] for hit in hits(client, text)], atol=1e-4):
+                if not np.allclose(scores, ask(client, text).scores, atol=1e-4):
                     sys.exit(f"Under load, {text!r} got another answer than alone")
-        pages = [load_page(client, ids, THUMBNAIL_SIDE - 1) for _ in range(2)] if has_photos else []
 
     rows, base = [], figures(alone)
-    loads = {"1 client": alone, f"{arguments.clients} clients": together, "1 client, while thumbnails load": beside}
+    loads = {
+        "1 client": alone,
+        "1 client, repeating its queries": repeated,
+        f"{arguments.clients} clients": together,
+        "1 client, while thumbnails load": beside,
+    }
     for name, spells in loads.items():
         if spells:
             measured = figures(spells)

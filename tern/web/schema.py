@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, FiniteFloat, InstanceOf, Json, WithJsonSchema
 from starlette.datastructures import UploadFile
 
+from tern.index.queries import Match
+
 MAX_K = 200
 MAX_DEPTH = 1000
 MAX_QUERY_CHARACTERS = 500
@@ -48,6 +50,7 @@ class SearchParameters(StrictModel, validate_by_name=True):  # FastAPI 0.120 pas
         [], max_length=64, description="Conditions on fields, such as `price<50`. All must hold."
     )
     group_by: str | None = Field(None, description="A field. Only the best result of each of its values is given.")
+    match: Match = Field("both", description="Compare `q` with the photos, the words of the text fields, or both.")
     not_: list[Text] = Field([], alias="not", max_length=8, description="Texts to steer away from.")
     rerank: str | None = Field(None, description="The name of a reranker, such as `graph`.")
 
@@ -152,6 +155,7 @@ class ImageDetails(Indexed):
 
 class Hit(Indexed):
     score: float
+    matched: Match | None = Field(None, description="What matched `q`, where text fields were searched.")
     image: Name | None = Field(None, description="The id of a caption's image.")
     caption: str | None = Field(None, description="The text, where captions were searched.")
     words: list[WordMatch] | None = Field(None, description="In the query's order, where they were asked for.")
@@ -190,6 +194,7 @@ class Info(BaseModel):
     has_full_key: bool = Field(description="Whether this request has the full key, or its cookie.")
     writable: bool = Field(description="Whether the full key can change images. False without that key.")
     fields: list[FieldSummary]
+    text_fields: list[Name] = Field(description="The fields that this request searches by words, most important first.")
     limits: Limits = Limits()
 
 

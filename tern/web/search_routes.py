@@ -117,6 +117,8 @@ def _search_options(view: IndexView, params: TextSearchParameters | PhotoSearchP
     words = isinstance(params, TextSearchParameters) and params.words
     if words and not view.snapshot.matches_words:
         raise TernError("Only a TERAN index with boxes matches words to regions. Leave out `words`.")
+    if params.match == "words" and not view.text_fields and not view.access.is_full:
+        raise TernError("No text field is public. Leave out `match`, or send the full key.")
     view.check_fields(params.where, params.group_by)
     return queries.SearchOptions(
         k=params.k,
@@ -124,6 +126,8 @@ def _search_options(view: IndexView, params: TextSearchParameters | PhotoSearchP
         min_score=params.min_score,
         where=params.where,
         group_by=params.group_by,
+        match=params.match,
+        text_fields=view.text_fields,
         captions=isinstance(params, PhotoSearchParameters) and params.captions,
         words=words,
         rerank=params.rerank,

@@ -29,6 +29,11 @@ class IndexView:
     def snapshot(self) -> IndexSnapshot:
         return self.searcher.snapshot
 
+    @property
+    def text_fields(self) -> list[str]:
+        """Those that it may search by words. A hit for a private field's words would betray them."""
+        return [name for name in self.snapshot.manifest.text_fields if self.access.sees(name)]
+
     def info(self, *, is_writable: bool) -> schema.Info:
         snapshot = self.snapshot
         return schema.Info(
@@ -44,6 +49,7 @@ class IndexView:
             fields=[
                 schema.FieldSummary.model_validate(field) for field in snapshot.fields if self.access.sees(field.name)
             ],
+            text_fields=self.text_fields,
         )
 
     def image(self, image_id: str) -> schema.ImageDetails:
@@ -64,6 +70,7 @@ class IndexView:
             "file": self._file(hit.image or hit.id, hit.path),
             "fields": self.access.visible(hit.fields),
             "score": hit.score,
+            "matched": hit.matched,
             "image": hit.image,
             "caption": self._caption(hit.caption, hit.fields),
             "words": hit.words,

@@ -20,9 +20,10 @@ from tests.web.calls import eventually, get, hits, ids, refusal, upload
 
 @pytest.mark.slow
 def test_eight_clients_get_the_answers_of_one(index, serve, photos):
-    client = serve(index)  # a new one, so that the clients also race to load the extractor
+    # New servers, so that the clients also race to load the extractor, and the lone one gets nothing from their cache.
+    crowded, quiet = serve(index), serve(index)
 
-    def answers(number):
+    def answers(client, number):
         name = f"{number + 3:04}.jpg"
         responses = (
             upload(client, (photos / name).read_bytes(), k=44),
@@ -33,9 +34,9 @@ def test_eight_clients_get_the_answers_of_one(index, serve, photos):
         return scores, get(client, "photo", id=name).raise_for_status().content
 
     with ThreadPoolExecutor(8) as clients:
-        together = list(clients.map(answers, range(12)))
+        together = list(clients.map(answers, [crowded] * 12, range(12)))
     for number, (scores, photo) in enumerate(together):
-        assert answers(number) == ([pytest.approx(score, abs=1e-4) for score in scores], photo)
+        assert answers(quiet, number) == ([pytest.approx(score, abs=1e-4) for score in scores], photo)
 
 
 def test_waiting_queries_share_a_batch_and_fail_alone():

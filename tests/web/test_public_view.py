@@ -38,7 +38,9 @@ def catalogue(photos, index, tmp_path_factory):
         rows.append({"image": file, **public, **PRIVATE})
     with (folder / "shop.csv").open("w", newline="") as stream:
         csv.writer(stream).writerows([rows[0].keys(), *(row.values() for row in rows)])
-    Index.build(folder / "shop.csv", folder / "index", model=index / "model", id_field="sku")
+    Index.build(
+        folder / "shop.csv", folder / "index", model=index / "model", id_field="sku", text_fields=["supplier", "brand"]
+    )
     return folder / "index"
 
 
@@ -84,6 +86,7 @@ def requests_to(operation, photo):
     by_name = {
         "where": ["cost_price<800", "cost_price=x", "cost_price<1|2", "cost_pric=1", "supplier!=a", "brand=acme", "=1"],
         "group_by": ["cost_price", "suplier", "brand"],
+        "q": ["Quillfeather", "Quilfeather", "731.25"],
         "id": ["B1", "B9", "../index/index.json"],
         "rerank": ["graph", "graph-only"],
         "match": ["photos", "words", "both"],
@@ -137,7 +140,7 @@ def test_the_same_walk_with_the_full_key_finds_all_but_the_key_and_the_machines_
 
 
 def test_public_fields_are_given_filtered_and_grouped_by(stranger):
-    (hit,) = hits(get(stranger, "search", q="boat", where=["brand=apex", "price<12"]))
+    (hit,) = hits(get(stranger, "search", q="boat", where=["brand=apex", "price<12"], match="photos"))
     assert hit == {"id": "B1", "fields": {"brand": "apex", "price": 11}, "score": hit["score"]}
     assert len(hits(get(stranger, "search", q="boat", group_by="brand"))) == 2
     assert get(stranger, "image", id="B1").json() == {"id": "B1", "fields": hit["fields"], "captions": ["boat 1"]}
@@ -151,6 +154,26 @@ def test_public_fields_are_given_filtered_and_grouped_by(stranger):
     assert {refusal(get(stranger, "search", q="boat", **asked), 400) for asked in private + absent} == {
         "The public fields are brand, price. To filter or group by another, send the full key."
     }
+
+
+def test_the_public_searches_as_if_only_the_public_text_fields_were_there(catalogue, serve, tmp_path):
+    owner = serve(catalogue)
+    assert len(hits(get(owner, "search", q="Quillfeather", match="words"))) == 4
+    assert get(owner, "info").json()["text_fields"] == ["supplier", "brand"]
+
+    public = TestClient(create_app(catalogue, public_fields=PUBLIC))
+    source, model = catalogue.with_name("shop.csv"), catalogue / "model"
+    plain = Index.build(source, tmp_path / "plain", model=model, id_field="sku", text_fields=["brand"])
+    assert get(public, "info").json()["text_fields"] == ["brand"]
+    for text in ("Quillfeather", "Quilfeather", "acme", "Quillfeather apex"):
+        for match in ("both", "words"):
+            expected = [(hit.id, pytest.approx(hit.score), hit.matched) for hit in plain.search(text, match=match)]
+            found = hits(get(public, "search", q=text, match=match))
+            assert [(hit["id"], hit["score"], hit["matched"]) for hit in found] == expected
+
+    closed = TestClient(create_app(catalogue))
+    assert "No text field is public" in refusal(get(closed, "search", q="acme", match="words"), 400)
+    assert hits(get(closed, "search", q="acme")) == hits(get(closed, "search", q="acme", match="photos"))
 
 
 @pytest.mark.parametrize(("originals", "statuses"), [(None, [200, 403]), (True, [200, 200]), (False, [403, 403])])

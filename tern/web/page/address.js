@@ -1,5 +1,5 @@
-// The URL holds the search (q, like or photo, captions, rerank, where), how many results are shown (k), and the photo
-// that is open. The history's entry holds what a link should not: how far the page is scrolled.
+// The URL holds the search (q, like or photo, captions, match, rerank, where), how many results are shown (k), and the
+// photo that is open. The history's entry holds what a link should not: how far the page is scrolled.
 
 import { queryString } from "./api.js";
 
@@ -10,6 +10,7 @@ export function currentSearch() {
     like: given.get("like"),
     photo: given.get("photo"),
     captions: given.get("captions") === "true" && (given.has("like") || given.has("photo")),
+    match: ["photos", "words"].find((match) => match === given.get("match")),
     rerank: given.get("rerank") && "graph",
     where: given.getAll("where").filter(Boolean),
   };

@@ -54,11 +54,19 @@ export class Listing {
     const most = info.limits.query_characters;
     if ([...(q ?? "")].length > most) throw new api.Failure(`The text is over ${most} characters. Shorten it.`, 422);
     // Captions are found by the photo alone. The text stays in its box, for the way back to images.
-    const common = { q: !captions && q, where, rerank: this.isReranked && search.rerank, ...part };
+    const common = { q: !captions && q, match: canMatch(search, info) && matchOf(search), where, rerank: this.isReranked && search.rerank, ...part };
     if (like) return api.similar({ id: like, captions, ...common }, signal);
     if (photo) return api.searchByPhoto(uploadedFile(photo, info), { captions, ...common }, signal);
     return api.searchByText({ words: info.matches_words, ...common }, signal);
   }
 }
+
+export const canMatch = (search, info) => info.text_fields.length > 0 && Boolean(search.q) && !search.captions;
+
+// Words alone cannot take a photo into account, so beside one they count as both.
+export const matchOf = ({ match = "both", like, photo }) => (match === "words" && (like || photo) ? "both" : match);
+
+// The value of the first text field, such as a product's name.
+export const titleOf = (hit, info) => [hit.fields?.[info.text_fields[0]] ?? []].flat().join(", ");
 
 export const canRerank = (search, info) => info.has_graphs && !search.captions && asksSomething(search);

@@ -7,7 +7,7 @@ import { exampleOf, onPhoto, showExample } from "./example.js";
 import { retrySoon, whenPhotosNeedKey } from "./failed_photos.js";
 import { showFilters } from "./filters.js";
 import { askForKey, keyInLink, useKeyInLink } from "./key.js";
-import { Listing, PAGE_OF_RESULTS, canRerank, imageOf } from "./listing.js";
+import { Listing, PAGE_OF_RESULTS, canMatch, canRerank, imageOf, matchOf } from "./listing.js";
 import { clearResults, resultLink, showResults } from "./results.js";
 import { view } from "./viewer.js";
 
@@ -54,6 +54,12 @@ function showControls(search) {
   $("count").textContent = counted(info.images, info.has_photos ? "photo" : "image");
   $("pick").hidden = $("drop-hint").hidden = !info.reads_photos;
   $("reranking").hidden = !canRerank(search, info);
+  $("match").hidden = !canMatch(search, info);
+  for (const button of $("match").querySelectorAll("button")) {
+    button.ariaPressed = String(button.value === matchOf(search));
+    button.hidden = button.value !== matchOf({ ...search, match: button.value });
+    button.onclick = () => go({ match: button.value !== "both" && button.value });
+  }
   $("enter-key").hidden = info.has_full_key;
   $("rerank").checked = Boolean(search.rerank);
   showExample(search, info);

@@ -1,6 +1,7 @@
-// Says in words why reranking put a hit where it is.
+// Says in words why a hit was found, and why reranking put it where it is.
 
 const PLACEMENTS = { above: "on", below: "under", touching: "touching", near: "near", left: "left of", right: "right of" };
+export const MATCHED = { photos: "the photo", words: "the words", both: "the photo and the words" };
 const IRREGULAR_PLURALS = { person: "people", knife: "knives", mouse: "mice", sheep: "sheep", skis: "skis", scissors: "scissors" };
 
 function plural(name) {

@@ -3,8 +3,8 @@
 import { linkTo } from "./address.js";
 import { $, counted, element } from "./dom.js";
 import { retrySoon } from "./failed_photos.js";
-import { imageOf } from "./listing.js";
-import { differences, movement, rerankingNote } from "./reasons.js";
+import { imageOf, titleOf } from "./listing.js";
+import { MATCHED, differences, movement, rerankingNote } from "./reasons.js";
 import { THUMBNAIL_SIDE, colouredWords, drawRegions, framedPhoto, wordButtons } from "./regions.js";
 
 let chosenWord = null;
@@ -63,7 +63,10 @@ function tile(hit, place, { info, isReranked }, actions) {
   const frame = framedPhoto(hit.id, THUMBNAIL_SIDE, info.has_photos);
   const similar = element("button", { className: "similar", onclick: () => actions.findSimilar(hit.id) }, "More like this");
   const photo = element("div", {}, opener(hit, place, actions, { className: "tile", title: hit.id }, frame), similar);
-  return element("li", {}, photo, isReranked && reason(hit.graph, place));
+  const title = titleOf(hit, info);
+  const name = title && element("span", { className: "name", title }, title);
+  const matched = hit.matched && element("small", { className: "reason" }, `by ${MATCHED[hit.matched]}`);
+  return element("li", {}, photo, name, matched, isReranked && reason(hit.graph, place));
 }
 
 function reason(graph, place) {

@@ -5,7 +5,8 @@ import { details, nameOf, ownCaptions } from "./details.js";
 import { $, element, report } from "./dom.js";
 import { exampleOf } from "./example.js";
 import { colouredObjects, drawGraph, pane } from "./graphs.js";
-import { imageOf } from "./listing.js";
+import { imageOf, titleOf } from "./listing.js";
+import { MATCHED } from "./reasons.js";
 import { PHOTO_SIDE, colouredWords, drawRegions, framed, framedPhoto, separateLabels, wordButtons } from "./regions.js";
 
 const SWIPE = 50; // pixels
@@ -72,8 +73,9 @@ export function view(hit, place, listing, actions) {
   const { hits, hasMore, capped, info } = listing;
   const isLast = place === hits.length - 1 && !hasMore;
   const facts = [`${place + 1} of ${hits.length}${hasMore ? "+" : ""}`, `score ${hit.score?.toFixed(3)}`];
+  if (hit.matched) facts.push(`by ${MATCHED[hit.matched]}`);
   if (isLast && capped) facts.push("a search goes no deeper");
-  $("viewer-name").textContent = nameOf(hit);
+  $("viewer-name").textContent = titleOf(hit, info) || nameOf(hit);
   $("viewer-facts").textContent = place < 0 ? "" : facts.join(" · ");
   const captions = [element("div", { id: "own-captions" }), element("div", { id: "captions-problem", className: "problem" })];
   $("details").replaceChildren(...details(hit, place), ...captions);

@@ -321,9 +321,12 @@ def test_reranking_counts_objects_and_says_that_words_replace_a_photos(phone, sh
     expect(page.locator("#reranked")).to_contain_text("Looking for: 3 dogs.")
     assert differences() == {"1 of 3 dogs", "missing 3 dogs"}
     audit(page, "counts")
-    visit(page, shop, q="one person", rerank="graph", where="price<5")
-    expect(page.locator("#reranked")).to_contain_text("Looking for: person.")
-    assert differences() >= {"all found", "2 people, not 1"}
+    visit(page, shop, q="a person right of a car", rerank="graph", where="price<1")  # the person is on the left
+    expect(page.locator("#reranked")).to_contain_text("person right of car")
+    assert differences() == {"person not right of car"}
+    too_many = {"query_objects": [{"class": "bus", "count": 2}], "matches": [{"class": "bus"}] * 3}
+    describe = "async (graph) => (await import('/page/reasons.js')).differences(graph)"
+    assert page.evaluate(describe, too_many) == ["3 buses, not 2"]
 
     visit(page, shop, like="0002.jpg", rerank="graph")
     expect(page.locator("#reranked")).to_have_text(re.compile("^Looking for: 2 people."))
