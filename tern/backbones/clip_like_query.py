@@ -72,7 +72,7 @@ class QueryEncoder(TextBackbone):
         """
         depth = self.config["num_hidden_layers"]
         blocks = tuple(f"model.encoder.layers.{number}." for number in range(tuning.frozen_blocks(depth), depth))
-        expected = {}
+        expected: dict[str, tuple[int, ...]] = {}
         for key, weight in self.weights.items():
             is_in_tuned_block = key.startswith(blocks)
             is_final = not key.startswith(("model.encoder.", "model.embeddings."))
