@@ -6,15 +6,22 @@ const FIRST_PAUSE = 500; // milliseconds
 const PAUSE_WHILE_DOWN = 3000;
 
 const failed = new Set();
+const failedBefore = new WeakSet();
 let pause = FIRST_PAUSE;
 let timer = null;
 let onKeyNeeded;
 
 export const whenPhotosNeedKey = (action) => (onKeyNeeded = action);
 
-// Without a `photo` to load again, this only finds out whether the key has expired.
-export function noteFailure(photo) {
-  if (photo) failed.add(photo);
+// Without `reloads`, this only finds out whether the key has expired.
+export function noteFailure(photo, reloads) {
+  if (reloads) failed.add(photo);
+  if (!failedBefore.has(photo)) {
+    failedBefore.add(photo);
+    clearTimeout(timer);
+    timer = null;
+    pause = FIRST_PAUSE;
+  }
   timer ??= setTimeout(retry, pause);
 }
 

@@ -17,7 +17,7 @@ export function framed(source, id, retry) {
   const photo = element("img", { loading: retry ? "eager" : "lazy", alt: id, draggable: false });
   const frame = element("span", { className: "frame" }, photo);
   const fail = () => {
-    noteFailure(retry ? null : photo);
+    noteFailure(photo, !retry);
     if (frame.querySelector(".failed")) return;
     const button = retry && element("button", { type: "button", onclick: retry }, "Try again");
     const message = element("span", { role: retry ? "alert" : null }, "This photo cannot be loaded.");
