@@ -7,6 +7,7 @@ import re
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -384,3 +385,14 @@ def test_a_random_table_is_read_back_equal_or_its_ambiguity_is_named(tmp_path):
                 outcomes["ambiguous"] += 1
             assert [row.get(name) for row in settled.fields.values()] == values[name], (seed, cells[name])
     assert 0 < outcomes["ambiguous"] < outcomes["equal"] / 5
+
+
+@pytest.mark.parametrize("argument", ["{price:number}", "['price=number']"])
+def test_hydra_takes_kinds(argument, tern, tmp_path):
+    file = save(tmp_path, {"caption": ["A mug", "A cup"], "price": ["007", "8"]})
+    np.savez(tmp_path / "e.npz", images=np.eye(2), captions=np.eye(2))
+    options = [f"embeddings={tmp_path / 'e.npz'}", f"data.path={file}", "relevance=[]", f"out={tmp_path / 'out'}"]
+    tern("evaluate", *options, "by=price", f"data.fields={argument}")
+    assert list(json.loads((tmp_path / "out/metrics.json").read_text())["by"]["values"]) == ["7", "8"]
+    refusal = tern("evaluate", *options, "data.fields={price:boolean}", status=1).err
+    assert "data.fields=\"['price=text']\"" in refusal

@@ -69,7 +69,7 @@ def detect_types(
                 column.strings.setdefault(text, row.where)
                 column.has_cells |= row.notation is Notation.CELLS
     choices = choices_by_field(chosen, columns)
-    types = {}
+    types: dict[str, FieldType] = {}
     for name, column in columns.items():
         if not name:
             if column.strings or column.raw_values:
