@@ -1,7 +1,7 @@
 """Reads a source as a catalogue, for an index: all its images, with or without captions, and their typed fields."""
 
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path, PurePosixPath
@@ -49,6 +49,7 @@ def read_catalogue(
     id_field: str | None = None,
     image_field: str | None = None,
     caption_field: str | None = None,
+    text_fields: Sequence[str] = (),
     fields: Mapping[str, str] = {},
     earlier_kinds: Mapping[str, str] = {},
 ) -> Catalogue:
@@ -60,6 +61,7 @@ def read_catalogue(
         id_field=id_field,
         image_field=image_field,
         caption_field=caption_field,
+        text_fields=text_fields,
         fields=fields,
         earlier_kinds=earlier_kinds,
     )

@@ -191,6 +191,7 @@ def _list_table(path: Path, options: IndexOptions, chosen: dict[str, str], manif
     from tern.data.photos import photo_stamp
 
     earlier = earlier_kinds(manifest, options.fields) if manifest and not options.replace else {}
+    earlier_text_fields = manifest.text_fields if manifest else []
     catalogue = read_catalogue(
         path,
         options.images,
@@ -198,6 +199,7 @@ def _list_table(path: Path, options: IndexOptions, chosen: dict[str, str], manif
         id_field=options.id_field,
         image_field=options.image_field,
         caption_field=options.caption_field,
+        text_fields=earlier_text_fields if options.text_fields is None else options.text_fields,
         fields=chosen,
         earlier_kinds=earlier,
     )

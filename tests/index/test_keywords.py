@@ -176,6 +176,16 @@ def test_text_fields_come_and_go_without_encoding(folder, tern, encoded):
     assert encoded == []
 
 
+def test_the_captions_and_the_ids_can_be_text_fields_too(folder, siglip):
+    table = folder / "captions.csv"
+    table.write_text("image,image_id,caption\n0000.jpg,0000-AB,a red boat\n0001.jpg,0001-CD,a green tree\n")
+    library.Index.build(table, folder / "new", model=siglip, text_fields=["caption", "image_id"])
+    table.write_text(table.read_text().replace("boat", "kite"))
+    index = library.Index.build(table, folder / "new")
+    assert [by_words(index, text) for text in ("kite", "0001cd")] == [[0], [1]]
+    assert len(index.search(folder / "0000.jpg", captions=True)) == 2
+
+
 def test_an_unknown_text_field_is_refused_before_encoding(folder, siglip, encoded):
     with pytest.raises(library.TernError, match=r"no field 'name' to search by keywords.*title"):
         library.Index.build(folder / "shop.csv", folder / "new", model=siglip, text_fields=["name"])

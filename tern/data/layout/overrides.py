@@ -1,6 +1,6 @@
 """What the user says about a source, which detection then does not have to guess."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
@@ -31,6 +31,7 @@ class Overrides:
     negative_field: str | None = None
     group_field: str | None = None  # this and `weight_field` name a field without a role, and cannot be a JMESPath
     weight_field: str | None = None
+    text_fields: Sequence[str] = ()  # those that an index searches by keywords
     fields: Mapping[str, str] = field(default_factory=dict)  # the kinds that the user chose, as `checked_kinds` gives
     earlier_kinds: Mapping[str, str] = field(default_factory=dict)  # those that an index has, such as date:day-first
     # If set, shards that contain photos are detected from only this many records. Other sources are parsed in full.

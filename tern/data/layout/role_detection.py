@@ -146,9 +146,9 @@ def _choose_roles(fields: _Fields, overrides: Overrides, search: PhotoSearch, pa
     if photo and not _is_worth_keeping(fields, photo, overrides):
         with_role.append(photo)
     used = {name.replace("[]", "") for selector in with_role if selector for name in selector.names}
-    # A field that the user chose for the groups or the ids stays a field too.
-    if overrides.group_field:
-        used = {name for name in used if plain_name(name) != plain_name(overrides.group_field)}
+    # A field that the user chose for the groups, the keywords or the ids stays a field too.
+    chosen = {plain_name(name) for name in (overrides.group_field, *overrides.text_fields) if name}
+    used = {name for name in used if plain_name(name) not in chosen}
     if overrides.id_field and image_id:
         used -= set(image_id.names)
     continued = None
