@@ -80,7 +80,7 @@ def main() -> None:
         photos, out = folder / f"photos-{count}", folder / f"index-{count}"
         if not photos.exists():
             save_photos(photos, count)
-        indexes.append(tern.Index.build(photos, out, model=model, replace=True))
+        indexes.append(tern.Index.build(photos, out, model=model, replace=True, allow_removal=True))
 
     command = partial(run_tern, "index", photos, "--out", out)
     inside = race(

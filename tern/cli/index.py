@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def index(
-    source: Annotated[Path, Argument(help="A folder of photos, a table, a store, or an exported file.")],
+    source: Annotated[Path, Argument(help="A folder of photos, a table, a store, an exported file, or an index.")],
     out: Annotated[Path | None, Option(metavar="INDEX")] = None,
     model: Annotated[
         Path | None,
@@ -63,7 +63,7 @@ def index(
     devices: Devices = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Make images searchable, or update an index."""
+    """Make images searchable, or update an index. Given an index, copy it, or encode it again with --model."""
     if out is None and not dry_run:
         raise TernError("Give --out INDEX, or --dry-run to see what would be read.")
     from tern.data.kinds.choices import checked_kinds

@@ -8,7 +8,7 @@ from tern.data.collection import CaptionedImage, Collection
 from tern.data.layout.field_names import is_url
 from tern.errors import TernError, abridge
 from tern.io.packed import file_on_disk, is_present
-from tern.io.photo_files import stamp_of
+from tern.io.photo_files import stamp_of, strict_stamp_of
 from tern.io.photos import load_photo
 
 MISSING = "images whose photo is missing"
@@ -26,12 +26,13 @@ def read_photo(collection: Collection, image: CaptionedImage) -> Image.Image:
     return load_photo(photo_path(collection, image))
 
 
-def photo_stamp(collection: Collection, image: CaptionedImage) -> str:
-    """A fingerprint that changes when the photo's file does."""
+def photo_stamp(collection: Collection, image: CaptionedImage, *, strict: bool = False) -> str:
+    """A fingerprint that changes when the photo's file does: its `stamp_of`, or its `strict_stamp_of`."""
     path = collection.photo(image)
     if path is None or not is_present(path):
         return "missing"
-    return stamp_of(file_on_disk(path).stat())
+    status = file_on_disk(path).stat()
+    return strict_stamp_of(status) if strict else stamp_of(status)
 
 
 def missing_photos(source: object, collection: Collection) -> dict[str, str]:

@@ -71,6 +71,8 @@ class Index:
     ) -> "Index":
         """Index a folder of photos, a table, a store or an exported file into `out`, or update the index there.
 
+        If `source` is an index, it is copied to a new `out`, or with a `model` encoded again there.
+
         The index remembers these options for later updates, except the last three.
 
         Args:

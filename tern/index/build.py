@@ -11,10 +11,13 @@ from tern.data.embeddings import open_embeddings
 from tern.data.field_roles import with_default_roles
 from tern.data.kinds.reading import kinds_in
 from tern.errors import TernError
+from tern.index.copying import copy_index
 from tern.index.format import INDEX, WRITE_PATIENCE_SECONDS
 from tern.index.listing import Listing, chosen_kinds, list_source
 from tern.index.manifest import Manifest, ModelRecord, mend_manifest, read_manifest_if_any
 from tern.index.model_copy import load_model_copy
+from tern.index.reencoding import check_can_reencode_into, reencode_index
+from tern.index.source_checks import check_store_matches_photos
 from tern.index.sources.base import IndexSource
 from tern.index.sources.embeddings import EmbeddingsSource
 from tern.index.sources.photos import PhotoFilesSource
@@ -26,9 +29,13 @@ from tern.models.saving import load_model, model_identity
 from tern.rerank.extraction import RerankerExtraction, extractors_to_run
 from tern.runtime.distributed import from_leader
 
+_REENCODING_OPTIONS = ("factory", "recall", "text_fields", "precision", "dimensions", "allow_removal")
+
 
 def build_index(listing: Listing, out: Path, run: Path | None, device: torch.device) -> Manifest:
     """Build or update the index at `out`, on every rank. Without a `run`, an update takes the index's model."""
+    if listing.kind == "index":
+        return _build_from_index(listing, out, run, device)
     with ExitStack() as stack:
         earlier = from_leader(lambda: _lock(out, stack))
         if earlier and chosen_kinds(listing.path, out, listing.options, earlier) != listing.chosen_kinds:
@@ -36,6 +43,24 @@ def build_index(listing: Listing, out: Path, run: Path | None, device: torch.dev
         model, identity = _load_model(listing, out, run, earlier, device)
         source = _open_source(listing, out, model, identity, earlier)
         return update_from_source(source, listing, out, identity)
+
+
+def _build_from_index(listing: Listing, out: Path, run: Path | None, device: torch.device) -> Manifest:
+    """Copy the index that is the source, or with a `run` encode it again."""
+    index = listing.path
+    if out.resolve().is_relative_to(index.resolve()):
+        raise TernError(f"{index} is an index, so `out` must be a folder outside it. To update it, give its source.")
+    usable = _REENCODING_OPTIONS if run else ()
+    unused = [f"`{name}`" for name in listing.options.given if name not in (*usable, "trust_code")]
+    if unused:
+        action = "encoded again" if run else "copied, since no `model` is given"
+        raise TernError(f"{index} is an index that is to be {action}. Leave out {' and '.join(unused)}.")
+    if run is None:
+        return from_leader(lambda: copy_index(index, out))
+    with ExitStack() as stack:
+        earlier = from_leader(lambda: _lock(out, stack))
+        from_leader(lambda: check_can_reencode_into(index, out))
+        return reencode_index(listing, out, *_load_model(listing, out, run, earlier, device))
 
 
 def _lock(out: Path, stack: ExitStack) -> Manifest | None:
@@ -71,13 +96,15 @@ def _open_source(
     path = listing.path
     options = listing.options
     earlier_origins = earlier.reranker_origins if earlier else {}
-    recorded_precision = earlier.precision if earlier else None
+    recorded_precision = earlier.usual_precision if earlier else None
     is_encoded = listing.kind == "embeddings" or (listing.kind == "store" and model.reads_stored_regions)
     if options.precision and is_encoded:
         raise TernError(f"The photos of {path} are encoded already, so `precision` has no effect. Leave it out.")
 
     if listing.store is not None:
         store = listing.store
+        if model.reads_stored_regions or store.reranker_origins:
+            from_leader(lambda: check_store_matches_photos(store))
         extractors = extractors_to_run(options.extractors, earlier_origins, out, supplied=store.reranker_origins)
         store_source = StoreIndexSource(
             store,

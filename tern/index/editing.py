@@ -132,7 +132,7 @@ def _encoded(snapshot: IndexSnapshot, items: Sequence[Item], photos: Sequence[An
     manifest = snapshot.manifest
     copies = next_photo_folder(snapshot.folder, manifest)
     position = 0
-    for entries in encode_added(items, photos, snapshot.model, manifest.precision, manifest.reranker_origins):
+    for entries in encode_added(items, photos, snapshot.model, manifest.usual_precision, manifest.reranker_origins):
         batch_items = []
         for item in entries.items:
             if item.file is None:

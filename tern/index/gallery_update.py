@@ -133,3 +133,8 @@ class GalleryUpdate:
     def _drafted_items(self) -> list[Item]:
         draft = self._interrupted_draft
         return draft.items(np.arange(len(draft))) if draft else []
+
+
+def caption_for_same_encoding(indexed: Item, offered: Item) -> Item | None:
+    """A caption from an exported file has a stamp in the place of its text."""
+    return offered if indexed.text == offered.text and indexed.stamp == offered.stamp else None

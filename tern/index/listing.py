@@ -15,7 +15,8 @@ from tern.data.kinds.field_type import FieldType
 from tern.data.kinds.reading import Fields
 from tern.data.kinds.retyping import retyped
 from tern.data.summary import warn_of_skipped
-from tern.errors import TernError, abridge
+from tern.errors import TernError, abridge, counted
+from tern.index.format import INDEX, SPARE_MANIFEST_FILE
 from tern.index.kinds import earlier_kinds, merged_choices, settled_conventions
 from tern.index.manifest import Manifest, SourceRecord, read_manifest_if_any
 from tern.index.options import IndexOptions
@@ -45,10 +46,10 @@ _CONTAINER_SUFFIXES = (
 class Listing:
     """A source of an index, with the options by which it is read."""
 
-    kind: str  # folder, table, store or embeddings
+    kind: str  # folder, table, store, embeddings or index
     path: Path
     options: IndexOptions
-    file_stamps: dict[str, str] = field(default_factory=dict)  # by id: each photo's size and modification time
+    file_stamps: dict[str, str] = field(default_factory=dict)  # by id: each photo's `strict_stamp_of`
     unreachable: dict[str, str] = field(default_factory=dict)  # why each of these paths in a folder cannot be read
     catalogue: "Catalogue | None" = None  # of a table
     store: "Store | None" = None
@@ -103,6 +104,8 @@ def list_source(path: Path, index: Path | None, options: IndexOptions) -> Listin
     """`index` is the one to update, or None in a dry run without one."""
     if not path.exists():
         raise TernError(f"{path} does not exist. Give a folder of photos, a table, a store or an exported file.")
+    if INDEX.holds(path) or (path / SPARE_MANIFEST_FILE).is_file():
+        return Listing("index", path, options)
     manifest = read_manifest_if_any(index) if index else None
     chosen = merged_choices({}, options.fields)
     if index and manifest and manifest.source:
@@ -130,7 +133,7 @@ def _list(path: Path, options: IndexOptions, chosen: dict[str, str], manifest: M
             )
         return _list_store(path, options, chosen) if is_store else Listing("embeddings", path, options)
     if path.is_dir() and not options.describes_table:
-        listing = _list_folder(path, options)
+        listing = _list_folder(path, options, manifest)
         if listing is not None:
             return listing
     return _list_table(path, options, chosen, manifest)
@@ -156,7 +159,7 @@ def _with_remembered_table_options(
     )
 
 
-def _list_folder(folder: Path, options: IndexOptions) -> Listing | None:
+def _list_folder(folder: Path, options: IndexOptions, manifest: Manifest | None) -> Listing | None:
     """None for a data set whose photos are packed in other files."""
     walk = walk_photos(folder)
     has_containers = any(reason.startswith(_CONTAINER_SUFFIXES) for reason in walk.others)
@@ -165,6 +168,8 @@ def _list_folder(folder: Path, options: IndexOptions) -> Listing | None:
     if not walk.stamps:
         warn_of_skipped(walk.others)
         causes = "".join(f" {name} cannot be reached: {why}." for name, why in list(walk.unreachable.items())[:3])
+        if manifest and manifest.images.count:
+            causes += f" Is it mounted? The index keeps its {counted(manifest.images.count, 'photo')}."
         raise TernError(f"{folder} holds no photos.{causes} For a data set, give its table, or add `images`.")
     if own_fields := list(choices_by_field(options.fields, PHOTO_KINDS)):
         raise TernError(
@@ -203,7 +208,9 @@ def _list_table(path: Path, options: IndexOptions, chosen: dict[str, str], manif
         fields=chosen,
         earlier_kinds=earlier,
     )
-    file_stamps = {image.id: photo_stamp(catalogue.collection, image) for image in catalogue.collection.images}
+    file_stamps = {
+        image.id: photo_stamp(catalogue.collection, image, strict=True) for image in catalogue.collection.images
+    }
     types = catalogue.source.field_types
     return Listing(
         "table",

@@ -87,8 +87,8 @@ class Manifest:
     state: str | None = None  # a token that differs after every change, and after a rebuild
     model: ModelRecord
     model_sizes: dict[str, int] = field(default_factory=dict)  # the size of each file in the model's copy
-    precision: str | None = "fp32"  # the precision in which photos are encoded, if known
-    lowest_precision: str | None = None  # set if an update was asked to encode its photos in a lower one
+    precision: str | None = "fp32"  # the lowest precision in which photos were encoded, if known
+    default_precision: str | None = None  # set if only some update was asked for that lower one
     reranker_origins: RerankerOrigins = field(default_factory=dict)  # what made each reranker's data
     source: SourceRecord | None = None
     photo_folder: RecordedPath | None = None
@@ -103,6 +103,7 @@ class Manifest:
     has_added: bool = False  # whether `Index.add` has ever been used
     has_overrides: bool = False  # whether `Index.update` has ever changed a field of the source
     deleted_ids: str | None = None  # the file that lists the ids that `Index.delete` was given
+    reencoded: dict[str, str | int] | None = None  # the index that this one was made `from`, and in which `generation`
     discarded: list[str] = field(default_factory=list)  # copies of photos that the last change deleted
     images: GalleryRecord = GalleryRecord()
     captions: GalleryRecord = GalleryRecord()
@@ -110,6 +111,11 @@ class Manifest:
     @property
     def galleries(self) -> dict[str, GalleryRecord]:
         return {"images": self.images, "captions": self.captions}
+
+    @property
+    def usual_precision(self) -> str | None:
+        """That of new photos, unless another is asked for."""
+        return self.default_precision or self.precision
 
     @property
     def next_generation(self) -> int:

@@ -48,6 +48,12 @@ class IndexOptions:
         return self.images is not None or any((self.encoding, self.id_field, self.image_field, self.caption_field))
 
     @property
+    def given(self) -> list[str]:
+        """The names of the options that differ from their defaults."""
+        defaults = vars(IndexOptions())
+        return [name for name, default in defaults.items() if getattr(self, name) not in (default, None)]
+
+    @property
     def discards_edits(self) -> bool:
         """Whether the index is to lose all that was added, changed and deleted by id."""
         return self.replace and self.allow_removal

@@ -1,4 +1,4 @@
-"""Guards against an update that would empty an index by mistake: from another source, or from a half-written one."""
+"""Guards against an update from the wrong source: another one, a half-written one, or an outdated store."""
 
 import logging
 from collections.abc import Sequence
@@ -6,12 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from tern.errors import TernError, abridge
+from tern.data.digests import UNKNOWN, photo_sha256, short_digest
+from tern.data.store import Store
+from tern.errors import TernError, abridge, counted
 from tern.index.items import Item
 from tern.index.listing import Listing
 from tern.index.manifest import SourceRecord
 from tern.index.sources.base import IndexSource
 from tern.io.files import locate_path
+from tern.io.packed import file_on_disk, is_present
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +64,27 @@ def check_removal(index: Path, removed_ids: Sequence[str], total: int, listing: 
         f"{abridge(removed_ids, 3)}. Nothing was changed. If that source is whole, and all its folders are mounted, "
         f"give {remedy}."
     )
+
+
+def check_store_matches_photos(store: Store) -> None:
+    """Refuse features of photos that were replaced after `tern prepare`. Only files touched since then are read."""
+    if store.digests is None:
+        return
+    prepared_ns = (store.folder / "store.json").stat().st_mtime_ns
+    replaced = []
+    for image, digest in zip(store.collection.images, store.digests.tolist(), strict=True):
+        photo = store.collection.photo(image)
+        if digest == UNKNOWN or photo is None or not is_present(photo):
+            continue
+        status = file_on_disk(photo).stat()
+        is_touched = max(status.st_mtime_ns, status.st_ctime_ns) >= prepared_ns
+        if is_touched and short_digest(photo_sha256(photo)) not in (digest, UNKNOWN):
+            replaced.append(image.id)
+    if replaced:
+        raise TernError(
+            f"{store.folder} holds the features of {counted(len(replaced), 'photo')} that changed after it was made: "
+            f"{abridge(replaced, 3)}. Run `tern prepare` again, or index the photos themselves."
+        )
 
 
 def _offers_most_of(source: IndexSource, indexed: Sequence[Item]) -> bool:

@@ -6,7 +6,7 @@ An item holds its stamp as text, so that an update can compare a million stamps 
 import re
 from dataclasses import dataclass
 
-_PHOTO_STAMP = re.compile(r"(?P<size>\d+) (?P<modified_ns>-?\d+)( \S+ \S+ (?P<reranker_digest>\S+))?")
+_PHOTO_STAMP = re.compile(r"(?P<size>\d+) (?P<modified_ns>-?\d+)(/\S+)?( \S+ \S+ (?P<reranker_digest>\S+))?")
 _FEATURES_DIGEST = re.compile(r"[0-9a-f]{16}\b")
 
 
@@ -14,7 +14,7 @@ _FEATURES_DIGEST = re.compile(r"[0-9a-f]{16}\b")
 class PhotoStamp:
     """The stamp of an image that was encoded from its photo's file.
 
-    >>> PhotoStamp.parse(photo_stamp_text("5120 1700000000", reranker_digest="9f2c"))
+    >>> PhotoStamp.parse(photo_stamp_text("5120 1700000000/1700000009", reranker_digest="9f2c"))
     PhotoStamp(size=5120, modified_ns=1700000000, reranker_digest='9f2c')
     """
 
@@ -32,7 +32,7 @@ class PhotoStamp:
 
 
 def photo_stamp_text(file_stamp: str, reranker_digest: str | None) -> str:
-    """The text of a `PhotoStamp`. Existing indexes repeat `file_stamp` (size and time) before a digest, as here."""
+    """The text of a `PhotoStamp`. Existing indexes repeat `file_stamp` (size and times) before a digest, as here."""
     if reranker_digest is None:
         return file_stamp
     return f"{file_stamp} {file_stamp} {reranker_digest}"

@@ -5,6 +5,7 @@ import logging
 from tern.data.kinds.field_type import describe_fields
 from tern.data.summary import describe_skipped, format_summary, warn_of_skipped
 from tern.index.listing import Listing
+from tern.index.manifest import read_manifest
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,12 @@ def describe_listing(listing: Listing) -> str:
         ]
     elif listing.kind == "folder":
         lines += [("layout", "a folder of photos"), ("holds", f"{len(listing.file_stamps):,} images")]
+    elif listing.kind == "index":
+        manifest = read_manifest(listing.path)
+        lines += [
+            ("layout", "an index"),
+            ("holds", f"{manifest.images.count:,} images, {manifest.captions.count:,} captions"),
+        ]
     else:
         lines.append(("layout", "exported vectors"))
     return format_summary([*lines, *describe_fields(listing.field_types), *describe_skipped(listing.skipped)])

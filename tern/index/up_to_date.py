@@ -46,7 +46,7 @@ def manifest_if_up_to_date(listing: Listing, index: Path, model: Path | None) ->
 
 def _has_options(manifest: Manifest, options: IndexOptions) -> bool:
     return (
-        (options.precision is None or (options.precision == manifest.precision and not manifest.lowest_precision))
+        options.precision in (None, manifest.precision)
         and options.dimensions in (None, manifest.model.dimensions)
         and (options.text_fields is None or list(options.text_fields) == manifest.text_fields)
         and not options.rerankers  # naming one again asks whether its extractor has changed

@@ -3,35 +3,26 @@
 The index keeps what was added, updated and deleted by id, and indexed photos that cannot be read now.
 """
 
-import json
 import logging
-import shutil
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from tern.data.precision import is_finer
-from tern.data.reranker_data import origin_fields
 from tern.errors import TernError, abridge, counted
 from tern.index.added_photos import encode_added
-from tern.index.changes import apply_changes, sweep
 from tern.index.deleted_ids import read_deleted_ids
-from tern.index.format import DRAFT_FOLDER, INDEX
-from tern.index.gallery_update import GalleryUpdate
+from tern.index.draft import IndexDraft
+from tern.index.gallery_update import caption_for_same_encoding
 from tern.index.items import Entries, Item, photo_of
 from tern.index.kinds import chosen_value_kinds, with_kinds
 from tern.index.listing import Listing
-from tern.index.manifest import Manifest, ModelRecord, has_whole_segments
-from tern.index.model_copy import adopt_model
+from tern.index.manifest import Manifest, ModelRecord, read_manifest_if_any
 from tern.index.overrides import FieldChanges, log_overrides, open_overrides, with_overrides
-from tern.index.segments import SegmentList
-from tern.index.shortlist_building import empty_index
 from tern.index.source_checks import check_removal, is_same_source
 from tern.index.sources.base import IndexSource
 from tern.index.sources.photos import warn_of_skipped
-from tern.index.version_1.migration import migrate
 from tern.io.files import locate_path, record_path
-from tern.io.folder_contents import remove_contents
 from tern.runtime.distributed import from_leader, is_leader
 
 log = logging.getLogger(__name__)
@@ -39,8 +30,6 @@ log = logging.getLogger(__name__)
 
 def update_from_source(source: IndexSource, listing: Listing, out: Path, identity: ModelRecord) -> Manifest:
     """Every rank encodes its shard. Rank 0, which must hold the write lock, plans the update and writes it."""
-    if listing.options.factory not in (None, "auto"):
-        empty_index(str(listing.options.factory), source.model.width)  # reject a bad factory string before encoding
     with ExitStack() as stack:
         update = _IndexUpdate(source, listing, out, stack)
         from_leader(lambda: update.open(identity))
@@ -62,7 +51,6 @@ class _IndexUpdate:
         self._options = listing.options
         self._out = out
         self._stack = stack
-        self._has_tokens = source.model.scorer.uses_tokens
         self._added_ids: set[str] = set()  # the retained images that came from `Index.add`
         self._deleted_ids: set[str] = set()  # by `Index.delete`
         self._overrides: dict[str, FieldChanges] = {}  # by `Index.update`
@@ -70,24 +58,24 @@ class _IndexUpdate:
     def open(self, identity: ModelRecord) -> None:
         """Open the index or create an empty one, and open the draft for its new rows."""
         source = self._source
-        is_new = not INDEX.holds(self._out)
-        self._manifest = adopt_model(self._out, source.model, identity, source.precision, self._options.trust_code)
-        if is_new:
-            self._stack.push(self._discard_if_refused)
-        self._text_fields = self._options.text_fields_among(source.field_kinds, self._manifest)
-        sweep(self._out)
-        images = self._open_segments("images")
-        captions = self._open_segments("captions")
-        draft = self._prepare_draft_folder()
-        self._draft_files = self._stack.enter_context(ExitStack())
-        earlier_kinds = self._manifest.fields
+        earlier = read_manifest_if_any(self._out)
         # A field that only added photos have may be given a kind too.
-        self._kinds = chosen_value_kinds(self._listing.chosen_kinds, list(earlier_kinds)) | dict(source.field_kinds)
-        self._new_kinds = {name: kind for name, kind in self._kinds.items() if earlier_kinds.get(name, kind) != kind}
-        self.images = GalleryUpdate(images, draft / "images", self._has_tokens, self._draft_files, self._new_kinds)
-        self.captions = GalleryUpdate(
-            captions, draft / "captions", self._has_tokens, self._draft_files, self._new_kinds
+        chosen = chosen_value_kinds(self._listing.chosen_kinds, list(earlier.fields) if earlier else [])
+        self._kinds = chosen | dict(source.field_kinds)
+        self._draft = IndexDraft(
+            self._out,
+            source.model,
+            identity,
+            self._options,
+            self._stack,
+            precision=source.precision,
+            reranker_origins=source.reranker_origins,
+            kinds=self._kinds,
         )
+        self._manifest = self._draft.manifest
+        self.images = self._draft.images
+        self.captions = self._draft.captions
+        self._text_fields = self._options.text_fields_among(source.field_kinds, self._manifest)
 
     def plan_images(self) -> list[int]:
         """Returns the positions of the images to encode."""
@@ -103,8 +91,7 @@ class _IndexUpdate:
             self._keep_edits(from_source, offered_ids)
 
         # Photos of a one-off lower precision are encoded again only on request.
-        lowest = self._manifest.lowest_precision if self._options.precision else None
-        lowest = lowest or self._manifest.precision
+        lowest = self._manifest.precision if self._options.precision else self._manifest.usual_precision
         self._reencodes = bool(self.images.indexed) and is_finer(source.precision, lowest)
         if self._reencodes:
             log.info("The index has photos in %s, so all is encoded again in %s.", lowest, source.precision)
@@ -135,18 +122,13 @@ class _IndexUpdate:
         return self.captions.plan(
             [with_overrides(caption, self._overrides) for caption in self._source.caption_items],
             is_unchanged=Item.__eq__,
-            item_for_same_encoding=_caption_for_same_encoding,
+            item_for_same_encoding=caption_for_same_encoding,
             skipped_images=missing_images | self._added_ids | self._deleted_ids,
         )
 
     def finish(self) -> Manifest:
         source = self._source
         manifest = replace(self._options.with_faiss_choices(self._manifest), text_fields=self._text_fields)
-        rewrites_all = manifest.generation is None or manifest != self._manifest
-        image_change = self.images.finish(rewrites_all)
-        caption_change = self.captions.finish(rewrites_all)
-        self._draft_files.close()
-
         removed_ids = self.images.indexed.keys() - self.images.retained - self._added_ids
         removed_ids -= {item.id for item in source.image_items}
         if removed_ids:
@@ -167,19 +149,19 @@ class _IndexUpdate:
             has_overrides=bool(self._overrides),
             deleted_ids=manifest.deleted_ids if self._deleted_ids else None,
         )
-        manifest = apply_changes(self._out, manifest, image_change, caption_change, source.model)
-        shutil.rmtree(self._out / DRAFT_FOLDER, ignore_errors=True)
-        return manifest
+        return self._draft.commit(manifest)
 
     def _keep_edits(self, from_source: list[Item], offered_ids: set[str]) -> None:
         """Take over what was added, updated and deleted by id, and say where that departs from the source."""
         chosen = self._listing.chosen_kinds
-        edited = with_kinds([image for image in from_source if image.overridden], self._new_kinds, chosen)
+        edited = with_kinds([image for image in from_source if image.overridden], self._draft.new_kinds, chosen)
         edited = [image for image in edited if image.id in offered_ids or self._is_unreachable(image.id)]
         self._overrides = open_overrides(edited, self._source.fields)
         log_overrides(self._overrides)
 
-        added = with_kinds([image for image in self.images.indexed.values() if image.is_added], self._new_kinds, chosen)
+        added = with_kinds(
+            [image for image in self.images.indexed.values() if image.is_added], self._draft.new_kinds, chosen
+        )
         self._added_ids = {image.id for image in added}
         if added:
             self._keep_added(added)
@@ -220,44 +202,13 @@ class _IndexUpdate:
     def _with_precision(self, manifest: Manifest) -> Manifest:
         """A lower precision that is asked of one update does not become the index's own."""
         used = self._source.precision
-        if self._reencodes or not self.images.indexed:
-            return replace(manifest, precision=used, lowest_precision=None)
-        if not (self._options.precision and is_finer(manifest.precision, used)):
-            return replace(manifest, precision=used)
-        if is_finer(manifest.lowest_precision or manifest.precision, used):
-            return replace(manifest, lowest_precision=used)
-        return manifest
-
-    def _open_segments(self, gallery: str) -> SegmentList:
-        """A damaged gallery is rebuilt from the source, unless that would lose photos from `Index.add`."""
-        try:
-            with INDEX.opening(self._out, RuntimeError):  # FAISS raises RuntimeError for a damaged file
-                if not has_whole_segments(self._out, self._manifest, gallery):
-                    raise ValueError("a file is cut short or gone")
-                self._manifest = migrate(self._out, self._manifest, self._source.model)
-                return SegmentList.open(self._out, gallery, self._manifest, self._has_tokens)
-        except TernError as error:
-            has_edits = self._manifest.has_added or self._manifest.has_overrides
-            if has_edits and gallery == "images" and not self._options.allow_removal:
-                raise TernError(
-                    f"The index {self._out} is damaged, and holds photos or fields that were given by id, which "
-                    f"{self._listing.path} does not have. Restore it from a backup. If there is none, "
-                    "`allow_removal=True` makes it again without them."
-                ) from error
-        log.warning("The %s of %s are damaged, so they are encoded again.", gallery, self._out)
-        self._manifest = replace(self._manifest, version=INDEX.version)  # what is damaged cannot be migrated
-        return SegmentList()
-
-    def _prepare_draft_folder(self) -> Path:
-        """Discard an interrupted update's draft if it was made with other rerankers or another precision."""
-        folder = self._out / DRAFT_FOLDER
-        origin_file = folder / "origin.json"
-        origin = json.dumps([*origin_fields(self._source.reranker_origins).values(), self._source.precision]).encode()
-        if not origin_file.exists() or origin_file.read_bytes() != origin:
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            origin_file.write_bytes(origin)
-        return folder
+        if not self.images.indexed:
+            return replace(manifest, precision=used, default_precision=None)
+        is_one_off = self._options.precision is not None and is_finer(manifest.usual_precision, used)
+        usual = manifest.usual_precision if is_one_off else used
+        has_lower = not self._reencodes and is_finer(used, manifest.precision)
+        lowest = manifest.precision if has_lower else used
+        return replace(manifest, precision=lowest, default_precision=None if usual == lowest else usual)
 
     def _is_unreachable(self, image_id: str) -> bool:
         """Whether the photo lies at or below a path that cannot be read."""
@@ -285,13 +236,3 @@ class _IndexUpdate:
             images = [image._replace(fields=self._source.fields.get(image.id, {}), overridden=()) for image in images]
         self.images.keep_encodings([with_overrides(image, self._overrides) for image in images])
         return unreadable_ids
-
-    def _discard_if_refused(self, failure: type[BaseException] | None, *_: object) -> None:
-        """Remove a newly created index if bad input was refused before any row was written."""
-        if failure is TernError and not any(self._out.glob(f"{DRAFT_FOLDER}/*/")):
-            remove_contents(self._out)
-
-
-def _caption_for_same_encoding(indexed: Item, offered: Item) -> Item | None:
-    """A caption from an exported file has a stamp in the place of its text."""
-    return offered if indexed.text == offered.text and indexed.stamp == offered.stamp else None

@@ -56,7 +56,7 @@ _RAW_SUFFIXES = {
 class FolderContents:
     """What a folder holds. Paths are relative to it, and sorted."""
 
-    stamps: dict[str, str]  # for each photo, its `stamp_of`
+    stamps: dict[str, str]  # for each photo, its `strict_stamp_of`
     others: dict[str, list[str]]  # the files in unknown formats, as `passed_over` groups them
     unreachable: dict[str, str]  # why a subfolder, link or file could not be listed or followed
 
@@ -80,6 +80,14 @@ def stamp_of(status: os.stat_result) -> str:
     return f"{status.st_size} {status.st_mtime_ns}"
 
 
+def strict_stamp_of(status: os.stat_result) -> str:
+    """`stamp_of` with the time of the last change of status, which no program can set back.
+
+    It also differs after two files of one size and time were swapped, but then too after a mere `chmod`.
+    """
+    return f"{stamp_of(status)}/{status.st_ctime_ns}"
+
+
 def walk_photos(folder: Path) -> FolderContents:
     """A folder's photos, which may be none. Raises TernError only if the folder itself cannot be listed."""
     stamps: dict[str, str] = {}
@@ -90,7 +98,7 @@ def walk_photos(folder: Path) -> FolderContents:
         try:
             status = entry.stat()
             if stat.S_ISREG(status.st_mode) and (file.lower().endswith(suffixes) or _is_photo(folder, file)):
-                stamps[file] = stamp_of(status)
+                stamps[file] = strict_stamp_of(status)
                 continue
             if stat.S_ISREG(status.st_mode) and _suffix(file) not in _SIDECAR_SUFFIXES:
                 os.close(os.open(entry.path, os.O_RDONLY))  # it may be a photo that we cannot look into

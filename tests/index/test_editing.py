@@ -1,16 +1,11 @@
 """Adding, replacing and deleting by id."""
 
-import itertools
 import os
-import signal
-import sys
 
-import numpy as np
 import pytest
 from PIL import Image
 
 import tern as library
-from tests.cli import faults
 
 
 def test_added_photos_are_found_and_outlast_updates(shop, table, photos, tmp_path):
@@ -132,81 +127,3 @@ def test_deleting_an_image_deletes_its_captions(table, photos, siglip, tmp_path)
     index.delete(["0001.jpg"])
     assert index.search("boat") == []
     assert index.add([photos / "0005.jpg"]) == [hit.id for hit in index.search("boat")] == ["0005.jpg"]
-
-
-def change(index, added, deleted):
-    if deleted:
-        index.delete(deleted)
-    else:
-        photos, fields = zip(*added.values(), strict=True)
-        index.add([photo.read_bytes() for photo in photos], list(added), fields)
-
-
-def change_until_killed(folder, added, deleted, moment):
-    index, changes = library.Index.open(folder), itertools.count()
-
-    def watch(event, details):
-        if faults.is_change(event, details) and next(changes) == moment:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    sys.addaudithook(watch)
-    change(index, added, deleted)
-
-
-def answers(index):
-    asked = [{"k": 99}, {"k": 3, "offset": 1}, {"where": "price<5"}, {"group_by": "brand"}, {"without": "tree"}]
-    # Ids may share a photo, and then a score.
-    scores = [[hit.score for hit in index.search("red boat", **options)] for options in asked]
-    return {hit.id: (hit.path.read_bytes(), hit.fields) for hit in index.search("dog", 99)}, np.concatenate(scores)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("model", ["model=tern", "model=teran"])
-def test_any_sequence_of_changes_and_kills_answers_as_a_fresh_index(model, trained, tmp_path, pytestconfig):
-    scenes, _, run, folder = trained(model)
-    random, pool, table = np.random.default_rng(0), sorted(scenes.glob("*.jpg")), tmp_path / "table.csv"
-
-    def product(code):
-        fields = {"code": code, "price": int(random.integers(10)), "brand": f"b{random.integers(4)}"}
-        return pool[random.integers(len(pool))], fields
-
-    def build(products, out):
-        rows = (f"{code},{photo.name},{f['price']},{f['brand']}\n" for code, (photo, f) in products.items())
-        table.write_text("code,image,price,brand\n" + "".join(rows))
-        return library.Index.build(table, out, model=run, images=scenes, id_field="code")
-
-    products, kills = {f"p{number}": product(f"p{number}") for number in range(30)}, 0
-    writer, reader = build(products, folder), library.Index.open(folder)
-    for step in range(12 * pytestconfig.getoption("moments")):
-        seen = [hit.id for hit in reader.search("dog", 99)]
-        chosen = random.choice(sorted(products), random.integers(1, 4), replace=False).tolist()
-        deleted = chosen if step % 3 == 0 else []
-        added = {} if deleted else {f"p{n}": product(f"p{n}") for n in random.integers(45, size=random.integers(1, 5))}
-        changed = {code: value for code, value in (products | added).items() if code not in deleted}
-        if random.random() < 0.5:
-            change(writer, added, deleted)
-        else:
-            child = faults.context().Process(
-                target=change_until_killed, args=(folder, added, deleted, random.integers(25))
-            )
-            child.start()
-            child.join()
-            assert child.exitcode in (0, -signal.SIGKILL)
-            kills += bool(child.exitcode)
-            writer = library.Index.open(folder)
-            if child.exitcode and answers(writer)[0] == {
-                code: (p.read_bytes(), f) for code, (p, f) in products.items()
-            }:
-                changed = products
-        products = changed
-        assert [hit.id for hit in reader.search("dog", 99)] == seen
-        reader.refresh()
-        content, scores = answers(build(products, tmp_path / f"fresh-{step}"))
-        for index in (writer, reader):
-            assert answers(index)[0] == content
-            assert answers(index)[1] == pytest.approx(scores, abs=0.03)
-    assert kills >= 3
-    writer.delete([next(iter(products))])
-    assert len([*folder.glob("generation-*")]) <= 4
-    copies = {hit.path for hit in writer.search("dog", 99) if folder in hit.path.parents}
-    assert set(folder.glob("photos/*/*")) == copies

@@ -47,7 +47,7 @@ def test_an_empty_mount_point_in_the_source_is_refused(photos, siglip, tern, tmp
     (photos / "nas").rename(tmp_path / "unmounted")
     (photos / "nas").mkdir()
     assert "remove 10 of the 12 photos" in tern("index", photos, "--out", tmp_path / "index", status=1).err
-    assert "no photos" in tern("index", photos / "nas", "--out", tmp_path / "index", status=1).err
+    assert "keeps its 12 photos" in tern("index", photos / "nas", "--out", tmp_path / "index", status=1).err
     assert len(held(tmp_path / "index")) == 12
 
 
@@ -90,6 +90,30 @@ def test_one_update_in_a_lower_precision_sets_no_default(photos, siglip, encoded
     ]:
         log, encoded_count = update(name, *options)
         assert (f"Encoding photos in {precision}" in log, encoded_count) == (True, count)
+
+
+@pytest.mark.parametrize("source", ["photos", "table"])
+def test_two_swapped_photos_of_one_size_and_time_are_noticed(source, table, photos, siglip, encoded, request, tmp_path):
+    first, second, source = photos / "0000.jpg", photos / "0001.jpg", request.getfixturevalue(source)
+    for photo in (first, second):
+        photo.write_bytes(photo.read_bytes().ljust(20_000, b"\0"))
+        os.utime(photo, (1, 1))
+    library.Index.build(source, tmp_path / "index", images=photos if source == table else None, model=siglip)
+    first.rename(photos / "spare")
+    second.rename(first)
+    (photos / "spare").rename(second)
+    (photos / "0002.jpg").chmod(0o600)
+    encoded.clear()
+    index = library.Index.build(source, tmp_path / "index")
+    assert (encoded, index.search(first, 1)[0].id) == (["0000.jpg", "0001.jpg"], "0000.jpg")
+
+
+def test_a_store_is_refused_once_its_photo_has_been_replaced(trained, tern):
+    scenes, store, run, index = trained()
+    os.utime(scenes / "0001.jpg")
+    tern("index", store, "--model", run, "--out", index)
+    shutil.copy(scenes / "0002.jpg", scenes / "0003.jpg")
+    assert "1 photo that changed after it was made: 0003.jpg" in tern("index", store, "--out", index, status=1).err
 
 
 def test_the_same_photos_in_a_new_place_are_not_encoded_again(photos, siglip, encoded, tmp_path):

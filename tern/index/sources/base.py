@@ -49,9 +49,7 @@ class IndexSource:
     def captions(self, positions: Sequence[int] | None = None) -> Iterator[Entries]:
         """Encode some captions, by default all."""
         items = self.caption_items if positions is None else [self.caption_items[position] for position in positions]
-        remaining = iter(items)
-        for encoding in encode_captions(self.model, [str(item.text) for item in items]):
-            yield Entries(list(itertools.islice(remaining, len(encoding))), self.model.for_search(encoding))
+        return encode_caption_items(self.model, items)
 
     def is_unchanged(self, indexed: Item, offered: Item) -> bool:
         """Whether the indexed image is up to date, in both its encoding and its metadata."""
@@ -66,6 +64,12 @@ class IndexSource:
         if indexed.stamp is None:
             return indexed.file == offered.file
         return indexed.stamp == offered.stamp
+
+
+def encode_caption_items(model: DualEncoder, items: Sequence[Item]) -> Iterator[Entries]:
+    remaining = iter(items)
+    for encoding in encode_captions(model, [str(item.text) for item in items]):
+        yield Entries(list(itertools.islice(remaining, len(encoding))), model.for_search(encoding))
 
 
 def precision_to_record(feed: PhotoFeed, requested: str | None, recorded: str | None) -> str:

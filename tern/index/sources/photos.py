@@ -109,8 +109,11 @@ class PhotoFilesSource(IndexSource):
         # Copying a photo changes its modification time, so compare the hashes of the contents.
         old = PhotoStamp.parse(indexed.stamp)
         new = PhotoStamp.parse(offered.stamp)
-        if old is None or new is None or indexed.sha256 is None:
+        if old is None or new is None:
             return None
+        if indexed.sha256 is None:  # so its size and time of modification must do
+            is_same_file = indexed.file == offered.file and old == new
+            return (self._with_file_details(offered) or offered) if is_same_file else None
         if old.size != new.size or old.reranker_digest != new.reranker_digest:
             return None
         item = self._with_file_details(offered)
