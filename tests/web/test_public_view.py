@@ -176,6 +176,17 @@ def test_the_public_searches_as_if_only_the_public_text_fields_were_there(catalo
     assert hits(get(closed, "search", q="acme")) == hits(get(closed, "search", q="acme", match="photos"))
 
 
+@pytest.mark.parametrize("is_public", [False, True])
+def test_captions_that_are_a_text_field_are_as_private_as_that_field(is_public, catalogue, tmp_path):
+    source, model = catalogue.with_name("shop.csv"), catalogue / "model"
+    Index.build(source, tmp_path / "index", model=model, id_field="sku", text_fields=["caption"])
+    client = TestClient(create_app(tmp_path / "index", public_fields=["caption"] if is_public else []))
+    captions = get(client, "similar", id="B0", captions=True)
+    assert len(hits(captions)) == 4
+    for answer in (captions, get(client, "image", id="B1"), get(client, "search", q="boat")):
+        assert ("boat 1" in answer.text) == is_public
+
+
 @pytest.mark.parametrize(("originals", "statuses"), [(None, [200, 403]), (True, [200, 200]), (False, [403, 403])])
 def test_originals_go_to_the_full_key_to_everyone_or_to_nobody(originals, statuses, catalogue):
     client = TestClient(create_app(catalogue, key=KEY, read_key=READ_KEY, originals=originals))
