@@ -37,8 +37,9 @@ class IndexOptions:
         check_precision(self.precision)
         if self.recall is not None and not (isinstance(self.recall, int | float) and 0 < self.recall <= 1):
             raise TernError(f"`recall` must be above 0 and at most 1; got {self.recall!r}.")
-        if isinstance(self.text_fields, str):
-            raise TernError(f"`text_fields` takes a list, such as [{self.text_fields!r}].")
+        text_fields = () if self.text_fields is None else self.text_fields
+        if not isinstance(text_fields, list | tuple) or not all(isinstance(name, str) for name in text_fields):
+            raise TernError(f"`text_fields` takes a list of names, such as ['title']; got {text_fields!r:.80}.")
         if isinstance(self.rerankers, str):
             raise TernError(f"`rerankers` takes a list, such as [{self.rerankers!r}].")
 

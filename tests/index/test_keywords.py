@@ -6,6 +6,7 @@ import math
 import random
 import shutil
 import unicodedata
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -84,6 +85,7 @@ def folder(built, tmp_path):
         *[(text, 2) for text in ("hermse", "herms", "hermmes", "hernes")],  # each kind of typo
         *[(text, 5) for text in ("shirts", "shrits", "stripes")],
         *[(text, 6) for text in ("tshirt", "t-shirts", "T shirt", "T-shrit")],
+        ("slk", 2),
         ("kid's runnign shoe", 4),
         ("连衣裙", 9),
         ("ПЛАТЬЕ", 10),
@@ -96,7 +98,7 @@ def test_model_numbers_accents_case_and_one_typo_match(index, text, first):
     assert all(hit.score < best.score for hit in others)
 
 
-@pytest.mark.parametrize("text", ["hremse", "9003", "sno", "!!!", "zzzz"])
+@pytest.mark.parametrize("text", ["hremse", "9003", "fox", "!!!", "zzzz"])
 def test_two_typos_other_numbers_and_short_words_do_not_match(index, text):
     assert by_words(index, text) == []
     assert scores(index.search(text)) == pytest.approx(scores(index.search(text, match="photos")))
@@ -220,6 +222,19 @@ def test_damaged_keywords_are_named(folder):
     file.write_bytes(content[:100])
     with pytest.raises(library.TernError, match=r"keywords\.zip is cut short"):
         library.Index.open(folder / "index")
+
+
+def test_a_full_disk_is_an_os_error(full_disk, tmp_path):
+    with full_disk(2000), pytest.raises(OSError, match=r"Cannot write the keywords"):
+        inverted_index.write_keywords(tmp_path, ["title"], ({"title": f"item {number}"} for number in range(3000)))
+
+
+def test_threads_share_an_index_from_its_first_search(built, index):
+    fresh = library.Index.open(built / "index")
+    texts = [f"{word} unseen{number}" for number in range(10) for word in ("hermse", "blue", "wh1000xm4")]
+    with ThreadPoolExecutor(4) as threads:
+        found = list(threads.map(lambda text: by_words(fresh, text), texts))
+    assert found == [by_words(index, text) for text in texts]
 
 
 def test_filters_ignore_letter_case_and_groups_do_not(index):

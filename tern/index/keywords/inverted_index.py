@@ -42,7 +42,7 @@ def write_keywords(folder: Path, text_fields: Sequence[str], fields_of_rows: Ite
     try:
         row_count = _write_documents(draft, text_fields, fields_of_rows)
     except ValueError as error:  # tantivy's error for anything, such as a full disk
-        raise TernError(f"Cannot write the keywords in {draft}: {error}") from error
+        raise OSError(f"Cannot write the keywords in {draft}: {error}") from error
     bitmap_terms = _write_bitmaps(draft, len(text_fields), row_count)
     (draft / _CONTENTS_FILE).write_text(json.dumps({"fields": list(text_fields), "bitmaps": bitmap_terms}))
     with zipfile.ZipFile(folder / KEYWORDS_FILE, "w") as archive:

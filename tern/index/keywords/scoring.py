@@ -20,7 +20,7 @@ _PART_CREDIT = 0.8  # it matches only as part of a compound word: "shirt" in "T-
 _TYPO_CREDIT = 0.7
 _LATER_FIELD_CREDIT = 0.8  # it is not in the first text field
 
-_TYPO_LENGTHS = range(4, 41)  # a shorter word is one typo away from too many others
+_TYPO_LENGTHS = range(4, 41)  # of a word or its correction. Shorter words are one typo away from too many others
 _MAX_KEYWORDS = 32
 # Scores are counted in whole points, since a million bytes add up much faster than a million floats. Rounding up adds
 # at most _MAX_KEYWORDS, and a whole match doubles the sum, which still fits in a byte.
@@ -83,14 +83,15 @@ class KeywordScorer:
 
     def _corrections(self, spelling: str) -> Credits:
         """The terms of the words that are one typo away. A number has none, since it would be another number."""
-        if len(spelling) not in _TYPO_LENGTHS or spelling.isdigit():
+        if spelling.isdigit() or len(spelling) > _TYPO_LENGTHS[-1]:
             return {}
         credits: Credits = {}
         for index in self._indexes:
             for field in self._fields:
                 for form in {spelling, stem(spelling)}:  # so that "shrits" also finds "shirt"
                     for correction in index.similar_spellings(field, form):
-                        credits |= _credits(correction, _TYPO_CREDIT)
+                        if max(len(form), len(correction)) in _TYPO_LENGTHS:
+                            credits |= _credits(correction, _TYPO_CREDIT)
         return credits
 
     def _match(self, credits: Credits) -> Matches:
