@@ -44,4 +44,7 @@ def file_sizes(folder: Path) -> dict[str, int]:
 
 def has_sizes(folder: Path, sizes: Mapping[str, int]) -> bool:
     """Whether every file that `file_sizes` listed still exists, with the same size."""
-    return sizes.items() <= file_sizes(folder).items()
+    try:
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except OSError:  # it may just have been removed by a writer
+        return False

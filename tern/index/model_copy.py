@@ -48,7 +48,7 @@ def adopt_model(
         if manifest.model.dimensions != model.dimensions:
             raise TernError(
                 f"{index} holds vectors of {manifest.model.dimensions or 'all'} dimensions, not {model.width}. "
-                "Leave out `dimensions`, or choose a new folder."
+                "Leave out `dimensions`. To change them, give this index as the source, with `model` and a new `out`."
             )
         if not has_whole_model(index, manifest) or has_unloadable_model(index, manifest, trust_code):
             log.warning("The copy of the model in %s is damaged, so it is written again.", index)
@@ -59,7 +59,8 @@ def adopt_model(
     if manifest and manifest.generation is not None:
         raise TernError(
             f"{index} was built with the model {manifest.model.path} ({manifest.model.sha256:.12}), not with "
-            f"{identity.path} ({identity.sha256:.12}). Leave out `model`, or choose a new folder."
+            f"{identity.path} ({identity.sha256:.12}). Leave out `model`. To move to that model with all that the "
+            "index holds, give the index as the source, and a new `out`."
         )
     INDEX.check_disposable(index)
     with replacing_folder(index) as folder:

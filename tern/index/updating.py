@@ -166,6 +166,8 @@ class _IndexUpdate:
         if added:
             self._keep_added(added)
             log.info("Kept %s added by id.", counted(len(added), "photo"))
+        if replaced := sorted(self._added_ids & offered_ids):
+            log.info("The source's rows of %s are overridden by photos added by id.", abridge(replaced))
 
         self._deleted_ids = read_deleted_ids(self._out, self._manifest)
         left_out = sorted((self._deleted_ids & offered_ids) - self._added_ids)

@@ -78,7 +78,8 @@ def test_its_arrays_follow_an_index_through_updates_beside_graphs(tern):
     paint("magenta.png", [1, 0, 1])
     index.add(["magenta.png"], ids=["magenta"])
     Path("photos/yellow.png").unlink()
-    assert "Kept 3 unchanged" in tern("index", "photos", "--out", "index").err
+    log = tern("index", "photos", "--out", "index").err
+    assert ("Kept 3 unchanged" in log, "made again" in log) == (True, False)
     index = Index.open("index")
     distances = {hit.id: hit.reasons["distance"] for hit in index.search(like="red.png", rerank="colour")}
     assert distances == {"magenta": 1, "white.png": 2, "cyan.png": 3}
@@ -86,11 +87,13 @@ def test_its_arrays_follow_an_index_through_updates_beside_graphs(tern):
 
 
 def test_naming_it_again_renews_the_arrays_of_an_extractor_that_has_changed(monkeypatch):
-    Index.build("photos", "index", rerankers=["colour"])
+    Index.build("photos", "index").add([Path("photos/white.png").read_bytes()], ["upload"])
+    hits = Index.build("photos", "index", rerankers=["colour"]).search("red", rerank="colour")
+    assert {hit.id: hit.reasons["distance"] for hit in hits}["upload"] == 2
     monkeypatch.setattr("toy_rerankers.MeanColour.preprocess", lambda *_: {"colour": torch.zeros(3)})
     monkeypatch.setattr("toy_rerankers.ColourExtractor.origin", {"edition": 2})
     hits = Index.build("photos", "index", rerankers=["colour"]).search("red", rerank="colour")
-    assert [hit.reasons["distance"] for hit in hits] == [1, 1, 1, 1]
+    assert [hit.reasons["distance"] for hit in hits] == [1, 1, 1, 1, 1]
 
 
 def test_scores_of_a_whole_gallery_are_checked_too(monkeypatch):
