@@ -2,6 +2,7 @@
 
 import logging
 import re
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,12 +17,10 @@ MAX_FILE_BYTES = 2 * 2**30
 _SAMPLE_BYTES = 2**16
 _SELF_EVIDENT = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # by their structure, or by a byte order mark
 _CERTAIN = ("ascii", *_SELF_EVIDENT, "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
-# Of the Latin code pages only the Western one: a few accents would fit any of them.
-_GUESSED = ("cp1252", "cp932", "gb18030", "big5hkscs", "cp949")
-# Cyrillic, Greek, Hebrew, Arabic and Thai. They are candidates only where letters outside ASCII form words, since
-# chardet would take the lone accent of "café" for one of them.
-_OTHER_ALPHABETS = ("cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp874")
-_WORD_OUTSIDE_ASCII = re.compile(rb"[\xc0-\xff]{3}")
+_EAST_ASIAN = ("cp932", "gb18030", "big5hkscs", "cp949")
+_LATIN = ("cp1252",)  # only the Western code page: a few accents would fit any of them
+_OTHER_ALPHABETS = ("cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp874")  # Cyrillic, Greek, Hebrew, Arabic, Thai
+_LETTERS_OUTSIDE_ASCII = re.compile(rb"[\xa1-\xff]+")
 
 
 class TextFile(NamedTuple):
@@ -98,9 +97,7 @@ def _read_bytes(file: Path) -> bytes:
 
 def _detect_and_decode(data: bytes, origin: str, code_page: str | None) -> tuple[str, str]:
     """The encoding and the text. Where the encoding is a guess, a warning shows a line by which to check it."""
-    candidates: tuple[str, ...] = _CERTAIN + _GUESSED
-    if not data.isascii() and _WORD_OUTSIDE_ASCII.search(data):
-        candidates += _OTHER_ALPHABETS
+    candidates = _CERTAIN + _EAST_ASIAN + _code_pages_for(data)
     encoding = chardet.detect(data, include_encodings=candidates, max_bytes=len(data) + 1)["encoding"]
     if code_page and str(encoding).lower() not in _SELF_EVIDENT:
         return code_page, _decode_as(code_page, data, origin)
@@ -112,6 +109,16 @@ def _detect_and_decode(data: bytes, origin: str, code_page: str | None) -> tuple
         message = "Read %s as %s. If line %d is not %.200r, save it as UTF-8, or give a source's `encoding`."
         log.warning(message, origin, encoding, number, line)
     return encoding, text
+
+
+def _code_pages_for(data: bytes) -> tuple[str, ...]:
+    """Outside ASCII, Latin text has lone accents, and other alphabets have whole words.
+
+    Offered both, chardet takes a short "café" for Greek, and Russian titles among English columns for Western text.
+    """
+    runs = [] if data.isascii() else [len(run[0]) for run in islice(_LETTERS_OUTSIDE_ASCII.finditer(data), 1000)]
+    letters_in_words = sum(length for length in runs if length > 2)
+    return _OTHER_ALPHABETS if 2 * letters_in_words > sum(runs) else _LATIN
 
 
 def _decode_as(encoding: str, data: bytes, origin: str) -> str:

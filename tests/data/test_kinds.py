@@ -76,6 +76,10 @@ NUMBERS = [
     (["9,50 €", "€ 1.299,-", "EUR 3", "7€"], [9.5, 1299, 3, 7]),
     (["$9.50 CAD", "$12.00 CAD"], [9.5, 12]),
     (["$1,500", "$999"], [1500, 999]),
+    ([" $ 1,299.00 ", " $ -   "], [1299, 0]),
+    (["120:-", "1 200:-"], [120, 1200]),
+    (["¥1,200", "\uffe5980"], [1200, 980]),
+    (["k.A.", "n/d", "TBD", "Unknown", "#¡VALOR!", "#N/B", "9,50"], [None] * 6 + [9.5]),
     (["USD9.50", "USD12"], [9.5, 12]),
     (["R 100.00", "R 1,299.00"], [100, 1299]),
     (["9,50 Euro", "3 Euro"], [9.5, 3]),
@@ -93,6 +97,19 @@ DATES = [
     (["12/25/2023", "03/01/2024", "n/a"], ["2023-12-25", "2024-03-01", None]),
     (["25-12-2023", "2024-01-03"], ["2023-12-25", "2024-01-03"]),
     (["03.04.2024", "1. 2. 2024"], ["2024-04-03", "2024-02-01"]),
+    (["05.31.2024", "06.01.2024"], ["2024-05-31", "2024-06-01"]),
+    (["31.05.24", "01.06.24", "15.06.24"], ["2024-05-31", "2024-06-01", "2024-06-15"]),
+    (["25/12/23", "03/01/24", "14/06/25"], ["2023-12-25", "2024-01-03", "2025-06-14"]),
+    (["6/15/55", "1/3/49", "00/00/0000"], ["1955-06-15", "2049-01-03", None]),
+    (["31.05.2024 15.00", "31/05/2024 à 15h00", "31/05/2024 - 15:00", "May 31, 2024 3pm"], ["2024-05-31T15:00:00"] * 4),
+    (
+        ["31MAY2024:15:00:00", "31-MAY-24 03.00.00.000000 PM", "    :  :     :  :  "],
+        ["2024-05-31T15:00:00"] * 2 + [None],
+    ),
+    (
+        ["31/May/2024:10:00:00 +0200", "2024-05-31 10:00:00 +0200 CEST", "2024-05-31T10:00+02:00[Europe/Berlin]"],
+        ["2024-05-31T10:00:00+02:00"] * 3,
+    ),
     (["05/05/2024", "01/01/2023"], ["2024-05-05", "2023-01-01"]),  # both orders fit, and agree
     (["12/25/23", "1/3/99"], ["2023-12-25", "1999-01-03"]),
     (["25/12/98", "03/01/04"], ["1998-12-25", "2004-01-03"]),
@@ -132,6 +149,8 @@ def test_dates_are_read_in_the_convention_that_fits_all(cells, values, read):
         ["R1", "R2"],
         ["40R", "42R"],
         ["1.2.10", "2.3.11"],
+        ["10.13.12", "10.14.10"],
+        ["31/5/2024 2:30 CH"],  # Vietnamese for PM
         ["10:11:12", "11:12:13"],
         ["(2020)", "(2021)"],
         ["5-10", "10-20"],
@@ -153,6 +172,9 @@ def test_codes_stay_as_they_are_written(cells, read):
         (["1,500 €", "2,250 €"], "is ambiguous. It is 1500 with .* 1.5 with"),
         (["05/05/2024", "03/04/2024"], "'03/04/2024' .* 2024-04-03 with .*day-first.* 2024-03-04 with .*month-first"),
         (["25/12/23", "03/01/24"], "2023-12-25 with .*day-first.* 2025-12-23 with .*year-first"),
+        (["24/05/31", "24/06/01", "23/12/15"], "is ambiguous.*2024-05-31 with .*year-first"),
+        (["24/04/01", "13/04/01", "20/04/01"], "is ambiguous.*2024-04-01 with .*year-first"),
+        (["1,859 $", "1,799 $"], "is ambiguous"),
         (["9.50", "1.25", "9,50"], r"'9,50' \(.*line 4\) is not written as the other numbers are"),
         (["25/12/2023", "12/25/2023"], "'12/25/2023' .* is not written as the other dates are"),
         (["2024-01-31", "2024-02-30"], "'2024-02-30' .* is no date"),
@@ -174,6 +196,8 @@ def test_a_column_in_doubt_stays_text_and_the_summary_says_why(cells, words, con
 def test_the_summary_shows_how_values_were_understood(read):
     assert "x (number)\nread     x: decimal-comma, so '9,50 €' is 9.5; 'n/a' as empty\n" in read(["9,50 €", "n/a"])[2]
     assert "x: day-first, so '25/12/2023' is 2023-12-25\n" in read(["25/12/2023"])[2]
+    assert "if they are year-first, give" in read(["31.05.24", "01.06.24", "15.06.24"])[2]
+    assert "if they are month-first, give" in read(["03.04.2024"])[2]
     assert "serial dates" in read(["45285", "45294"])[2]
     assert not re.search("^(read|warning)", read(["9.50", "12"])[2], re.MULTILINE)
 
@@ -187,6 +211,8 @@ def test_the_summary_shows_how_values_were_understood(read):
         (["9,50", "2"], "number", "number", [9.5, 2]),
         (["007", "+3", "12 kg"], "number", "number", [7, 3, 12]),
         (["03/04/2024"], "date:month-first", "date", ["2024-03-04"]),
+        (["03.04.2024"], "date:month-first", "date", ["2024-03-04"]),
+        (["03.04.2024"], "date", "date", ["2024-04-03"]),
         (["03/04/2024", "-"], "date:%d/%m/%Y", "date", ["2024-04-03", None]),
         (["04/2024 10h"], "date:%m/%Y %Hh", "date", ["2024-04-01T10:00:00"]),
         (["45443", "45443.5", "20240531"], "date", "date", ["2024-05-31", "2024-05-31T12:00:00", "2024-05-31"]),
@@ -259,6 +285,18 @@ def test_json_strings_of_digits_under_the_name_of_a_code_stay_text(tmp_path):
     names = ["zip", "product_id", "variantId", "barcode", "grid", "price"]
     kinds = read_catalogue(save(tmp_path, {name: ["12"] for name in names}, "json"), None).kinds
     assert [name for name in names if kinds[name] == "number"] == ["grid", "price"]
+
+
+def test_groups_of_digits_under_the_name_of_a_code_stay_text(tmp_path):
+    columns = {
+        "phone": ["555 123 456"],
+        "category_ids": ["12,15"],
+        "sku": ["1.234.567"],
+        "id": ["7"],
+        "cost": ["12,15"],
+    }
+    (fields,) = read_catalogue(save(tmp_path, columns), None).fields.values()
+    assert fields == {"phone": "555 123 456", "category_ids": "12,15", "sku": "1.234.567", "id": 7, "cost": 12.15}
 
 
 def test_no_name_of_a_month_means_two_months():

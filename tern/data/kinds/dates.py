@@ -1,6 +1,11 @@
-"""Reads a date as people write it, such as 31/05/2024 or May 31, 2024 2:30 PM, once the order of its parts is known."""
+"""Reads a date as people write it, such as 31/05/2024 or May 31, 2024 2:30 PM, once the order of its parts is known.
+
+Babel gives the names of months. dateutil's parser is too lenient to tell which order fits a column: it swaps day and
+month where the given order fails, and takes missing parts from today.
+"""
 
 import re
+from collections.abc import Sequence
 from datetime import date, datetime, time, timedelta
 from functools import cache, lru_cache
 
@@ -21,10 +26,12 @@ _FILLERS = {"st", "nd", "rd", "th", "er", "of", "de", "del", "den", "г", "р", 
 _ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}([T ][0-9]{2}:[0-9]{2}.*)?")
 _DAY_AND_TIME = re.compile(
     r"""
-    (?P<day>.+?)(?:t|,?\s+(?:(?:at|um|à)\s+)?)
-    (?P<hour>[0-9]{1,2})(?P<rest>:[0-9]{2}(?::[0-9]{2}(?:[.,][0-9]+)?)?)
+    (?P<day>.+?)(?:t|,?\s+(?:(?:at|um|à|-)\s+)?|(?<=[a-z/][0-9]{4}):)  # SAS and web servers' logs put a colon
+    (?P<hour>[0-9]{1,2})
+    (?:[:.h](?P<minute>[0-9]{2})(?:[:.](?P<second>[0-9]{2}(?:[.,][0-9]+)?))?|(?=\s*[ap]\.?m))
     \s*(?:(?P<half>[ap])\.?\s?m\b\.?)?
-    \s*(?P<zone>[a-z]{1,5})?\s*(?P<offset>[-+][0-9]{1,2}(?::?[0-9]{2})?)?(?:\s*\([a-z\ ]+\))?
+    \s*(?P<zone>z|utc|[a-z]{2,4}t|mes?z|msk|wib|uhr|hrs|h)?  # not any word, which may be another language's PM
+    \s*(?:(?P<offset>[-+][0-9]{1,2}(?::?[0-9]{2})?)\s*(?:[a-z]{3,4}|\([a-z\ ]+\)|\[[a-z_/]+\])?)?
     (?:\s+(?P<year>[0-9]{4}))?  # C's ctime writes the year last
     """,
     re.VERBOSE,
@@ -56,6 +63,26 @@ def parse_date(text: str, convention: str, *, is_known_date: bool = False) -> st
         return _parse_iso(text) or _parse_written(to_ascii(text).lower(), convention)
     except ValueError:  # such as 30 February, or 25 o'clock
         return None
+
+
+def is_far_fetched(convention: str, texts: Sequence[str], dates: Sequence[str], day_first: Sequence[str]) -> bool:
+    """Whether nobody would read these texts as the ISO `dates` of that convention, since `day_first` fits them too.
+
+    No country writes 03.04.2024 with the month first. And the year is not first in 31/05/24, 01/06/24 and 15/06/24,
+    which it would scatter over decades. With dashes it often is first, and so may it be in a series such as 24/04/01.
+    """
+    if convention == MONTH_FIRST:
+        differing = [text for text, one, other in zip(texts, dates, day_first, strict=True) if one != other]
+        return bool(differing) and all(re.match(r"[0-9]+\.", text) for text in differing)
+    if convention != YEAR_FIRST or any("-" in text[:8] for text in texts):
+        return False
+    if len({moment[:10] for moment in dates}) < 3 or all(moment[8:10] == "01" for moment in dates):
+        return False
+    return _span_in_years(dates) > max(10, 4 * _span_in_years(day_first))
+
+
+def _span_in_years(dates: Sequence[str]) -> int:
+    return int(max(dates)[:4]) - int(min(dates)[:4])
 
 
 def _parse_iso(text: str) -> str | None:
@@ -100,7 +127,7 @@ def _time_of(parts: re.Match[str]) -> time:
     offset = re.sub(r"^([-+])(\d(?::?\d\d)?)$", r"\g<1>0\2", parts["offset"] or "")  # +2 is +02
     if not offset and parts["zone"] in ("z", "utc", "gmt"):
         offset = "Z"
-    return time.fromisoformat(f"{hour:02}{parts['rest']}{offset}")
+    return time.fromisoformat(f"{hour:02}:{parts['minute'] or '00'}:{parts['second'] or '00'}{offset}")
 
 
 @lru_cache(maxsize=16_384)
@@ -111,9 +138,8 @@ def _parse_day(text: str, convention: str) -> date | None:
     if not parts:
         return _parse_day_with_month_name(text)
     first, separator, middle, last = parts.groups()
-    if separator == "." and convention == MONTH_FIRST:  # no country writes 05.31.2024
-        return None
-    if separator == "." and len(last) == 2 and len(first + middle) < 4:  # 1.2.10 is a version
+    is_version = separator == "." and len(last) == 2 and (len(first + middle) < 4 or convention == MONTH_FIRST)
+    if is_version:  # such as 1.2.10 or 10.13.12
         return None
     if convention == YEAR_FIRST:
         return date(_year(first), int(middle), int(last)) if len(first + middle + last) == 6 else None
@@ -137,8 +163,11 @@ def _parse_day_with_month_name(text: str) -> date | None:
 
 
 def _year(digits: str) -> int:
-    """Two digits stand for 1969 to 2068, as in POSIX."""
-    return datetime.strptime(digits, "%y").year if len(digits) == 2 else int(digits)
+    """Two digits stand for 1950 to 2049. POSIX would put a photo of '65 in the future."""
+    year = int(digits)
+    if len(digits) > 2:
+        return year
+    return year + (2000 if year < 50 else 1900)
 
 
 @cache

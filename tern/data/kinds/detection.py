@@ -2,13 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tern.data.columns import FieldValues, Notation, RawValue, flat_texts
 from tern.data.kinds.choices import Choice, choices_by_field, option
-from tern.data.kinds.dates import DATE_CONVENTIONS
+from tern.data.kinds.dates import DATE_CONVENTIONS, DAY_FIRST, is_far_fetched
 from tern.data.kinds.field_type import TEXT, FieldType, is_missing_mark
 from tern.data.kinds.numbers import (
     DECIMAL_COMMA,
@@ -28,6 +28,7 @@ _CODE_NAME = re.compile(
     r"(?:^|[\W_])(?i:id|sku|zip|ean|upc|gtin|isbn|asin|mpn|key|no|ref|model|uid)s?$"
     r"|[a-z]I[Dd]s?$|(?i:code|phone|number)s?$"
 )
+_GROUPS_OF_DIGITS = re.compile(r"[0-9]+([ ,][0-9]+)+|[0-9]+(\.[0-9]{3}){2,}")
 
 Places = dict[str, str]  # the file and line where each distinct text first occurs
 
@@ -127,7 +128,7 @@ class _Detector:
         self.texts = [text for text in (*column.strings, *column.raw_values) if not is_missing_mark(text)]
 
     def detect(self) -> FieldType:
-        if not self.texts or self._holds_ids_as_strings():
+        if not self.texts or self._holds_codes():
             return TEXT
         for kind in _CONVENTIONS:
             readings = self._readings(_candidates(Choice(kind), is_chosen=False))
@@ -135,9 +136,10 @@ class _Detector:
                 continue
             if reason := self._mixed_units(readings[0]):
                 return self._text_because(f"{reason}. {option(self.name, kind)} would compare them regardless")
-            if reason := self._ambiguity(readings):
+            likely = self._without_far_fetched(readings)
+            if reason := self._ambiguity(likely):
                 return self._text_because(reason)
-            return self._described(readings[0], is_settled=len(readings) == 1)
+            return self._described(likely[0], is_settled=len(likely) == 1, rivals=readings)
         return self._text_that_fits_nothing()
 
     def required(self, choice: Choice, earlier_convention: str, *, is_chosen: bool) -> FieldType:
@@ -159,7 +161,8 @@ class _Detector:
             )
         if doubt:
             doubt = f"{self.name} is compared without regard to units: {doubt}"
-        ambiguity = self._ambiguity(readings)
+        likely = self._without_far_fetched(readings)
+        ambiguity = self._ambiguity(likely)
         if ambiguity and earlier_convention == EITHER_DECIMAL_MARK:
             earlier_convention = DECIMAL_COMMA if any("," in text for text in self.texts) else DECIMAL_POINT
             doubt = f"{self.name} is read as decimal numbers, as the index has it: {ambiguity}"
@@ -170,7 +173,7 @@ class _Detector:
             raise TernError(f"Cannot read {subject}: {ambiguity}.")
         if ambiguity:
             doubt = f"{self.name} is read with a decimal point: {ambiguity}"
-        return self._described(readings[0], is_settled=len(readings) == 1, doubt=doubt)
+        return self._described(likely[0], is_settled=len(likely) == 1, doubt=doubt, rivals=readings)
 
     def _readings(self, candidates: list[FieldType]) -> list[_Reading]:
         return [reading for candidate in candidates if (reading := self._reading(candidate))]
@@ -190,15 +193,33 @@ class _Detector:
             values.append(value)
         return _Reading(field_type, values, units)
 
-    def _holds_ids_as_strings(self) -> bool:
-        """JSON and Parquet have numbers, so whole ones in quotation marks under a name such as `zip` are codes."""
-        if self.column.has_cells or not self.column.strings:
+    def _without_far_fetched(self, readings: list[_Reading]) -> list[_Reading]:
+        first, *others = readings
+        if first.field_type.convention != DAY_FIRST:
+            return readings
+        likely = [first]
+        for other in others:
+            if not is_far_fetched(other.field_type.convention, self.texts, other.values, first.values):
+                likely.append(other)
+        return likely
+
+    def _holds_codes(self) -> bool:
+        """Whether digits under a name such as `zip`, `phone` or `category_ids` are no amounts.
+
+        They are none if they stand in groups, as in 555 123 456 or 12,15; nor if JSON or Parquet has them as strings.
+        """
+        if not self.column.strings or not _CODE_NAME.search(self.name):
             return False
-        return bool(_CODE_NAME.search(self.name)) and all(text.isdecimal() for text in self.texts)
+        if any(_GROUPS_OF_DIGITS.fullmatch(text) for text in self.texts):
+            return True
+        return not self.column.has_cells and all(text.isdecimal() for text in self.texts)
 
     # What the summary says
 
-    def _described(self, reading: _Reading, *, is_settled: bool, doubt: str = "") -> FieldType:
+    def _described(
+        self, reading: _Reading, *, is_settled: bool, doubt: str = "", rivals: Sequence[_Reading] = ()
+    ) -> FieldType:
+        """`rivals` are the other readings that fit."""
         field_type = reading.field_type
         pairs = zip(self.texts, reading.values, strict=True)
         parsed = {text: value for text, value in pairs if not isinstance(text, RawValue)}
@@ -207,6 +228,10 @@ class _Detector:
         if example is not None:
             convention = f"{field_type.convention}, so " if is_settled and field_type.convention else ""
             remarks.append(f"{convention}{example!r} is {parsed[example]}")
+        for rival in rivals:
+            if field_type.kind == "date" and rival.values != reading.values:
+                convention = rival.field_type.convention
+                remarks.append(f"if they are {convention}, give {option(self.name, f'date:{convention}')}")
         if marks := [repr(text) for text in self.column.strings if text not in parsed]:
             remarks.append(f"{abridge(marks)} as empty")
         if field_type.kind == "number" and not field_type.is_chosen and _may_be_serial_days(reading):

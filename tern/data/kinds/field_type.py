@@ -12,8 +12,10 @@ from tern.errors import abridge
 
 # What spreadsheets, databases, pandas, R and people write for a value that they lack.
 _MISSING_MARK = re.compile(
-    r"n[/.]?a\.?|<na>|nan|nat|null|\(null\)|none|nil|undefined|\\n|[-\u2013\u2014?.]{1,3}"
-    r"|#(n/a|nv|div/0!|value!|wert!|ref!|name\?|num!|null!)|0000[-:]00[-:]00( 00:00:00)?",
+    r"n[/.]?a\.?|n[/.][cd]\.?|k\. ?a\.?|tb[acd]|unknown|missing|not available|[-\u2013\u2014?.]{1,3}"
+    r"|<na>|nan|nat|null|\(null\)|none|nil|undefined|\\n"
+    r"|#(n/[abd]|nv|\S+[!?])"  # a spreadsheet's errors, in any language
+    r"|(0000[-:]00[-:]00|00[/.]00[/.]0000)( 00:00:00)?|:[ :]+",  # the empty dates of databases and of EXIF
     re.IGNORECASE,
 )
 _BOOLEANS = {"true": True, "false": False}

@@ -21,6 +21,7 @@ _TO_ASCII = str.maketrans(
     | dict.fromkeys("\u2212\u2013\u2014", "-")
     | dict.fromkeys("\u2019\u02bc", "'")
     | dict.fromkeys("\u200e\u200f", "")
+    | {"\uffe5": "¥"}
 )
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]{1,20})?")
 _AMOUNT = re.compile(
@@ -35,6 +36,7 @@ _AMOUNT = re.compile(
     re.VERBOSE,
 )
 _NO_CENTS = re.compile(r"(?<=\d)([.,])--?")  # 9,- is 9,00
+_ACCOUNTING_ZERO = re.compile(r"[$€£] *-|- +[$€£]")
 _ACCOUNTING_NEGATIVE = re.compile(r"\((.+)\)|(.+\d)-")
 
 _MAJOR_CURRENCIES = ("USD", "EUR", "GBP", "JPY", "CHF", "CAD", "AUD", "INR")
@@ -90,11 +92,7 @@ def parse_amount(text: str, convention: str, *, is_known_number: bool = False) -
     unit = _unit_of(parts, allows_any=is_known_number)
     if unit is None:
         return None
-    if (
-        convention == DECIMAL_COMMA
-        and unit in _CURRENCIES_WITH_THOUSANDS_COMMA
-        and re.search(r",\d{3}$", parts["digits"])
-    ):
+    if convention == DECIMAL_COMMA and _has_thousands_comma(parts, unit):
         return None
     return Amount(-number if "-" in (parts["sign"], parts["inner_sign"]) else number, unit)
 
@@ -119,12 +117,20 @@ def distinct_units(units: set[str]) -> list[str]:
 
 
 def _with_plain_sign_and_cents(text: str) -> str:
-    text = _NO_CENTS.sub(r"\g<1>00", text)
+    if _ACCOUNTING_ZERO.fullmatch(text):
+        return "0"
+    text = _NO_CENTS.sub(r"\g<1>00", text).removesuffix(":-")  # as Sweden writes whole crowns
     if negative := _ACCOUNTING_NEGATIVE.fullmatch(text):
         inner = negative[1] or negative[2]
         if not inner.isdecimal():  # (2020) and 18- are not negative
             return f"-{inner}"
     return text
+
+
+def _has_thousands_comma(parts: re.Match[str], unit: str) -> bool:
+    if unit == "$" and not parts["before"]:  # Quebec writes 1,859 $
+        return False
+    return unit in _CURRENCIES_WITH_THOUSANDS_COMMA and bool(re.search(r",\d{3}$", parts["digits"]))
 
 
 def _is_code(parts: re.Match[str]) -> bool:

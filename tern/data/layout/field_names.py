@@ -19,7 +19,18 @@ PHOTO_NAMES = (
 )
 IMAGE_ID_NAMES = ("imageid", "cocoid", "imgid", "photoid")
 PRODUCT_ID_NAMES = ("sku", "productid", "itemid", "product", "item")
-HANDLE_NAMES = ("handle", "urlhandle", "producthandle", "handleid", "productid", "itemid", "sku")
+HANDLE_NAMES = (
+    "handle",
+    "urlhandle",
+    "producthandle",
+    "handleid",
+    "slug",
+    "urlkey",
+    "productid",
+    "itemid",
+    "sku",
+    "id",
+)
 PRODUCT_TITLE_NAMES = ("title", "producttitle", "productname", "name", "description")
 CAPTION_NAMES = ("caption", "text", "sentence", "comment", "description", "raw")
 CATALOGUE_CAPTION_NAMES = ("caption", "sentence")  # in a catalogue, the other names are ordinary fields

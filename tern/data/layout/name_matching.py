@@ -2,13 +2,14 @@
 
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from urllib.parse import unquote
 
 from tern.io.photo_files import without_photo_suffix
 
 _NUMBER = re.compile(r"(?P<coco>COCO_[a-z]+\d{4}_)?(?P<digits>\d+)(?:\.0+)?")
+_VERSION = re.compile(r"\?(v|ver|version)=[\w.]+$")  # which shops add to a URL so that browsers fetch it again
 
 
 def _as_written(name: str) -> str:
@@ -106,14 +107,22 @@ class _OfferedNames:
             fitting.append(self._with_ending.get(path, ()))
             if sum(map(len, fitting)) == 1:
                 matches[image_id] = next(names[0] for names in fitting if names)
-        counts = Counter(matches.values())
-        return {image_id: name for image_id, name in matches.items() if counts[name] == 1}
+        names_of_file = defaultdict(list)
+        for image_id, file in matches.items():
+            names_of_file[file].append(wanted[image_id])
+        disputed = {file for file, names in names_of_file.items() if len(names) > 1 and not _are_versions(names)}
+        return {image_id: file for image_id, file in matches.items() if file not in disputed}
 
     def _endings(self, path: str) -> Iterator[str]:
         """The path without its first folder, without its first two, and so on."""
         while self._by_ending and "/" in path:
             path = path.partition("/")[2]
             yield path
+
+
+def _are_versions(names: list[str]) -> bool:
+    """Whether the names are one URL in several versions, such as a.jpg?v=1 and a.jpg?v=2."""
+    return len(set(names)) == len(names) and len({_VERSION.sub("", name) for name in names}) == 1
 
 
 def _strictest(attempts: list[dict[str, str]]) -> dict[str, str]:

@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 _SAMPLE_SIZE = 50
 _MAX_DEPTH = 3  # limits the search below the captions' folder, which may be a whole home directory
 _PHOTO_FOLDER = re.compile(r"image|img|photo|picture|flicke?r8k_dataset|(train|val)20\d\d", re.IGNORECASE)
-_PLAIN_PHOTO_FOLDER = re.compile(r"(image|img|photo|picture)s?", re.IGNORECASE)
+# Such a name says nothing of what the photos show, so the folder may stand for any that a source names.
+_NEUTRAL_FOLDER = re.compile(
+    r"(image|img|photo|picture|pic|foto|download|upload|file|asset)s?|downloaded|media|data", re.IGNORECASE
+)
 _CAPTION_FOLDER = re.compile(r"annotations?|captions?|\w*precomp|flickr8k_text", re.IGNORECASE)
 
 
@@ -169,7 +172,7 @@ class PhotoSearch:
         if best and not self.given and (split_in_name(best.name) or not self._looks_like_photo_folder(best)):
             folders.append(self.home)  # `best` may be one of several folders, as train/ or shoes/ are
         matches = {folder: self._match_in(folder, wanted) for folder in folders}
-        if folders[-1] == self.home != folders[0] and 2 * len(matches[self.home]) <= len(wanted):
+        if self.home in matches and self.home != folders[0] and 2 * len(matches[self.home]) <= len(wanted):
             del matches[self.home]  # a few matching names somewhere below `home` are a coincidence
         folder = max(matches, key=lambda candidate: len(matches[candidate]))
         _point_out_look_alikes(wanted, self._photos_in(folder), matches[folder])
@@ -189,7 +192,7 @@ class PhotoSearch:
         }
         stands_for = {name for image_id, name in dropped.items() if "/" in matches[image_id]}
         own_name = (folder.name or folder.resolve().name).casefold()
-        is_telling_guess = folder not in (self.given, self.home) and not _PLAIN_PHOTO_FOLDER.fullmatch(folder.name)
+        is_telling_guess = folder not in (self.given, self.home) and not _NEUTRAL_FOLDER.fullmatch(folder.name)
         if is_telling_guess or own_name in dropped.values():
             stands_for.add(own_name)
         if not stands_for:
@@ -206,9 +209,11 @@ class PhotoSearch:
         return roots + sorted(below, key=lambda folder: not _PHOTO_FOLDER.search(folder.name))
 
     def _folders_worth_walking(self) -> list[Path]:
-        """The nearby folders that look like photo folders, followed by `home` if it is not one of them."""
-        folders = [folder for folder in self._nearby_folders() if self._looks_like_photo_folder(folder)]
-        return folders if self.home in folders else [*folders, self.home]
+        """The nearby folders that look like photo folders, then `home`, then those such as downloads/."""
+        nearby = self._nearby_folders()
+        likely = [folder for folder in nearby if self._looks_like_photo_folder(folder)]
+        neutral = [folder for folder in subfolders(self.home) if _NEUTRAL_FOLDER.fullmatch(folder.name)]
+        return list(dict.fromkeys([*likely, self.home, *neutral]))
 
     def _looks_like_photo_folder(self, folder: Path) -> bool:
         holds_photos = folder == self.home and any(is_photo_name(path.name) for path in folder.iterdir())
@@ -216,7 +221,8 @@ class PhotoSearch:
 
     def _photos_in(self, folder: Path) -> list[str]:
         if folder not in self._listings:
-            if folder == self.home != self.given and not self._looks_like_photo_folder(folder):
+            is_shallow = folder == self.home or _NEUTRAL_FOLDER.fullmatch(folder.name)
+            if is_shallow and folder != self.given and not self._looks_like_photo_folder(folder):
                 self._listings[folder] = list(filter(is_photo_name, visible_files(folder, _MAX_DEPTH)))
             else:
                 self._listings[folder] = find_photos(folder)

@@ -33,13 +33,14 @@ from tern.data.layout.roles import (
     Values,
     apply_roles,
 )
-from tern.data.layout.shop_exports import detect_continued_products
+from tern.data.layout.shop_exports import detect_continued_products, photos_in_cell
 from tern.data.layout.splits import is_split
 from tern.errors import TernError, abridge
 from tern.io.photo_files import is_photo_name
 
 _NOT_THE_PHOTO = re.compile(r"thumb|mask|preview|icon|avatar|logo", re.IGNORECASE)
-_FURTHER_PHOTOS = re.compile(r"(additional|gallery|extra)[\W_]*(image|photo|picture)", re.IGNORECASE)
+_FURTHER_PHOTOS = re.compile(r"(additional|gallery|extra|other)[\W_]*(image|photo|picture)", re.IGNORECASE)
+_SHOPS_PHOTO_NAME = re.compile(r"(product)?(image|photo|picture)(url|link|file)?")
 _SAMPLE_SIZE = 50
 
 
@@ -277,6 +278,7 @@ def _catalogue_id(fields: _Fields) -> Selector | None:
 def _numbered_photos(fields: _Fields) -> Selector | None:
     """`image`, `image_2` and so on as one list, unless another field is named like the photo."""
     names = [name for name in fields.names if singular_name(name) in PHOTO_NAMES or plain_name(name) in PHOTO_NAMES]
+    names = names or [name for name in fields.names if _SHOPS_PHOTO_NAME.fullmatch(singular_name(name))]
     names = [name for name in names if any(is_photo_name(row.get(name)) for row in fields.rows)]
     is_one_series = len(set(map(singular_name, names))) == 1 and any(name[-1].isdecimal() for name in names)
     return ListSelector(tuple(names)) if len(names) > 1 and is_one_series else None
@@ -323,7 +325,7 @@ def _is_packed(value: object) -> bool:
 
 
 def _is_photo(value: object) -> bool:
-    return _is_packed(value) or is_photo_or_url(value)
+    return _is_packed(value) or is_photo_or_url(value) or any(map(is_photo_name, photos_in_cell([value])))
 
 
 def _jmespaths(value: Any, path: str = "", depth: int = 4) -> Iterator[str]:

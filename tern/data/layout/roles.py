@@ -81,10 +81,11 @@ class PathSelector(Selector):
 
 
 class ListSelector(Selector):
-    """Picks the values of all its `names` as one list, as for image_1, image_2 and so on."""
+    """Picks the photos of all its `names` as one list, as for image_1 and image_2. A repeated photo counts once."""
 
     def get(self, values: Values) -> Any:
-        return [values[name] for name in self.names if values.get(name)]
+        photos = photos_in_cell([values[name] for name in self.names if values.get(name)])
+        return [photo for place, photo in enumerate(photos) if photo not in photos[:place]]
 
 
 @dataclass(frozen=True, kw_only=True)

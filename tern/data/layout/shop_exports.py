@@ -12,6 +12,9 @@ from tern.io.photo_files import is_photo_name
 _SEPARATORS = ",;| \n"
 _SEPARATOR = re.compile(r"([,;|\n])")
 _BEFORE_URL = re.compile(r"(?<=[,;|\s])(?=https?://)")
+_OTHER_MEDIA = (".mp4", ".mov", ".webm", ".svg", ".pdf", ".glb")  # which a product's gallery may hold too
+_IN_BRACKETS = re.compile(r"\{.*\}|\[.*\]", re.DOTALL)  # an array as PostgreSQL or Java prints it
+_LINK_AFTER_NAME = re.compile(r" \(https?://[^\s)]+\)")  # as Airtable writes an attachment
 _OF_THE_PHOTO = re.compile(r"image|img|photo|picture|thumbnail|^alt(text)?$|^(position|width|height)$")
 _OF_THE_VARIANT = re.compile(r"variant|option\d*value")
 
@@ -26,23 +29,25 @@ def photos_in_cell(cell: Any) -> Any:
         return [photo for item in map(photos_in_cell, cell) for photo in (item if isinstance(item, list) else [item])]
     if not isinstance(cell, str):
         return cell
-    if cell.startswith(("http://", "https://")):  # a URL may hold separators, and need not have a suffix
-        names = [url.strip(_SEPARATORS) for url in _BEFORE_URL.split(cell)]
+    text = cell[1:-1] if _IN_BRACKETS.fullmatch(cell) else cell
+    if text.startswith(("http://", "https://")):  # a URL may hold separators, and need not have a suffix
+        urls = [url.strip(_SEPARATORS) for url in _BEFORE_URL.split(text)]
+        names = [name for url in urls for name in _names_up_to_suffixes(url) or [url]]
     else:
-        names = _names_up_to_suffixes(cell)
+        names = _names_up_to_suffixes(_LINK_AFTER_NAME.sub("", text))
     if len(names) > 1:
         return list(dict.fromkeys(names))
     return names[0] if names else cell
 
 
 def _names_up_to_suffixes(cell: str) -> list[str]:
-    """Split at each separator that follows a photo's suffix. Empty unless the cell ends with a photo too."""
+    """Split at each separator that follows the suffix of a photo or a video. Empty unless the cell ends with one."""
     names = []
     name = ""
     for piece in _SEPARATOR.split(cell):
         if name or piece.strip(_SEPARATORS):
             name += piece
-        if is_photo_name(piece):
+        if is_photo_name(piece) or piece.lower().endswith(_OTHER_MEDIA):
             names.append(name.strip())
             name = ""
     return [] if name else names
@@ -60,8 +65,9 @@ class ContinuedProducts:
 
     def fill_in(self, rows: Sequence[dict[str, Any]]) -> None:
         """Copy the shared cells into each row that brings its product another photo."""
-        titled = {row[self.handle]: row for row in rows if row.get(self.handle) and row.get(self.title)}
-        seen = {(handle, str(row.get(self.photo))) for handle, row in titled.items()}
+        with_title = [row for row in rows if row.get(self.handle) and row.get(self.title)]
+        titled = {row[self.handle]: row for row in reversed(with_title)}
+        seen = {(row[self.handle], str(row.get(self.photo))) for row in with_title}
         for row in rows:
             handle, photo = row.get(self.handle), row.get(self.photo)
             if handle not in titled or not photo or (handle, str(photo)) in seen:
@@ -76,7 +82,7 @@ class ContinuedProducts:
 def detect_continued_products(
     names: Sequence[str], rows: Sequence[dict[str, Any]], photo: str, ids: Iterable[str]
 ) -> ContinuedProducts | None:
-    """None unless some handle has rows without a title, and no handle has two with one. `ids` are never shared."""
+    """None unless some handle has rows without a title, and no handle has two titles. `ids` are never shared."""
     by_plain_name = {plain_name(name): name for name in reversed(names)}
     handle = next((by_plain_name[name] for name in HANDLE_NAMES if name in by_plain_name), None)
     # Beside a mere id, an empty caption is just that.
@@ -84,8 +90,8 @@ def detect_continued_products(
     title = next((by_plain_name[name] for name in titles if name in by_plain_name), None)
     if not handle or not title or handle == photo or not all(isinstance(row.get(handle) or "", str) for row in rows):
         return None
-    titled = [row[handle] for row in rows if row.get(handle) and row.get(title)]
-    handles = set(titled)
+    titled = {(row[handle], str(row[title])) for row in rows if row.get(handle) and row.get(title)}
+    handles = {product for product, _ in titled}
     further = [row for row in rows if row.get(handle) in handles and not row.get(title)]
     if len(handles) < len(titled) or not any(row.get(photo) for row in further):
         return None

@@ -254,6 +254,7 @@ def test_text_beside_photos_in_split_folders(lay_out):
         (["C:\\old\\a.jpg"], ["a.jpg"], ["a.jpg"]),
         (["x/1.jpg", "x/2.jpg"], ["x/1.jpg", "y/2.jpg"], ["x/1.jpg", "x/2.jpg"]),  # no look-alike stands in
         (["a.jpg", "caf\u00e9.jpg"], ["a.jpg", "cafe\u0301.jpg"], ["a.jpg", "cafe\u0301.jpg"]),
+        (["http://example.com/a.jpg?v=1", "http://example.com/a.jpg?v=2"], ["a.jpg"], ["a.jpg", "a.jpg"]),
         (["old/x/1.jpg", "old/y/1.jpg"], ["x/1.png", "y/1.png"], ["x/1.png", "y/1.png"]),
         (["Hats/1.jpg", "./bags/1.jpg"], ["all/hats/1.jpg", "all/bags/1.jpg"], ["all/hats/1.jpg", "all/bags/1.jpg"]),
         (["val2014/COCO_val2014_000000000042.jpg"], ["train2017/000042.jpg"], ["train2017/000042.jpg"]),
@@ -283,6 +284,7 @@ def test_photos_are_matched_by_name(lay_out, names, photos, expected):
         (["test_images/1.jpg", "test_images/2.jpg"], ["train_images/1.jpg", "train_images/2.jpg"], None),
         (["bags/1.jpg", "hats/2.jpg", "hats/3.jpg"], ["bags/1.jpg", "bags/2.jpg", "bags/3.jpg"], "bags"),
         (["shoes/a.jpg", *(f"hats/{n}.jpg" for n in "123")], ["shoes/a.jpg", "1.jpg", "2.jpg", "3.jpg"], None),
+        (["hats/1.jpg", "hats/2.jpg"], ["data/bags/1.jpg", "data/bags/2.jpg"], None),
         (["a/hats/1.jpg", "a/hats/2.jpg"], ["b/hats/1.jpg", "b/hats/2.jpg"], None),
     ],
 )
@@ -295,6 +297,21 @@ def test_a_namesake_in_another_folder_is_only_pointed_out(lay_out, caplog, names
         name: folder / name for name in names if name in photos
     }
     assert "may be there under another path" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["downloads", "data", "Media"])
+@pytest.mark.parametrize("prefix", ["https://example.com/files/", "/home/ann/scans/"])
+def test_a_folder_with_a_neutral_name_stands_for_the_sources_own(lay_out, name, prefix):
+    table = lines("image,caption", f"{prefix}1.jpg,A", f"{prefix}2.jpg,B")
+    folder = lay_out({"captions.csv": table, f"{name}/1.jpg": "", f"{name}/2.jpg": "", "logo.png": ""})
+    collection = read_captions(folder)
+    assert list(map(collection.photo, collection.images)) == [folder / name / "1.jpg", folder / name / "2.jpg"]
+
+
+def test_urls_that_differ_in_more_than_a_version_share_no_file(lay_out):
+    table = lines("image,caption", "https://example.com/get.jpg?id=1,A", "https://example.com/get.jpg?id=2,B")
+    collection = read_captions(lay_out({"captions.csv": table, "get.jpg": ""}))
+    assert "get.jpg" not in [image.file for image in collection.images]
 
 
 def test_a_look_alike_is_pointed_out(lay_out, caplog):

@@ -38,6 +38,22 @@ def test_other_alphabets_are_detected_and_lone_accents_stay_western(tmp_path, en
 
 
 @pytest.mark.parametrize(
+    ("encoding", "titles"),
+    [
+        ("cp1251", ["Красная кружка", "Синяя лампа", "Зелёная тарелка"]),
+        ("cp1253", ["Κόκκινη κούπα", "Μπλε λάμπα", "Πράσινο πιάτο"]),
+        ("gb18030", ["红色的杯子", "蓝色的台灯", "绿色的盘子"]),
+        ("cp1252", ["Crème brûlée", "Größe M, weiß", "Buchstaben ÄÖÜ"]),
+    ],
+)
+def test_titles_among_english_columns_are_read_in_their_alphabet(tmp_path, encoding, titles):
+    about = "Made of stoneware and safe in the dishwasher. It ships within three working days from our own warehouse"
+    rows = [f"https://example.com/products/{number}.jpg;{title};{about}\n" for number, title in enumerate(titles)]
+    (tmp_path / "data.csv").write_bytes("".join(["image;caption;about\n", *rows]).encode(encoding))
+    assert read_captions(tmp_path / "data.csv").captions == titles
+
+
+@pytest.mark.parametrize(
     ("name", "text"),
     [
         ("data.csv", table(POLISH)),

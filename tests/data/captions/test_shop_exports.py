@@ -48,19 +48,39 @@ def test_each_photo_in_a_cell_gets_the_row(write, names, separator):
     assert read_captions(source).captions == ["Mug"] * len(names) + ["Lamp"]
 
 
-def test_numbered_photos_each_get_the_row(write):
-    source = write([["Title", "Image 1", "Image 2"], ["Mug", "a.jpg", "b.jpg"], ["Lamp", "c.jpg", ""]])
+@pytest.mark.parametrize(
+    ("cell", "names"),
+    [
+        ("{a.jpg,b.jpg}", ["a.jpg", "b.jpg"]),
+        ("[a.jpg, b.jpg]", ["a.jpg", "b.jpg"]),
+        ("a.jpg (https://example.com/x),b.jpg (https://example.com/y)", ["a.jpg", "b.jpg"]),
+        ("https://example.com/a.jpg, b.jpg", ["https://example.com/a.jpg", "b.jpg"]),
+        ("a.jpg, c.mp4, b.jpg, d.mp4", ["a.jpg", "c.mp4", "b.jpg", "d.mp4"]),  # the videos are later listed as skipped
+        ("[draft] a (1).jpg", ["[draft] a (1).jpg"]),
+    ],
+)
+def test_other_ways_to_list_photos_in_a_cell(write, cell, names):
+    assert list(cells_by_photo(write([["Title", "Gallery"], ["Mug", cell]]))) == names
+
+
+@pytest.mark.parametrize("name", ["Image", "Image URL", "Product Image File -"])
+def test_numbered_photos_each_get_the_row(write, name):
+    source = write([["Title", f"{name} 1", f"{name} 2"], ["Mug", "a.jpg", "b.jpg"], ["Lamp", "c.jpg", ""]])
     assert list(cells_by_photo(source)) == ["a.jpg", "b.jpg", "c.jpg"]
 
 
-@pytest.mark.parametrize("columns", [("image_link", "additional_image_link"), ("Image", "Gallery images")])
+@pytest.mark.parametrize(
+    "columns",
+    [("image_link", "additional_image_link"), ("Image", "Gallery images"), ("main_image_url", "other_image_url1")],
+)
 def test_a_column_of_further_photos_adds_to_the_main_one(write, columns):
-    source = write([["Title", *columns], ["Mug", "a.jpg", "b.jpg,c.jpg"], ["Lamp", "d.jpg", ""]])
+    source = write([["Title", *columns], ["Mug", "a.jpg", "a.jpg,b.jpg,c.jpg"], ["Lamp", "d.jpg", ""]])
+    assert read_captions(source).captions == ["Mug", "Mug", "Mug", "Lamp"]
     assert list(cells_by_photo(source)) == ["a.jpg", "b.jpg", "c.jpg", "d.jpg"]
     assert f"photo from {', '.join(columns)}" in str(detect(source))
 
 
-@pytest.mark.parametrize("handle", ["Handle", "URL handle", "product_id"])
+@pytest.mark.parametrize("handle", ["Handle", "URL handle", "product_id", "slug", "id"])
 @pytest.mark.parametrize("order", [1, -1])
 def test_rows_under_a_handle_continue_its_product(write, handle, order):
     header = [handle, "Title", "Vendor", "Variant Price", "Variant Compare At Price", "Image Src", "Image Alt Text"]
@@ -83,6 +103,11 @@ def test_rows_under_a_handle_continue_its_product(write, handle, order):
     assert f"a row without Title continues the product of its {handle}" in str(layout)
     for _ in ("from detection", "from the file"):
         assert [record.captions[0] for record in read(layout)] == (["Mug"] * 3 + ["Lamp"] * 2)[::order]
+
+
+def test_a_product_that_repeats_its_title_leaves_the_others_continued(write):
+    rows = [["mug", "Mug", "a.jpg"], ["mug", "", "b.jpg"], ["lamp", "Lamp", "c.jpg"], ["lamp", "Lamp", "d.jpg"]]
+    assert read_captions(write([["Handle", "Title", "Image Src"], *rows])).captions == ["Mug", "Mug", "Lamp", "Lamp"]
 
 
 def test_an_authors_handle_shares_no_title(write):

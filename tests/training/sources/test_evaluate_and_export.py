@@ -79,6 +79,15 @@ def test_a_source_is_exported_and_indexed_as_its_store(tune, tern, prepare, tabl
     assert "has been replaced" in tern("export", store, "--model", run, "--out", tmp_path / "x.npz", status=1).err
 
 
+def test_an_export_has_its_fields_in_the_chosen_kinds(tern, table, pretrained, tmp_path):
+    table.write_text("image,caption,price,cost,added\n0.png,A mug,1.500,3,03/04/2024\n")
+    command = ["export", table, "--model", pretrained, "--out", tmp_path / "v.parquet"]
+    tern(*command, "--field", "price=number:decimal-comma", "--field", "cost=skip", "--field", "added=date:%m/%d/%Y")
+    (row,) = pq.read_table(tmp_path / "v.parquet").to_pylist()
+    assert json.loads(row["fields"]) == {"price": 1500, "added": "2024-03-04"}
+    assert "no field 'prize' for --field" in tern(*command, "--field", "prize=number", status=1).err
+
+
 @pytest.mark.slow
 def test_a_custom_tower_is_evaluated_on_all_its_regions(tune, evaluate, table, tmp_path):
     tune("+model.image_tower._target_=tests.own_parts.FirstTwo")
