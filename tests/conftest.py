@@ -1,4 +1,5 @@
 import logging
+import signal
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,11 @@ SHARED = Path(__file__).parents[2] / "shared"
 
 def pytest_addoption(parser):
     parser.addoption("--moments", type=int, default=3, help="how often test_faults.py kills each command")
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would every command that a test starts and then interrupts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -28,7 +28,6 @@ from tern.runtime.launch import on_devices
 
 devices, failing, how = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 if "RANK" not in os.environ:
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
     signal.signal(signal.SIGUSR2, lambda *_: print("requeued"))  # as submitit does
 with reporting(), on_devices(devices):
     if how == "signalled":
