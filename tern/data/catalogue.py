@@ -52,6 +52,7 @@ def read_catalogue(
     text_fields: Sequence[str] = (),
     fields: Mapping[str, str] = {},
     earlier_kinds: Mapping[str, str] = {},
+    keeps_folders: bool = False,
 ) -> Catalogue:
     """Detect the source's layout and read it. The photos need not be there. The arguments are those of `Overrides`."""
     overrides = Overrides(
@@ -64,6 +65,7 @@ def read_catalogue(
         text_fields=text_fields,
         fields=fields,
         earlier_kinds=earlier_kinds,
+        keeps_folders=keeps_folders,
     )
     layout = detect(source, overrides)
     collection, rows, skipped = read_untyped(layout)

@@ -22,7 +22,12 @@ _ESCAPE_OR_OUTER_SPACE = re.compile(r"^\s+|\\(.)|\s+$", re.DOTALL)
 _DATE = re.compile(r"\d{4}(-(0[1-9]|1[0-2])(-(0[1-9]|[12]\d|3[01])([T ]\d\d(:\d\d(:\d\d\S*)?)?)?)?)?", re.ASCII)
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_EXPECTED = {"text": "text", "date": "dates, such as 2024-05-31", "boolean": "true or false", "number": "numbers"}
+_EXPECTED = {
+    "text": "text",
+    "date": "dates, such as 2024-05-31",
+    "boolean": "true or false",
+    "number": "numbers, such as 1299.5",
+}
 
 
 def parse_where(where: Where, kinds: Mapping[str, str]) -> list[FieldCondition]:

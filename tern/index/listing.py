@@ -21,6 +21,7 @@ from tern.index.kinds import earlier_kinds, merged_choices, settled_conventions
 from tern.index.manifest import Manifest, SourceRecord, read_manifest_if_any
 from tern.index.options import IndexOptions
 from tern.io.files import locate_path, record_path
+from tern.io.packed import is_present
 from tern.io.photo_files import walk_photos
 from tern.io.photo_metadata import PHOTO_KINDS
 
@@ -58,6 +59,7 @@ class Listing:
     field_types: Mapping[str, FieldType] = field(default_factory=dict)
     chosen_kinds: dict[str, str] = field(default_factory=dict)  # this and `conventions` are for the manifest
     conventions: dict[str, str] = field(default_factory=dict)
+    has_real_folders: bool = False  # as in `SourceRecord`
 
     @cached_property
     def digest(self) -> str | None:
@@ -91,6 +93,7 @@ class Listing:
             id_field=self.options.id_field,
             image_field=self.options.image_field,
             caption_field=self.options.caption_field,
+            has_real_folders=self.has_real_folders,
             digest=self.digest,
             unread=unread,
         )
@@ -108,10 +111,13 @@ def list_source(path: Path, index: Path | None, options: IndexOptions) -> Listin
         return Listing("index", path, options)
     manifest = read_manifest_if_any(index) if index else None
     chosen = merged_choices({}, options.fields)
+    keeps_folders = False
     if index and manifest and manifest.source:
         options = _with_remembered_table_options(options, path, index, manifest.source)
         chosen = chosen_kinds(path, index, options, manifest)
-    listing = _list(path, options, chosen, manifest)
+        has_moved_photos = options.images and options.images.resolve() != locate_path(manifest.source.images, index)
+        keeps_folders = manifest.source.has_real_folders and not (options.replace or has_moved_photos)
+    listing = _list(path, options, chosen, manifest, keeps_folders)
     check_are_fields(options.fields, {**listing.field_types, **(manifest.fields if manifest else {})})
     return replace(listing, chosen_kinds=chosen)
 
@@ -123,7 +129,9 @@ def chosen_kinds(path: Path, index: Path, options: IndexOptions, manifest: Manif
     return merged_choices({} if is_replaced else manifest.chosen_kinds, options.fields)
 
 
-def _list(path: Path, options: IndexOptions, chosen: dict[str, str], manifest: Manifest | None) -> Listing:
+def _list(
+    path: Path, options: IndexOptions, chosen: dict[str, str], manifest: Manifest | None, keeps_folders: bool
+) -> Listing:
     """A folder is read as plain photos, unless table options are given or it holds only shards or tables."""
     is_store = (path / "store.json").is_file()
     if is_store or _holds_vectors(path):
@@ -136,7 +144,7 @@ def _list(path: Path, options: IndexOptions, chosen: dict[str, str], manifest: M
         listing = _list_folder(path, options, manifest)
         if listing is not None:
             return listing
-    return _list_table(path, options, chosen, manifest)
+    return _list_table(path, options, chosen, manifest, keeps_folders)
 
 
 def _with_remembered_table_options(
@@ -191,7 +199,9 @@ def _list_store(folder: Path, options: IndexOptions, chosen: dict[str, str]) -> 
     return Listing("store", folder, options, store=store, store_fields=fields, field_types=types | chosen_types)
 
 
-def _list_table(path: Path, options: IndexOptions, chosen: dict[str, str], manifest: Manifest | None) -> Listing:
+def _list_table(
+    path: Path, options: IndexOptions, chosen: dict[str, str], manifest: Manifest | None, keeps_folders: bool
+) -> Listing:
     from tern.data.catalogue import read_catalogue
     from tern.data.photos import photo_stamp
 
@@ -207,6 +217,7 @@ def _list_table(path: Path, options: IndexOptions, chosen: dict[str, str], manif
         text_fields=earlier_text_fields if options.text_fields is None else options.text_fields,
         fields=chosen,
         earlier_kinds=earlier,
+        keeps_folders=keeps_folders,
     )
     file_stamps = {
         image.id: photo_stamp(catalogue.collection, image, strict=True) for image in catalogue.collection.images
@@ -221,7 +232,16 @@ def _list_table(path: Path, options: IndexOptions, chosen: dict[str, str], manif
         skipped=catalogue.source.skipped,
         field_types=types,
         conventions=settled_conventions(types, earlier),
+        has_real_folders=keeps_folders or _has_real_folders(catalogue),
     )
+
+
+def _has_real_folders(catalogue: "Catalogue") -> bool:
+    """Whether the first photo that the table names with a folder lies on disk just as it is written."""
+    root = catalogue.source.layout.photos
+    as_written = (image.file for image in catalogue.collection.images if image.file and image.id not in root.files)
+    file = next((file for file in as_written if "/" in file), None)
+    return bool(root.folder and file and not Path(file).is_absolute() and is_present(root.folder / file))
 
 
 def _holds_vectors(path: Path) -> bool:

@@ -49,6 +49,7 @@ class SourceRecord:
     id_field: str | None = None
     image_field: str | None = None
     caption_field: str | None = None
+    has_real_folders: bool = False  # whether the folders that the table names have been found on disk
     digest: str | None = None  # `Listing.digest` at the last update; None once the index has been edited
     unread: list[str] = field(default_factory=list)  # the files of the photos that were skipped
 

@@ -76,7 +76,8 @@ NUMBERS = [
     (["9,50 €", "€ 1.299,-", "EUR 3", "7€"], [9.5, 1299, 3, 7]),
     (["$9.50 CAD", "$12.00 CAD"], [9.5, 12]),
     (["$1,500", "$999"], [1500, 999]),
-    ([" $ 1,299.00 ", " $ -   "], [1299, 0]),
+    ([" $ 1,299.00 ", " $ -   ", " $(5.00)"], [1299, 0, -5]),
+    (["9,50 €", " -   € "], [9.5, 0]),
     (["120:-", "1 200:-"], [120, 1200]),
     (["¥1,200", "\uffe5980"], [1200, 980]),
     (["k.A.", "n/d", "TBD", "Unknown", "#¡VALOR!", "#N/B", "9,50"], [None] * 6 + [9.5]),
@@ -216,6 +217,8 @@ def test_the_summary_shows_how_values_were_understood(read):
         (["03/04/2024", "-"], "date:%d/%m/%Y", "date", ["2024-04-03", None]),
         (["04/2024 10h"], "date:%m/%Y %Hh", "date", ["2024-04-01T10:00:00"]),
         (["45443", "45443.5", "20240531"], "date", "date", ["2024-05-31", "2024-05-31T12:00:00", "2024-05-31"]),
+        (["1717200000", "1717200000000"], "date", "date", ["2024-06-01T00:00:00+00:00"] * 2),
+        (["WAHR", "FALSCH"], None, "boolean", [True, False]),
         (["yes", "N", "1", "n/a"], "boolean", "boolean", [True, False, True, None]),
         (["1.10", "n/a"], "text", "text", ["1.10", "n/a"]),
         (["a, b\\, c", "d", ""], "list", "text", [["a", "b, c"], ["d"], None]),
@@ -260,6 +263,9 @@ def test_what_does_not_fit_a_chosen_kind_is_refused(cells, choice, words, read):
 def test_an_index_keeps_its_kinds_and_its_conventions_decide_in_doubt(read):
     assert read(["03/04/2024"], earlier="date:month-first")[1] == ["2024-03-04"]
     assert read(["25/04/2024"], earlier="date:month-first")[1] == ["2024-04-25"]
+    with pytest.raises(TernError, match=r"as month-first, which '13/01/2024' .*date:day-first.* 2024-04-03"):
+        read(["13/01/2024", "03/04/2024"], earlier="date:month-first")
+    assert read(["13/01/2024", "03/04/2024"], "date:day-first", earlier="date:month-first")[1][1] == "2024-04-03"
     assert read(["1.500"], "number", earlier="number:decimal-comma")[1] == [1500]
     assert read(["1.500"], earlier="number:either-mark")[1] == read(["1,500"], earlier="number:either-mark")[1] == [1.5]
     assert read(["n/a"], earlier="number")[1] == [None]

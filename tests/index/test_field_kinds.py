@@ -49,6 +49,18 @@ def test_a_dry_run_prints_what_the_real_run_says_and_what_prepare_does(index, ph
     assert "--dry-run" in tern("index", photos, status=1).err
 
 
+def test_an_update_takes_no_namesake_for_a_photo_whose_folder_has_gone(index, photos, tmp_path):
+    (photos / "hats").mkdir()
+    shutil.copy(photos / "0001.jpg", photos / "hats/0000.jpg")
+    shutil.copy(photos / "0003.jpg", photos / "hats/0002.jpg")
+    index("image,price\nhats/0000.jpg,1\nhats/0002.jpg,2\n")
+    shutil.move(photos / "hats", tmp_path / "moved")
+    for _ in range(2):
+        assert "is hats/0000.jpg perhaps 0000.jpg" in index(status=1)
+    assert library.Index.open(tmp_path / "index").get("hats/0000.jpg").path == photos / "hats/0000.jpg"
+    assert "missing" not in index(None, "--images", tmp_path / "moved")
+
+
 def test_the_advice_of_a_refused_filter_works_and_is_remembered(index, fields, encoded, tern, tmp_path):
     index(IN_DOUBT)
     encoded.clear()

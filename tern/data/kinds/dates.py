@@ -6,7 +6,7 @@ month where the given order fails, and takes missing parts from today.
 
 import re
 from collections.abc import Sequence
-from datetime import date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from functools import cache, lru_cache
 
 from tern.data.kinds.numbers import to_ascii
@@ -39,6 +39,7 @@ _DAY_AND_TIME = re.compile(
 _YEAR_MONTH_DAY = re.compile(r"([0-9]{4})(?:[-/:年년]|\.) ?([0-9]{1,2})[-/:.月월] ?([0-9]{1,2})[.日일]?")
 _YEAR_LAST_OR_SHORT = re.compile(r"([0-9]{1,2})([-/.]) ?([0-9]{1,2})\2 ?([0-9]{4}|[0-9]{2})\.?")
 _WORD_OR_NUMBER = re.compile(r"[0-9]+|[^\W\d_]+")
+_UNIX_TIME = re.compile(r"[0-9]{9,10}(\.[0-9]+)?|1[0-9]{12}")  # in seconds, or in milliseconds
 _SERIAL = re.compile(r"[0-9]{5}([.,][0-9]+)?")
 
 
@@ -46,7 +47,7 @@ def parse_date(text: str, convention: str, *, is_known_date: bool = False) -> st
     """The date as ISO text, or None if it is none in this convention, which may also be a format of `strptime`.
 
     A date that begins with its whole year, or that names its month, is the same in every convention. With
-    `is_known_date`, the user has said that it is a date, so 20240531 and a spreadsheet's 45443 are too.
+    `is_known_date`, the user has said that it is a date, so 20240531, a spreadsheet's 45443 and a Unix time are too.
 
     >>> parse_date("03/04/2024", DAY_FIRST), parse_date("May 31, 2024 2:30 PM", DAY_FIRST)
     ('2024-04-03', '2024-05-31T14:30:00')
@@ -58,6 +59,9 @@ def parse_date(text: str, convention: str, *, is_known_date: bool = False) -> st
             return _parse_by_format(text, convention)
         if is_known_date and _SERIAL.fullmatch(text):
             return _from_serial(float(text.replace(",", ".")))
+        if is_known_date and _UNIX_TIME.fullmatch(text):
+            seconds = float(text) / 1000 if len(text) == 13 and text.isdecimal() else float(text)
+            return datetime.fromtimestamp(seconds, UTC).isoformat()
         if is_known_date and re.fullmatch(r"[0-9]{8}", text):
             return date.fromisoformat(text).isoformat()
         return _parse_iso(text) or _parse_written(to_ascii(text).lower(), convention)

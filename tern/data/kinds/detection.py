@@ -153,6 +153,8 @@ class _Detector:
                 f"Cannot read {subject}: {self._misfit(candidates)}. Correct it or leave it empty, or give "
                 f"{date_format}{option(self.name, 'text')}."
             )
+        if not choice.format and earlier_convention not in ("", EITHER_DECIMAL_MARK):
+            self._check_meanings_stay(readings, earlier_convention)
         doubt = self._mixed_units(readings[0])
         if doubt and not is_chosen:
             raise TernError(
@@ -174,6 +176,21 @@ class _Detector:
         if ambiguity:
             doubt = f"{self.name} is read with a decimal point: {ambiguity}"
         return self._described(likely[0], is_settled=len(likely) == 1, doubt=doubt, rivals=readings)
+
+    def _check_meanings_stay(self, readings: list[_Reading], earlier_convention: str) -> None:
+        """A column may change its convention, unless that gives a value another meaning than an index has for it."""
+        if any(reading.field_type.convention == earlier_convention for reading in readings):
+            return
+        new_type, values, _ = readings[0]
+        earlier_type = replace(new_type, convention=earlier_convention)
+        for text, value in zip(self.texts, values, strict=True):
+            if earlier_type.parse(text) not in (None, value):
+                misfit = self._cited(self._first_misfit([earlier_type]))
+                remedy = option(self.name, f"{new_type.kind}:{new_type.convention}")
+                raise TernError(
+                    f"Cannot read {self.name}: the index has it as {earlier_convention}, which {misfit} is not. "
+                    f"Correct it, or give {remedy}, which makes {str(text)!r} {value}."
+                )
 
     def _readings(self, candidates: list[FieldType]) -> list[_Reading]:
         return [reading for candidate in candidates if (reading := self._reading(candidate))]

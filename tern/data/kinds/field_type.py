@@ -19,8 +19,9 @@ _MISSING_MARK = re.compile(
     re.IGNORECASE,
 )
 _BOOLEANS = {"true": True, "false": False}
-_CHOSEN_BOOLEANS = _BOOLEANS | {"yes": True, "y": True, "t": True, "1": True}
-_CHOSEN_BOOLEANS |= {"no": False, "n": False, "f": False, "0": False}
+_BOOLEANS |= {"wahr": True, "falsch": False}  # as a German Excel writes them. Faux may be a kind of fur
+_CHOSEN_BOOLEANS = _BOOLEANS | dict.fromkeys(("yes", "y", "t", "1", "ja", "oui", "vrai", "verdadero"), True)
+_CHOSEN_BOOLEANS |= dict.fromkeys(("no", "n", "f", "0", "nein", "non", "faux", "falso"), False)
 _FIELDS_IN_SUMMARY = 200
 
 

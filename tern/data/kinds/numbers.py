@@ -37,6 +37,7 @@ _AMOUNT = re.compile(
 )
 _NO_CENTS = re.compile(r"(?<=\d)([.,])--?")  # 9,- is 9,00
 _ACCOUNTING_ZERO = re.compile(r"[$€£] *-|- +[$€£]")
+_BRACKETS_BESIDE_CURRENCY = re.compile(r"^([$€£]) *\(([^()]+)\)$")  # $(5.00) is -5
 _ACCOUNTING_NEGATIVE = re.compile(r"\((.+)\)|(.+\d)-")
 
 _MAJOR_CURRENCIES = ("USD", "EUR", "GBP", "JPY", "CHF", "CAD", "AUD", "INR")
@@ -120,6 +121,7 @@ def _with_plain_sign_and_cents(text: str) -> str:
     if _ACCOUNTING_ZERO.fullmatch(text):
         return "0"
     text = _NO_CENTS.sub(r"\g<1>00", text).removesuffix(":-")  # as Sweden writes whole crowns
+    text = _BRACKETS_BESIDE_CURRENCY.sub(r"\1-\2", text)
     if negative := _ACCOUNTING_NEGATIVE.fullmatch(text):
         inner = negative[1] or negative[2]
         if not inner.isdecimal():  # (2020) and 18- are not negative

@@ -136,7 +136,7 @@ def _detect_folder(source: Path, overrides: Overrides) -> tuple[list[Detected], 
 
 def _detect_files(subsets: dict[Path, Subset], home: Path, overrides: Overrides) -> tuple[list[Detected], PhotoSearch]:
     """`home` is the folder to which the photos' paths are relative."""
-    search = PhotoSearch(home, overrides.images)
+    search = PhotoSearch(home, overrides.images, keeps_folders=overrides.keeps_folders)
     return [_detect_file(file, subset, overrides, search) for file, subset in subsets.items()], search
 
 

@@ -34,6 +34,7 @@ class Overrides:
     text_fields: Sequence[str] = ()  # those that an index searches by keywords
     fields: Mapping[str, str] = field(default_factory=dict)  # the kinds that the user chose, as `checked_kinds` gives
     earlier_kinds: Mapping[str, str] = field(default_factory=dict)  # those that an index has, such as date:day-first
+    keeps_folders: bool = False  # an index has found the source's folders on disk before, so none is dropped now
     # If set, shards that contain photos are detected from only this many records. Other sources are parsed in full.
     sample_size: int | None = None
 

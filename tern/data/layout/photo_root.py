@@ -9,8 +9,8 @@ from pathlib import Path
 
 from tern.data.layout.name_matching import dropped_folder, look_alikes, match_names
 from tern.data.layout.overrides import Overrides
+from tern.data.layout.photo_lists import photos_in_cell
 from tern.data.layout.records import Record
-from tern.data.layout.shop_exports import photos_in_cell
 from tern.data.layout.splits import first_split_in, split_in_name
 from tern.io.packed import file_on_disk, is_present
 from tern.io.photo_files import find_photos, is_photo_name, is_visible, visible_files
@@ -57,9 +57,10 @@ def subfolders(folder: Path) -> list[Path]:
 class PhotoSearch:
     """Searches the folder that the user has `given`, or else near `home`, to which the source's paths are relative."""
 
-    def __init__(self, home: Path, given: Path | None) -> None:
+    def __init__(self, home: Path, given: Path | None, *, keeps_folders: bool = False) -> None:
         self.home = home
         self.given = given
+        self.keeps_folders = keeps_folders
         self._listings: dict[Path, list[str]] = {}
 
     def are_on_disk(self, names: Sequence[object]) -> bool:
@@ -181,8 +182,8 @@ class PhotoSearch:
     def _match_in(self, folder: Path, wanted: dict[str, str]) -> dict[str, str]:
         """Folders are not dropped at will where something shows which of a name's folders `folder` stands for.
 
-        If shoes/a.jpg is there, hats/1.jpg is not 1.jpg. If `folder` is train_images, test_images/1.jpg is not in it,
-        unless the user gave that folder. The folders of a URL are the server's, and show nothing.
+        If shoes/a.jpg is there, or with `keeps_folders`, hats/1.jpg is not 1.jpg. If `folder` is train_images,
+        test_images/1.jpg is not in it, unless the user gave that folder. The folders of a URL are the server's.
         """
         matches = match_names([wanted], self._photos_in(folder))
         dropped = {
@@ -193,7 +194,7 @@ class PhotoSearch:
         stands_for = {name for image_id, name in dropped.items() if "/" in matches[image_id]}
         own_name = (folder.name or folder.resolve().name).casefold()
         is_telling_guess = folder not in (self.given, self.home) and not _NEUTRAL_FOLDER.fullmatch(folder.name)
-        if is_telling_guess or own_name in dropped.values():
+        if self.keeps_folders or is_telling_guess or own_name in dropped.values():
             stands_for.add(own_name)
         if not stands_for:
             return matches

@@ -20,7 +20,9 @@ from tern.data.layout.field_names import (
     singular_name,
 )
 from tern.data.layout.overrides import NO_OVERRIDES, Contents, Overrides
+from tern.data.layout.photo_lists import photos_in_cell
 from tern.data.layout.photo_root import PhotoSearch
+from tern.data.layout.product_rows import detect_product_rows
 from tern.data.layout.records import Record, Skipped, drain
 from tern.data.layout.roles import (
     NO_ROLES,
@@ -33,7 +35,6 @@ from tern.data.layout.roles import (
     Values,
     apply_roles,
 )
-from tern.data.layout.shop_exports import detect_continued_products, photos_in_cell
 from tern.data.layout.splits import is_split
 from tern.errors import TernError, abridge
 from tern.io.photo_files import is_photo_name
@@ -152,10 +153,11 @@ def _choose_roles(fields: _Fields, overrides: Overrides, search: PhotoSearch, pa
     used = {name for name in used if plain_name(name) not in chosen}
     if overrides.id_field and image_id:
         used -= set(image_id.names)
-    continued = None
+    product_rows = None
     if photo and not packed_fields and overrides.contents is not Contents.PAIRS_BY_ID:
         ids = [name for selector in (image_id, caption_id) if selector for name in selector.names]
-        continued = detect_continued_products(fields.names, fields.rows, photo.label, ids)
+        texts = [name for selector in (*captions, *negatives, split) if selector for name in selector.names]
+        product_rows = detect_product_rows(fields.names, fields.rows, photo.label, ids, texts)
     return Roles(
         image_id=image_id,
         photo=photo,
@@ -168,7 +170,7 @@ def _choose_roles(fields: _Fields, overrides: Overrides, search: PhotoSearch, pa
         used=frozenset(used).union(packed_fields),
         likely_split=None if split else _likely_split(fields),
         requires_id=bool(overrides.id_field),
-        continued=continued,
+        product_rows=product_rows,
     )
 
 

@@ -8,6 +8,8 @@ import jmespath
 
 from tern.data.columns import FieldValues, Notation
 from tern.data.layout.field_names import CAPTION_NAMES, singular_name
+from tern.data.layout.photo_lists import photos_in_cell
+from tern.data.layout.product_rows import ProductRows
 from tern.data.layout.records import (
     DAMAGED,
     BadCaption,
@@ -21,7 +23,6 @@ from tern.data.layout.records import (
     checked_text,
     pixel_size,
 )
-from tern.data.layout.shop_exports import ContinuedProducts, photos_in_cell
 from tern.data.layout.splits import is_split
 from tern.errors import TernError, abridge
 from tern.io.photo_files import is_photo_name
@@ -103,7 +104,7 @@ class Roles:
     used: frozenset[str] = frozenset()  # the names that have a role, and so are not among the other fields
     likely_split: str | None = None  # a field whose values look like splits; it is only suggested to the user
     requires_id: bool = False  # the user chose the id field, so an empty id never falls back on a packed photo's name
-    continued: ContinuedProducts | None = None
+    product_rows: ProductRows | None = None
 
     def describe(self, *, names_ids: bool = False) -> str:
         """Describe the roles for the user. With `names_ids`, the photo's field holds a catalogue's ids."""
@@ -121,8 +122,8 @@ class Roles:
         for role, selectors in by_role.items():
             if labels := [selector.label for selector in selectors if selector]:
                 phrases.append(f"{role} from {abridge(labels)}")
-        if self.continued:
-            phrases.append(f"a row without {self.continued.title} continues the product of its {self.continued.handle}")
+        if self.product_rows:
+            phrases.append(self.product_rows.describe())
         if self.likely_split:
             phrases.append(f"`split_field={self.likely_split!r}` would give splits")
         return "; ".join(phrases)
@@ -143,9 +144,10 @@ class _ImageValues(NamedTuple):
 
 def apply_roles(rows: Iterable[RawRecord | Skipped], roles: Roles) -> Iterator[Record | Skipped]:
     """A Record for each image of each row."""
-    if roles.continued:
+    joined: set[int] = set()  # the `id` of each row whose values other rows have taken
+    if roles.product_rows:
         rows = list(rows)  # a sorted table may have a product's rows in any order
-        roles.continued.fill_in([row.values for row in rows if isinstance(row, RawRecord)])
+        joined.update(map(id, roles.product_rows.join([row.values for row in rows if isinstance(row, RawRecord)])))
     for row in rows:
         if isinstance(row, Skipped):
             yield row
@@ -157,6 +159,8 @@ def apply_roles(rows: Iterable[RawRecord | Skipped], roles: Roles) -> Iterator[R
             [selector.get(row.values) for selector in roles.captions],
             [selector.get(row.values) for selector in roles.negatives],
         )
+        if id(row.values) in joined and not whole.photo:
+            continue
         images = _each_image(row.where, whole)
         for place, image in enumerate(images):
             try:

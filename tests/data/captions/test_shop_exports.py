@@ -7,7 +7,7 @@ import json
 import pytest
 
 from tern.data.captions import read_captions
-from tern.data.catalogue import read_untyped
+from tern.data.catalogue import read_catalogue, read_untyped
 from tern.data.layout import Contents, Overrides, detect, read
 from tern.errors import TernError
 
@@ -108,6 +108,56 @@ def test_rows_under_a_handle_continue_its_product(write, handle, order):
 def test_a_product_that_repeats_its_title_leaves_the_others_continued(write):
     rows = [["mug", "Mug", "a.jpg"], ["mug", "", "b.jpg"], ["lamp", "Lamp", "c.jpg"], ["lamp", "Lamp", "d.jpg"]]
     assert read_captions(write([["Handle", "Title", "Image Src"], *rows])).captions == ["Mug", "Mug", "Lamp", "Lamp"]
+
+
+def test_a_variant_goes_to_the_photo_that_it_names_or_else_to_all(write, caplog):
+    header = ["Handle", "Title", "Option1 Value", "Variant Price", "Image Src", "Variant Image"]
+    rows = [
+        ["boot", "Boot", "S", "120", "a.jpg", ""],
+        ["boot", "", "M", "40", "", ""],
+        ["boot", "", "L", "120", "", ""],
+        ["boot", "", "", "", "b.jpg", ""],
+        ["bag", "Bag", "Black", "1299", "c.jpg", "d.jpg?v=2"],
+        ["bag", "", "Purple", "50", "d.jpg", "c.jpg"],
+        ["bag", "", "Red", "60", "", "e.jpg"],
+        ["bag", "", "Pink", "50", "", "c.jpg"],
+    ]
+    source = write([header, *rows])
+    assert {photo: list(cells.values())[1:4] for photo, cells in cells_by_photo(source).items()} == {
+        "a.jpg": ["Boot", ["S", "M", "L"], ["120", "40"]],
+        "b.jpg": ["Boot", ["S", "M", "L"], ["120", "40"]],
+        "c.jpg": ["Bag", ["Purple", "Pink"], "50"],
+        "d.jpg": ["Bag", "Black", "1299"],
+        "e.jpg": ["Bag", "Red", "60"],
+    }
+    collection = read_captions(source)
+    assert collection.captions == ["Boot"] * 2 + ["Bag"] * 3
+    assert collection.images[0].fields["Variant Price"] == [120, 40]
+    assert "Skipped" not in caplog.text
+
+
+def test_variants_with_ids_stay_items_of_their_own(write):
+    header = ["Handle", "Title", "Variant SKU", "Variant Price", "Image Src"]
+    source = write([header, ["boot", "Boot", "S", "120", "a.jpg"], ["boot", "", "M", "40", ""]])
+    fields = read_catalogue(source, None, id_field="Variant SKU").fields
+    assert {sku: values["Variant Price"] for sku, values in fields.items()} == {"S": 120, "M": 40}
+
+
+@pytest.mark.parametrize("parent", ["H", "id:11"])
+def test_a_parent_takes_the_prices_of_its_variations(write, parent):
+    rows = [
+        ["ID", "Type", "SKU", "Title", "Regular price", "Images", "Parent"],
+        ["11", "variable", "H", "Hat", "", "a.jpg, b.jpg", ""],
+        ["12", "variation", "H-1", "Hat - S", "20", "", parent],
+        ["13", "variation", "H-2", "Hat - L", "25", "c.jpg", parent],
+        ["14", "simple", "", "Bag", "30", "d.jpg", ""],
+    ]
+    assert {photo: list(cells.values())[3:5] for photo, cells in cells_by_photo(write(rows)).items()} == {
+        "a.jpg": ["Hat", ["20", "25"]],
+        "b.jpg": ["Hat", ["20", "25"]],
+        "c.jpg": ["Hat - L", "25"],
+        "d.jpg": ["Bag", "30"],
+    }
 
 
 def test_an_authors_handle_shares_no_title(write):
