@@ -33,6 +33,7 @@ from tern.models.encoding import Encoding
 from tern.runtime.batching import batches_of
 
 BLEND, SERIES, BLOCK, QUERIES, ROUNDS = (0.6, 0.25, 0.15), 20_000, 10_000, 100, 3
+SHALLOW_SHORTLIST = "nprobe=192,k_factor_rf=16"
 
 
 class Products(IndexSource):
@@ -118,13 +119,17 @@ def main() -> None:
         "attributes, in 50% of the products": (attributes, ["price<50"]),
         "attributes, in 1% of the products": (attributes, ["price<1"]),
     }
-    rows = []
-    for name, (queries, where) in cases.items():
-        photos, both = milliseconds(searcher, queries, where)
-        rows.append([name, f"{photos:.1f}", f"{both:.1f}", f"{both / photos:.2f}"])
-    print_table(["queries", "photos, ms", "both, ms", "ratio"], rows)
-
     images = searcher.snapshot.manifest.images
+    (segment,) = searcher.snapshot.images.segments.segments
+    # These vectors lie close together, so the tuned shortlist is slow. A shallow one is the harder comparison.
+    for parameters in (SHALLOW_SHORTLIST, images.parameters):
+        faiss.ParameterSpace().set_index_parameters(segment.shortlist._index, parameters)
+        rows = []
+        for name, (queries, where) in cases.items():
+            photos, both = milliseconds(searcher, queries, where)
+            rows.append([name, f"{photos:.1f}", f"{both:.1f}", f"{both / photos:.2f}"])
+        print_table([parameters, "photos, ms", "both, ms", "ratio"], rows)
+
     firsts = [answer(searcher, title, vector, SearchOptions())[0].fields["title"] == title for title, vector in titles]
     print(f"{images.factory} {images.parameters}, recall@10 {images.recall or 1:.3f}.")
     print(f"{sum(firsts)} of {len(firsts)} titles find their product first.")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -54,6 +54,7 @@ class BlendedRanker:
 
     photos: ModelRanker
     words: KeywordRanker
+    _photo_scores: dict[str, float] = field(default_factory=dict)  # of all candidates so far, by id
 
     def top(self, count: int, conditions: Sequence[Condition]) -> list[ScoredItem]:
         """Take ever more candidates from both sources, until no other image can beat `count` of them.
@@ -74,8 +75,9 @@ class BlendedRanker:
             depth *= _DEPTH_GROWTH
 
     def matched(self, ids: Sequence[str]) -> list[Match | None]:
+        """For images that `top` has given."""
         mean, std = self.photos.mean_and_std
-        z_scores = (self.photos.scores(ids) - mean) / std
+        z_scores = [(self._photo_scores[image_id] - mean) / std for image_id in ids]
         matched: list[Match | None] = []
         for z_score, keyword_score in zip(z_scores, self.words.scores(ids), strict=True):
             if keyword_score == 0:
@@ -88,11 +90,12 @@ class BlendedRanker:
         """The scores of each source's `depth` best images, best first; and the most that any other image can score."""
         by_photos = self.photos.top_scores(depth, conditions)
         by_words = self.words.best_ids(depth, conditions)
-        by_words_only = [image_id for image_id in by_words if image_id not in by_photos]
-        photo_scores = by_photos | dict(zip(by_words_only, self.photos.scores(by_words_only).tolist(), strict=True))
+        unscored = [image_id for image_id in by_words if image_id not in by_photos]
+        self._photo_scores.update(by_photos)
+        self._photo_scores.update(zip(unscored, self.photos.scores(unscored).tolist(), strict=True))
 
-        ids = self.photos.gallery.known_ids(list(photo_scores))  # in the gallery's order, which ties keep
-        ranking = best_first(ids, np.array([photo_scores[image_id] for image_id in ids]) + self._bonuses(ids))
+        ids = self.photos.gallery.known_ids([*by_photos, *unscored])  # in the gallery's order, which ties keep
+        ranking = best_first(ids, np.array([self._photo_scores[image_id] for image_id in ids]) + self._bonuses(ids))
 
         has_more_by_photos = len(by_photos) == depth
         has_more_by_words = len(by_words) == depth

@@ -92,6 +92,10 @@ class ModelRanker:
         return CandidateQuery(((weights / stds) @ vectors).astype(np.float32), self.text)
 
     @cached_property
+    def _device(self) -> torch.device:
+        return self.model.device  # which walks through the model's modules
+
+    @cached_property
     def _sample_scores(self) -> list[np.ndarray]:
         return [self._score_part(part, self.gallery.sample) for part in self.parts]
 
@@ -111,8 +115,8 @@ class ModelRanker:
         """[items]"""
         if part.kind == "vector":
             return (items.vectors @ part.encoding.vectors[0]).numpy()
-        query = part.encoding.to(self.model.device)
-        items = items.to(self.model.device)
+        query = part.encoding.to(self._device)
+        items = items.to(self._device)
         if self.gallery.name == "captions":  # `score` takes (texts, images), and here the items are the texts
             scores = self.model.scorer.score(items, query)
         elif part.kind == "text":

@@ -19,6 +19,7 @@ import tantivy
 from tern.data.field_roles import labels_of
 from tern.errors import TernError
 from tern.index.keywords.analysis import terms_of, words_of
+from tern.index.keywords.bitmaps import add_packed, add_rows
 
 KEYWORDS_FILE = "keywords.zip"
 
@@ -90,9 +91,7 @@ def _write_bitmaps(folder: Path, field_count: int, row_count: int) -> list[tuple
     terms = [(number, term) for number in range(field_count) for term in reader.common_terms(number)]
     bitmaps = np.zeros((len(terms), (row_count + 7) // 8), np.uint8)
     for position, (number, term) in enumerate(terms):
-        mask = np.zeros(row_count, bool)
-        mask[reader.rows_with(number, term)] = True
-        bitmaps[position] = np.packbits(mask)
+        add_rows(bitmaps[position], reader.rows_with(number, term))
     np.save(folder / _BITMAPS_FILE, bitmaps)
     return terms
 
@@ -144,13 +143,13 @@ class InvertedIndex:
     def has_term(self, field: str, term: str) -> bool:
         return self._reader.row_count(self._field_numbers[field], term) > 0
 
-    def mark_rows(self, field: str, term: str, mask: np.ndarray) -> None:
-        """Set `mask`, bool [rows], to True for the rows that have the term."""
+    def mark_rows(self, field: str, term: str, bitmap: np.ndarray, start: int) -> None:
+        """Add the rows that have the term to a gallery's `bitmap`, in which this segment begins at the row `start`."""
         number = self._field_numbers[field]
         if (number, term) in self._bitmaps:
-            mask |= np.unpackbits(self._bitmaps[number, term], count=len(mask)).view(bool)
+            add_packed(bitmap, self._bitmaps[number, term], start)
         else:
-            mask[self._reader.rows_with(number, term)] = True
+            add_rows(bitmap, start + self._reader.rows_with(number, term))
 
     def similar_spellings(self, field: str, spelling: str) -> list[str]:
         """The field's words that differ by one character, added, missing or wrong, or by two that are swapped."""

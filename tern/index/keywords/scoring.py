@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tern.index.conditions import Condition
 from tern.index.keywords.analysis import Word, part_term, stem, whole_text_term, words_of
+from tern.index.keywords.bitmaps import BitSlicedSums, bitmap_of, count_rows, empty_bitmap
 from tern.index.segments import SegmentList
 
 # The credit for a word is 1, times each of these that applies.
@@ -22,20 +24,20 @@ _LATER_FIELD_CREDIT = 0.8  # it is not in the first text field
 
 _TYPO_LENGTHS = range(4, 41)  # of a word or its correction. Shorter words are one typo away from too many others
 _MAX_KEYWORDS = 32
-# Scores are counted in whole points, since a million bytes add up much faster than a million floats. Rounding up adds
-# at most _MAX_KEYWORDS, and a whole match doubles the sum, which still fits in a byte.
+# Scores are counted in whole points, so that they add up as bitmaps. Rounding up adds at most _MAX_KEYWORDS, and a
+# whole match doubles the sum, which still fits in a byte.
 _POINTS = 95
 
 
 class KeywordScores(NamedTuple):
     """A row's score is its points times `point_value`: from 0 to 2."""
 
-    points: np.ndarray  # uint8 [rows]
+    points: BitSlicedSums
     point_value: float
 
 
 Credits = dict[str, float]  # the terms that match one word of a query, each with the credit that it earns
-Matches = dict[float, np.ndarray]  # for each credit, bool [rows]: the live rows that earn it
+Matches = dict[float, np.ndarray]  # for each credit, the bitmap of the live rows that earn it
 
 
 class KeywordScorer:
@@ -46,22 +48,30 @@ class KeywordScorer:
         self._fields = fields
         self._indexes = [segment.keywords.index for segment in segments.segments if segment.keywords]
         self._row_count = sum(record.rows for record in segments.records)  # including deleted rows
+        self._live_rows = self.rows_meeting(())
+
+    def rows_meeting(self, conditions: Sequence[Condition]) -> np.ndarray | None:
+        """The bitmap of the live rows that meet all `conditions`. None stands for all rows."""
+        masks = self._segments.masks(conditions)
+        if all(mask is None for mask in masks):
+            return None
+        sizes = [record.rows for record in self._segments.records]
+        filled = [np.ones(size, bool) if mask is None else mask for size, mask in zip(sizes, masks, strict=True)]
+        return bitmap_of(np.concatenate(filled))
 
     def score(self, query: str) -> KeywordScores:
         words = words_of(query)
         keyword_matches = list(self._match_keywords(words))
         found = [matches for matches in keyword_matches if matches]
-        points = np.zeros(self._row_count, np.uint8)
+        points = BitSlicedSums(self._row_count)
         if not found:
             return KeywordScores(points, 0.0)
 
         idfs = np.array([self._idf(matches) for matches in found])
         keyword_points = np.ceil(_POINTS * idfs / idfs.sum()).astype(int).tolist()
         for matches, full_points in zip(found, keyword_points, strict=True):
-            points += _best_points(matches, full_points)
-        whole_matches = self._match({whole_text_term(words): 1.0})
-        if whole_matches:
-            points += _best_points(whole_matches, sum(keyword_points))
+            _add_points(points, matches, full_points)
+        _add_points(points, self._match({whole_text_term(words): 1.0}), sum(keyword_points))
         return KeywordScores(points, len(found) / len(keyword_matches) / sum(keyword_points))
 
     def _match_keywords(self, words: Sequence[Word]) -> Iterator[Matches]:
@@ -96,23 +106,21 @@ class KeywordScorer:
 
     def _match(self, credits: Credits) -> Matches:
         """Empty if no live row has any of the terms."""
-        masks: Matches = defaultdict(lambda: np.zeros(self._row_count, bool))
-        segments = self._segments
-        for index, start, record in zip(self._indexes, segments.starts, segments.records, strict=True):
+        matches: Matches = defaultdict(lambda: empty_bitmap(self._row_count))
+        for index, start in zip(self._indexes, self._segments.starts.tolist(), strict=True):
             for position, field in enumerate(self._fields):
                 field_credit = 1.0 if position == 0 else _LATER_FIELD_CREDIT
                 for term, credit in credits.items():
                     if index.has_term(field, term):
-                        index.mark_rows(field, term, masks[credit * field_credit][start : start + record.rows])
-        for mask in masks.values():
-            for start, live_mask in zip(segments.starts, segments.masks(()), strict=True):
-                if live_mask is not None:
-                    mask[start : start + len(live_mask)] &= live_mask
-        return {credit: mask for credit, mask in masks.items() if mask.any()}
+                        index.mark_rows(field, term, matches[credit * field_credit], start)
+        if self._live_rows is None:
+            return dict(matches)
+        live_matches = {credit: bitmap & self._live_rows for credit, bitmap in matches.items()}
+        return {credit: bitmap for credit, bitmap in live_matches.items() if count_rows(bitmap)}
 
     def _idf(self, matches: Matches) -> float:
         """BM25's inverse document frequency, of the commonest way to match."""
-        frequency = max(np.count_nonzero(mask) for mask in matches.values())
+        frequency = max(count_rows(bitmap) for bitmap in matches.values())
         return math.log(1 + (len(self._segments) - frequency + 0.5) / (frequency + 0.5))
 
 
@@ -124,9 +132,10 @@ def _either(first: Matches, second: Matches) -> Matches:
     return first | second | {credit: first[credit] | second[credit] for credit in first.keys() & second.keys()}
 
 
-def _best_points(matches: Matches, full_points: int) -> np.ndarray:
-    """uint8 [rows]: the points for the best credit that each row earns. Any match earns at least one."""
-    best, *others = [mask.view(np.uint8) * max(round(credit * full_points), 1) for credit, mask in matches.items()]
-    for points in others:
-        np.maximum(best, points, out=best)
-    return best
+def _add_points(points: BitSlicedSums, matches: Matches, full_points: int) -> None:
+    """Give each row the points for the best credit that it earns. Any match earns at least one."""
+    credited = None
+    for credit in sorted(matches, reverse=True):
+        rows = matches[credit] if credited is None else matches[credit] & ~credited
+        points.add(max(round(credit * full_points), 1), rows)
+        credited = rows if credited is None else credited | rows
