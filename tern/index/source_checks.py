@@ -36,6 +36,8 @@ def is_same_source(
         if _offers_most_of(source, indexed):
             log.info("These are the index's own images, in another place.")
             return True
+        if _is_small_part_of(source, indexed):  # such as a half-written export under a new name
+            return True
     if listing.options.replace:
         return False
     earlier_name = f"the {earlier.kind} {earlier_path}" if earlier_path else "another source"
@@ -85,6 +87,15 @@ def check_store_matches_photos(store: Store) -> None:
             f"{store.folder} holds the features of {counted(len(replaced), 'photo')} that changed after it was made: "
             f"{abridge(replaced, 3)}. Run `tern prepare` again, or index the photos themselves."
         )
+
+
+def _is_small_part_of(source: IndexSource, indexed: Sequence[Item]) -> bool:
+    """Whether most of the source's images are among these, and so many are lacking that `check_removal` applies."""
+    offered_ids = {image.id for image in source.image_items}
+    shared = [image for image in indexed if image.id in offered_ids]
+    if 2 * len(shared) <= len(offered_ids) or not is_large_removal(len(indexed) - len(shared), len(indexed)):
+        return False
+    return _offers_most_of(source, shared)
 
 
 def _offers_most_of(source: IndexSource, indexed: Sequence[Item]) -> bool:

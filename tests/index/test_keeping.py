@@ -39,6 +39,14 @@ def test_a_half_written_table_is_refused(left, is_refused, table, photos, siglip
     assert len(held(index)) == left + 1
 
 
+def test_a_half_written_table_under_a_new_name_is_refused_even_with_replace(shop, table, photos, tern, tmp_path):
+    export = table.with_name("tuesday.csv")
+    export.write_text("".join(table.read_text().splitlines(keepends=True)[:3]))
+    for options in ([], ["--replace"]):
+        refusal = tern("index", export, "--images", photos, "--out", tmp_path / "index", *options, status=1).err
+        assert "remove 6 of the 8 photos" in refusal
+
+
 def test_an_empty_mount_point_in_the_source_is_refused(photos, siglip, tern, tmp_path):
     (photos / "nas").mkdir()
     for photo in photos.glob("000*.jpg"):
