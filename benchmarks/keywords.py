@@ -45,6 +45,7 @@ def read_split(fashion: Path, split: str) -> list[Product]:
 
 
 def open_index(fashion: Path, folder: Path, split: str) -> Searcher:
+    folder.mkdir(exist_ok=True)
     table = folder / f"{split}.csv"
     with table.open("w", newline="", encoding="utf-8") as stream:
         writer = csv.DictWriter(stream, ["image", "title"], extrasaction="ignore")
@@ -102,16 +103,20 @@ def difference(ours: np.ndarray, theirs: np.ndarray) -> str:
     return f"{np.mean(ours - theirs):+.3f} ({low:+.3f} to {high:+.3f})"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def fashion_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("fashion", type=Path)
     parser.add_argument("folder", type=Path)
+    return parser
+
+
+def main() -> None:
+    parser = fashion_parser(__doc__)
     parser.add_argument("--split", choices=["val", "test"], required=True)
     parser.add_argument("--sweep", action="store_true")
     arguments = parser.parse_args()
     if arguments.sweep and arguments.split != "val":
         parser.error("the blend is chosen on val")
-    arguments.folder.mkdir(exist_ok=True)
     products = read_split(arguments.fashion, arguments.split)
     sets = query_sets(products)
     searcher = open_index(arguments.fashion, arguments.folder, arguments.split)

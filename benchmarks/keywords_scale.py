@@ -7,18 +7,16 @@ of the first, with a made-up series and a model number of its own. Times are the
 out the query's encoding. The index stays in FOLDER for the next run.
 """
 
-import argparse
 import string
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import faiss
 import numpy as np
 import torch
 import torch.nn.functional as F
 from fashion_queries import query_sets
-from keywords import answer, open_index, read_split, text_vectors
+from keywords import answer, fashion_parser, open_index, read_split, text_vectors
 from measure import print_table
 
 from tern.data.collection import Collection
@@ -87,9 +85,7 @@ def milliseconds(searcher: Searcher, queries: Sequence[tuple[str, np.ndarray]], 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("fashion", type=Path)
-    parser.add_argument("folder", type=Path)
+    parser = fashion_parser(__doc__)
     parser.add_argument("--products", type=int, default=1_000_000)
     arguments = parser.parse_args()
     real = open_index(arguments.fashion, arguments.folder, "val")
@@ -121,6 +117,9 @@ def main() -> None:
     }
     images = searcher.snapshot.manifest.images
     (segment,) = searcher.snapshot.images.segments.segments
+    start = time.process_time()
+    answer(searcher, *attributes[0], SearchOptions(match="words"))
+    first_seconds = time.process_time() - start
     # These vectors lie close together, so the tuned shortlist is slow. A shallow one is the harder comparison.
     for parameters in (SHALLOW_SHORTLIST, images.parameters):
         faiss.ParameterSpace().set_index_parameters(segment.shortlist._index, parameters)
@@ -133,7 +132,8 @@ def main() -> None:
     firsts = [answer(searcher, title, vector, SearchOptions())[0].fields["title"] == title for title, vector in titles]
     print(f"{images.factory} {images.parameters}, recall@10 {images.recall or 1:.3f}.")
     print(f"{sum(firsts)} of {len(firsts)} titles find their product first.")
-    print(f"The keywords take {images.segments[0].sizes['keywords.zip'] / 2**20:.0f} MB.")
+    megabytes = images.segments[0].sizes["keywords.zip"] / 2**20
+    print(f"The keywords take {megabytes:.0f} MB, and the first search of them {first_seconds:.2f} s.")
 
 
 if __name__ == "__main__":

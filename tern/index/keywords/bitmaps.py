@@ -58,17 +58,21 @@ class BitSlicedSums:
 
     def add(self, value: int, bitmap: np.ndarray) -> None:
         """Add `value` to the sums of these rows, bit by bit with a carry, as on paper."""
-        carry = None
+        carry: np.ndarray | None = None  # none below the lowest bit of `value`
         for bit, plane in enumerate(self._planes):
             has_bit = (value >> bit) & 1
-            if has_bit and carry is not None:
+            if carry is None:
+                if has_bit:
+                    carry = plane & bitmap
+                    plane ^= bitmap
+            elif has_bit:
                 next_carry = bitmap & (plane | carry)
                 plane ^= bitmap ^ carry
                 carry = next_carry
-            elif has_bit or carry is not None:
-                addend = bitmap if has_bit else carry
-                carry = plane & addend
-                plane ^= addend
+            else:
+                next_carry = plane & carry
+                plane ^= carry
+                carry = next_carry
 
     def at(self, rows: np.ndarray) -> np.ndarray:
         """int [rows]"""
