@@ -72,13 +72,13 @@ class QueryEncoder(TextBackbone):
         """
         depth = self.config["num_hidden_layers"]
         blocks = tuple(f"model.encoder.layers.{number}." for number in range(tuning.frozen_blocks(depth), depth))
-        expected: dict[str, tuple[int, ...]] = {}
+        expected = {}
         for key, weight in self.weights.items():
             is_in_tuned_block = key.startswith(blocks)
             is_final = not key.startswith(("model.encoder.", "model.embeddings."))
             if (is_final and tuning.trains_final_layers) or (is_in_tuned_block and not tuning.lora_rank):
                 expected[key] = tuple(weight.shape)
-            elif is_in_tuned_block and weight.ndim == 2:
+            elif is_in_tuned_block and tuning.lora_rank and weight.ndim == 2:
                 outputs, inputs = weight.shape
                 expected[key.removesuffix(".weight") + _LORA_A] = (tuning.lora_rank, inputs)
                 expected[key.removesuffix(".weight") + _LORA_B] = (outputs, tuning.lora_rank)
