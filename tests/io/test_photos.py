@@ -112,7 +112,8 @@ def test_a_walk_stamps_the_photos_and_names_what_it_cannot_reach(tmp_path, monke
 
     monkeypatch.setattr(os, "scandir", scandir)
     walk = walk_photos(tmp_path)
-    assert list(walk.stamps.items()) == [("a/b.PNG", "3 5000000000"), ("z.jpg", "3 5000000000")]
+    expected = [(name, f"3 5000000000/{(tmp_path / name).stat().st_ctime_ns}") for name in ("a/b.PNG", "z.jpg")]
+    assert list(walk.stamps.items()) == expected
     assert list(walk.others.values()) == [["a.mov"]]
     assert walk.unreachable == {
         "a/loop.jpg": os.strerror(errno.ELOOP),
