@@ -33,13 +33,16 @@ def print_groups(groups: list[list["Hit"]], text_fields: Sequence[str], *, as_js
 
 
 def _describe(hit: "Hit", text_fields: Sequence[str]) -> str:
-    """A caption's text. For an image, its id and first text field, or its path if the index has no text fields."""
+    """A caption's text. For an image, its id and first text field, or without text fields its id and path."""
     from tern.data.field_roles import labels_of
 
     if hit.caption:
         return " ".join(hit.caption.split())
     if not text_fields:
-        return str(hit.path or hit.id)
+        if hit.path is None:
+            return hit.id
+        path_shows_id = f"/{hit.path.as_posix()}".endswith(f"/{hit.id}")
+        return str(hit.path) if path_shows_id else f"{hit.id}  {hit.path}"
     title = ", ".join(labels_of(hit.fields.get(text_fields[0])))
     return f"{hit.id}  {' '.join(title.split())}" if title else hit.id
 

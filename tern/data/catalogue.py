@@ -32,6 +32,13 @@ class Catalogue:
     def collection(self) -> Collection:
         return self.source.collection
 
+    @property
+    def caption_fields(self) -> list[str]:
+        """The columns that are both the captions and a field, as one that keywords search is."""
+        selectors = [selector for container in self.source.layout.containers for selector in container.roles.captions]
+        columns = {name.replace("[]", "") for selector in selectors for name in selector.names}
+        return sorted(columns & self.kinds.keys())
+
 
 class UntypedCatalogue(NamedTuple):
     """A catalogue whose fields are still as the source writes them."""

@@ -22,8 +22,8 @@ from tern.index.sources.base import IndexSource
 from tern.index.sources.embeddings import EmbeddingsSource
 from tern.index.sources.photos import PhotoFilesSource
 from tern.index.sources.store import StoreIndexSource
+from tern.index.update_lock import UpdateLock
 from tern.index.updating import update_from_source
-from tern.io.files import sole_writer
 from tern.models.dual_encoder import DualEncoder
 from tern.models.saving import load_model, model_identity
 from tern.rerank.extraction import RerankerExtraction, extractors_to_run
@@ -37,12 +37,13 @@ def build_index(listing: Listing, out: Path, run: Path | None, device: torch.dev
     if listing.kind == "index":
         return _build_from_index(listing, out, run, device)
     with ExitStack() as stack:
-        earlier = from_leader(lambda: _lock(out, stack))
+        lock = _lock(out, stack)
+        earlier = from_leader(lambda: _earlier_manifest(out))
         if earlier and chosen_kinds(listing.path, out, listing.options, earlier) != listing.chosen_kinds:
             listing = list_source(listing.path, out, listing.options)  # the manifest was mended or changed meanwhile
         model, identity = _load_model(listing, out, run, earlier, device)
         source = _open_source(listing, out, model, identity, earlier)
-        return update_from_source(source, listing, out, identity)
+        return update_from_source(source, listing, out, identity, lock)
 
 
 def _build_from_index(listing: Listing, out: Path, run: Path | None, device: torch.device) -> Manifest:
@@ -58,14 +59,21 @@ def _build_from_index(listing: Listing, out: Path, run: Path | None, device: tor
     if run is None:
         return from_leader(lambda: copy_index(index, out))
     with ExitStack() as stack:
-        earlier = from_leader(lambda: _lock(out, stack))
+        _lock(out, stack)
+        earlier = from_leader(lambda: _earlier_manifest(out))
         from_leader(lambda: check_can_reencode_into(index, out))
         return reencode_index(listing, out, *_load_model(listing, out, run, earlier, device))
 
 
-def _lock(out: Path, stack: ExitStack) -> Manifest | None:
-    """Hold the write lock until `stack` closes. Returns the manifest, if there is an index already."""
-    stack.enter_context(sole_writer(out, WRITE_PATIENCE_SECONDS))
+def _lock(out: Path, stack: ExitStack) -> UpdateLock:
+    """Rank 0 holds it until `stack` closes."""
+    lock = UpdateLock(out, WRITE_PATIENCE_SECONDS)
+    from_leader(lambda: lock.acquire(stack))
+    return lock
+
+
+def _earlier_manifest(out: Path) -> Manifest | None:
+    """None if there is no index yet."""
     mend_manifest(out)
     INDEX.check_replaceable(out)
     return read_manifest_if_any(out)

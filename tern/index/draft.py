@@ -13,7 +13,7 @@ from tern.errors import TernError
 from tern.index.changes import apply_changes, sweep
 from tern.index.format import DRAFT_FOLDER, INDEX
 from tern.index.gallery_update import GalleryUpdate
-from tern.index.manifest import Manifest, ModelRecord, has_whole_segments
+from tern.index.manifest import Manifest, ModelRecord, has_whole_segments, read_manifest
 from tern.index.model_copy import adopt_model
 from tern.index.options import IndexOptions
 from tern.index.segments import SegmentList
@@ -60,6 +60,15 @@ class IndexDraft:
         self._files = stack.enter_context(ExitStack())
         self.images = GalleryUpdate(images, folder / "images", has_tokens, self._files, self.new_kinds)
         self.captions = GalleryUpdate(captions, folder / "captions", has_tokens, self._files, self.new_kinds)
+
+    def save(self) -> None:
+        """Write the new rows out, so that the next draft finds them."""
+        self.images.save()
+        self.captions.save()
+
+    def is_current(self) -> bool:
+        """False if another writer has changed the index, or a backup has taken its place."""
+        return read_manifest(self._out).state == self.manifest.state and (self._out / DRAFT_FOLDER).is_dir()
 
     def commit(self, manifest: Manifest) -> Manifest:
         """Apply the planned changes. `manifest` is `self.manifest` with all else that is to change."""

@@ -114,7 +114,7 @@ def delete_images(
 @contextmanager
 def _locked(snapshot: IndexSnapshot, patience_seconds: float) -> Iterator[IndexSnapshot]:
     """Hold the write lock, and yield an up-to-date snapshot of the index."""
-    with sole_writer(snapshot.folder, patience_seconds):
+    with sole_writer(snapshot.folder, patience_seconds, creates=False):
         snapshot = snapshot.refreshed()
         sweep(snapshot.folder)
         migrate(snapshot.folder, snapshot.manifest, snapshot.model)

@@ -112,12 +112,15 @@ class GalleryUpdate:
         self._usable_draft_rows += range(self._draft_length, self._draft_length + len(entries.items))
         self._draft_length += len(entries.items)
         if time.monotonic() - self._last_commit > SECONDS_BETWEEN_COMMITS:
-            self._writer.commit()
-            self._last_commit = time.monotonic()
+            self.save()
 
-    def finish(self, rewrites_all: bool) -> Change:
+    def save(self) -> None:
         if self._writer is not None:
             self._writer.commit()
+        self._last_commit = time.monotonic()
+
+    def finish(self, rewrites_all: bool) -> Change:
+        self.save()
         return Change(
             self._current,
             deleted=[row for item_id, row in self._row_of_id.items() if item_id not in self.retained],

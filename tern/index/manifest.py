@@ -99,6 +99,7 @@ class Manifest:
     chosen_kinds: dict[str, str] = field(default_factory=dict)  # as the user wrote them, such as date:%d/%m/%Y
     conventions: dict[str, str] = field(default_factory=dict)  # by field, such as day-first, for a table in doubt
     text_fields: list[str] = field(default_factory=list)  # those that keywords search, the most important first
+    caption_fields: list[str] = field(default_factory=list)  # the fields whose columns are also the captions
     group_field: str | None = None
     id_field: str | None = None
     has_added: bool = False  # whether `Index.add` has ever been used

@@ -24,6 +24,7 @@ from tern.index.manifest import Manifest, SegmentRecord
 from tern.index.postings import Postings
 from tern.index.segment_files import SegmentFiles, id_hashes
 from tern.index.shortlist import SHORTLIST_FILE, Shortlist
+from tern.io.files import brief_temporary_folder
 from tern.models.encoding import Encoding
 from tern.runtime.batching import batches_of
 
@@ -61,10 +62,10 @@ def _open_privately(folder: Path, record: SegmentRecord, has_tokens: bool) -> Se
     size = sum(sizes.values())
     if os.name == "nt" or size > _MAX_PRIVATE_BYTES or 2 * size > shutil.disk_usage(tempfile.gettempdir()).free:
         return Segment(folder, record, has_tokens)
-    with tempfile.TemporaryDirectory(prefix="tern-segment-", ignore_cleanup_errors=True) as copy:
+    with brief_temporary_folder() as copy:
         for name in sizes:
-            shutil.copyfile(folder / name, Path(copy, Path(name).name))
-        return Segment(Path(copy), record, has_tokens, is_private=True)
+            shutil.copyfile(folder / name, copy / Path(name).name)
+        return Segment(copy, record, has_tokens, is_private=True)
 
 
 def _mask_of(postings: Postings, hashes: np.ndarray, condition: Condition) -> np.ndarray:
@@ -160,13 +161,17 @@ class SegmentList:
 
     def find(self, ids: Sequence[str]) -> dict[str, int]:
         """The live row of each id in `ids` that exists. This scans the hashes of all stored ids."""
-        hashes = id_hashes(ids)
+        row_of_id = self.find_hashes(id_hashes(ids))
+        return {item_id: row_of_id[item_id] for item_id in ids if item_id in row_of_id}  # hashes may collide
+
+    def find_hashes(self, hashes: np.ndarray) -> dict[str, int]:
+        """The live row of each id that has one of these `id_hashes`."""
         row_of_id: dict[str, int] = {}
         for start, segment, deleted in zip(self.starts, self.segments, self.deleted, strict=True):
             rows = np.flatnonzero(np.isin(segment.files.hashes, hashes))
             rows = np.setdiff1d(rows, deleted, assume_unique=True)
             row_of_id.update(zip(segment.files.ids(rows), (start + rows).tolist(), strict=True))
-        return {item_id: row_of_id[item_id] for item_id in ids if item_id in row_of_id}  # hashes may collide
+        return row_of_id
 
     def vectors(self, rows: np.ndarray) -> np.ndarray:
         """float32 [rows, width]"""

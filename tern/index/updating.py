@@ -22,16 +22,23 @@ from tern.index.overrides import FieldChanges, log_overrides, open_overrides, wi
 from tern.index.source_checks import check_removal, is_same_source
 from tern.index.sources.base import IndexSource
 from tern.index.sources.photos import warn_of_skipped
+from tern.index.update_lock import UpdateLock
 from tern.io.files import locate_path, record_path
 from tern.runtime.distributed import from_leader, is_leader
 
 log = logging.getLogger(__name__)
 
 
-def update_from_source(source: IndexSource, listing: Listing, out: Path, identity: ModelRecord) -> Manifest:
-    """Every rank encodes its shard. Rank 0, which must hold the write lock, plans the update and writes it."""
+def update_from_source(
+    source: IndexSource, listing: Listing, out: Path, identity: ModelRecord, lock: UpdateLock | None = None
+) -> Manifest:
+    """Every rank encodes its shard. Rank 0, which must hold the write lock, plans the update and writes it.
+
+    Given its `lock`, it lets changes by id in while it encodes. If there were any, it plans again, as after an
+    interruption, and finds its encodings in the draft.
+    """
     with ExitStack() as stack:
-        update = _IndexUpdate(source, listing, out, stack)
+        update = _IndexUpdate(source, listing, out, stack, lock)
         from_leader(lambda: update.open(identity))
         for entries in source.images(from_leader(update.plan_images)):
             if is_leader():
@@ -39,18 +46,23 @@ def update_from_source(source: IndexSource, listing: Listing, out: Path, identit
         for entries in source.captions(from_leader(update.plan_captions)):
             if is_leader():
                 update.captions.add(update.with_overrides(entries))
-        return from_leader(update.finish)
+        if from_leader(update.regain_index):
+            return from_leader(update.finish)
+    return update_from_source(source, listing, out, identity)
 
 
 class _IndexUpdate:
-    """Rank 0's part of an update. Its steps are `open`, `plan_images`, `plan_captions` and `finish`."""
+    """Rank 0's part of an update. Its steps are `open`, `plan_images`, `plan_captions`, `regain_index` and `finish`."""
 
-    def __init__(self, source: IndexSource, listing: Listing, out: Path, stack: ExitStack) -> None:
+    def __init__(
+        self, source: IndexSource, listing: Listing, out: Path, stack: ExitStack, lock: UpdateLock | None
+    ) -> None:
         self._source = source
         self._listing = listing
         self._options = listing.options
         self._out = out
         self._stack = stack
+        self._lock = lock
         self._added_ids: set[str] = set()  # the retained images that came from `Index.add`
         self._deleted_ids: set[str] = set()  # by `Index.delete`
         self._overrides: dict[str, FieldChanges] = {}  # by `Index.update`
@@ -107,6 +119,7 @@ class _IndexUpdate:
         unchanged_count = len(offered_ids - self._added_ids - self._deleted_ids) - len(positions)
         if unchanged_count:
             log.info("Kept %d unchanged photos; %d are new or changed.", unchanged_count, len(positions))
+        self._admit_writers_while_encoding(positions)
         return positions
 
     def with_overrides(self, entries: Entries) -> Entries:
@@ -119,12 +132,25 @@ class _IndexUpdate:
         missing_images = set(self._source.unread)
         if self._is_same_source and not self._options.discards_edits:
             missing_images -= self._retain_unreadable_images()
-        return self.captions.plan(
+        positions = self.captions.plan(
             [with_overrides(caption, self._overrides) for caption in self._source.caption_items],
             is_unchanged=Item.__eq__,
             item_for_same_encoding=caption_for_same_encoding,
             skipped_images=missing_images | self._added_ids | self._deleted_ids,
         )
+        self._admit_writers_while_encoding(positions)
+        return positions
+
+    def regain_index(self) -> bool:
+        """Take the write lock back. Returns False if the index has changed, so that the plan is out of date."""
+        if self._lock is None:
+            return True
+        self._draft.save()
+        self._lock.exclude_writers()
+        is_current = self._draft.is_current()
+        if not is_current:
+            log.info("The index has been changed meanwhile, so it is compared with the source once more.")
+        return is_current
 
     def finish(self) -> Manifest:
         source = self._source
@@ -143,6 +169,7 @@ class _IndexUpdate:
             fields={**source.field_kinds, **self._kinds, **other_kinds},
             chosen_kinds=self._listing.chosen_kinds,
             conventions=self._listing.conventions,
+            caption_fields=self._listing.catalogue.caption_fields if self._listing.catalogue else [],
             group_field=source.collection.group_field,
             id_field=source.collection.id_field,
             has_added=bool(self._added_ids),
@@ -150,6 +177,11 @@ class _IndexUpdate:
             deleted_ids=manifest.deleted_ids if self._deleted_ids else None,
         )
         return self._draft.commit(manifest)
+
+    def _admit_writers_while_encoding(self, positions: list[int]) -> None:
+        is_in_use = self._manifest.generation is not None
+        if self._lock is not None and positions and is_in_use:
+            self._lock.admit_writers()
 
     def _keep_edits(self, from_source: list[Item], offered_ids: set[str]) -> None:
         """Take over what was added, updated and deleted by id, and say where that departs from the source."""

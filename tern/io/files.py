@@ -6,6 +6,7 @@ It also records paths so that they survive a move.
 import glob
 import os
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,7 +14,12 @@ from pathlib import Path
 
 from tern.errors import TernError
 from tern.io.folder_contents import INNER_DRAFT, complete_swap, replace_contents
-from tern.io.locks import LockTimeout, check_leases, locked, locked_inside
+from tern.io.locks import LockTimeout, check_leases, inner_lock_file, locked, locked_inside
+
+_BRIEF_PREFIX = "tern-brief-"
+_BRIEF_SECONDS = 600
+
+_locked_folders: set[Path] = set()  # those of which this process is the `sole_writer`
 
 
 def check_suffix(target: Path, suffix: str) -> None:
@@ -56,6 +62,7 @@ def replacing_file(target: Path) -> Iterator[Path]:
     """Yield a path to write, with `target`'s suffix. It becomes `target` if the block succeeds."""
     if target.is_dir():
         raise TernError(f"{target} is a folder; name a file to write.")
+    _check_not_moved(target.parent)
     prefix = f".{target.name}.partial-"
     with locked(target):
         for abandoned in target.parent.glob(f"{glob.escape(prefix)}*"):
@@ -98,6 +105,8 @@ def sole_writer(target: Path, patience_seconds: float = 0, *, creates: bool = Tr
                 locks.callback(_remove_if_empty, target)
             if target.is_dir():
                 locks.enter_context(locked_inside(target, "writer", seconds_left()))
+                _locked_folders.add(target)
+                locks.callback(_locked_folders.discard, target)
                 complete_swap(target)
         yield
 
@@ -140,6 +149,23 @@ def restore_folder(target: Path) -> None:
             _restore(target)
     if os.access(target, os.X_OK) and target.is_dir():
         complete_swap(target)
+
+
+@contextmanager
+def brief_temporary_folder() -> Iterator[Path]:
+    """A folder for seconds of work. Those that killed processes have left are removed, since they may be large."""
+    for other in Path(tempfile.gettempdir()).glob(f"{_BRIEF_PREFIX}*"):
+        with suppress(OSError):  # it may be another user's, or have just been removed
+            if time.time() - other.stat().st_mtime > _BRIEF_SECONDS:
+                shutil.rmtree(other)
+    with tempfile.TemporaryDirectory(prefix=_BRIEF_PREFIX, ignore_cleanup_errors=True) as name:
+        yield Path(name)
+
+
+def _check_not_moved(folder: Path) -> None:
+    """A backup that is renamed into a locked folder's place must not get a manifest that names the other's files."""
+    if folder.resolve() in _locked_folders and not inner_lock_file(folder, "writer").exists():
+        raise TernError(f"{folder} was moved or replaced while it was being written, so this change was not made.")
 
 
 def _restore(target: Path) -> None:

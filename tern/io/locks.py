@@ -43,7 +43,11 @@ def locked(target: Path, patience_seconds: float | None = None, *, role: str = "
 
 def locked_inside(folder: Path, role: str, patience_seconds: float | None = None) -> AbstractContextManager[None]:
     """Like `locked`, with the file `.ROLE.lock` in `folder`. It is the same lock wherever the folder is mounted."""
-    return _holding(folder / f".{role}.lock", folder, patience_seconds)
+    return _holding(inner_lock_file(folder, role), folder, patience_seconds)
+
+
+def inner_lock_file(folder: Path, role: str) -> Path:
+    return folder / f".{role}.lock"
 
 
 @lru_cache

@@ -21,16 +21,19 @@ _NOUN_LIKE_PRONOUNS = ("someone", "somebody", "something", "everyone", "everybod
 _RELATIVE_PRONOUN_TAGS = ("WDT", "WP")
 
 
-def parse_captions(captions: Sequence[str], nlp: Language) -> list[list[SceneTuple]]:
+def parse_captions(captions: Sequence[str], nlp: Language, *, counts_one: bool = False) -> list[list[SceneTuple]]:
     """Each caption's tuples, in the order of its words.
 
-    "Two dogs chase a ball" gives (dog,), (dog, two), (dog, chase, ball) and (ball,).
+    "Two dogs chase a ball" gives (dog,), (dog, two), (dog, chase, ball) and (ball,). As in SPICE, only a plural has a
+    number, unless `counts_one` is set.
     """
     distinct = list(dict.fromkeys(captions))
     tuples = {}
     with progress("Parsing captions", len(distinct)) as advance:
         for caption, tree in zip(distinct, dependency_trees(distinct, nlp), strict=True):
             tuples[caption] = list(dict.fromkeys(_tree_tuples(tree)))
+            if counts_one:
+                tuples[caption] += _single_objects(tree)
             advance(1)
     return [tuples[caption] for caption in captions]
 
@@ -43,6 +46,14 @@ def _tree_tuples(tree: Doc) -> Iterator[SceneTuple]:
             yield (_lemma(token),)  # SPICE's parser also lists the "front" of "in front of" as an object
         elif _is_verb(token) and token.dep_ not in ("aux", "auxpass", "amod"):
             yield from _verb_tuples(token)
+
+
+def _single_objects(tree: Doc) -> list[SceneTuple]:
+    """(dog, one) for "one dog", but not for "one dog chases another"."""
+    if any(token.text in ("another", "other", "others") for token in tree):
+        return []
+    ones = [token for token in tree if token.dep_ == "nummod" and token.text in ("one", "1")]
+    return [(_lemma(one.head), "one") for one in ones if _is_object(one.head)]
 
 
 def _noun_tuples(noun: Token) -> Iterator[SceneTuple]:

@@ -25,7 +25,7 @@ from tern.web.errors import logged_as
 from tern.web.photos import version_of
 from tern.web.schema import ImageDetails, ImageRequest, PhotoForm, PhotoRequest, StrictModel
 from tern.web.service import AppService, NewestView, api_router
-from tern.web.views import relative_file
+from tern.web.views import IndexView, relative_file
 
 router = api_router()
 
@@ -45,7 +45,7 @@ async def photo(
     service: AppService, view: NewestView, params: Annotated[PhotoRequest, Query()], request: Request
 ) -> Response:
     """An indexed image's photo, upright and scaled down."""
-    path = await run_in_threadpool(_photo_path, view.snapshot, params.id)
+    path = await run_in_threadpool(_photo_path, view, params.id)
     with logged_as(404, _GONE.format(params.id)):
         version = await run_in_threadpool(version_of, path)
         headers = {"ETag": f'"{version[:32]}"'}
@@ -63,7 +63,7 @@ def original(view: NewestView, params: ById) -> Response:
     if not view.access.originals:
         remedy = "Start the server with originals allowed." if view.access.is_full else "They need the full key."
         raise HTTPException(403, f"Original files are not given. {remedy}")
-    path = _photo_path(view.snapshot, params.id)
+    path = _photo_path(view, params.id)
     with logged_as(404, _GONE.format(params.id), Exception), ExitStack() as close_on_failure:
         stream = close_on_failure.enter_context(open_bytes(path))
         # Check that this is still a photo: it may have been replaced, such as by a link to another kind of file.
@@ -85,10 +85,10 @@ async def preview(service: AppService, _: Annotated[StrictModel, Query()], reque
     return Response(jpeg, media_type="image/jpeg")
 
 
-def _photo_path(snapshot: IndexSnapshot, image_id: str) -> Path:
+def _photo_path(view: IndexView, image_id: str) -> Path:
     path = None
     with suppress(NotIndexed):
-        path = snapshot.path(snapshot.image(image_id))
+        path = view.snapshot.path(view.snapshot.image(view.resolve(image_id)))
     if path is None:
         raise NotIndexed(f"There is no photo of {image_id!r} in the index.")
     return path

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import numpy as np
 from fastapi import HTTPException, Query, Request
+from fastapi.concurrency import run_in_threadpool
 from PIL import Image
 from starlette.datastructures import UploadFile
 
@@ -52,7 +53,7 @@ async def similar(
     service: AppService, view: NewestView, params: Annotated[SimilarSearchParameters, Query()]
 ) -> Results:
     """The other images, or the captions, that best match an indexed image."""
-    return await _search(service, view, params, like=params.id)
+    return await _search(service, view, params, like=await run_in_threadpool(view.resolve, params.id))
 
 
 @router.post("/encode", openapi_extra=openapi_body(schema.EncodeForm, schema.EncodeBody))
@@ -119,6 +120,9 @@ def _search_options(view: IndexView, params: TextSearchParameters | PhotoSearchP
         raise TernError("Only a TERAN index with boxes matches words to regions. Leave out `words`.")
     if params.match == "words" and not view.text_fields and not view.access.is_full:
         raise TernError("No text field is public. Leave out `match`, or send the full key.")
+    captions = isinstance(params, PhotoSearchParameters) and params.captions
+    if captions and not view.sees_captions:  # even their scores would confirm a guess
+        raise TernError("No captions are public. Leave out `captions`, or send the full key.")
     view.check_fields(params.where, params.group_by)
     return queries.SearchOptions(
         k=params.k,
@@ -128,7 +132,7 @@ def _search_options(view: IndexView, params: TextSearchParameters | PhotoSearchP
         group_by=params.group_by,
         match=params.match,
         text_fields=view.text_fields,
-        captions=isinstance(params, PhotoSearchParameters) and params.captions,
+        captions=captions,
         words=words,
         rerank=params.rerank,
     )

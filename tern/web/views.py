@@ -16,6 +16,7 @@ from tern.index.search import Searcher
 from tern.index.snapshot import IndexSnapshot
 from tern.web import schema
 from tern.web.access import Access
+from tern.web.aliases import public_id, resolve_alias
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,20 @@ class IndexView:
         """Those that it may search by words. A hit for a private field's words would betray them."""
         return [name for name in self.snapshot.manifest.text_fields if self.access.sees(name)]
 
+    @property
+    def sees_captions(self) -> bool:
+        """Captions are as private as the fields whose columns they came from, whatever those fields hold now."""
+        return all(map(self.access.sees, self.snapshot.manifest.caption_fields))
+
+    def resolve(self, given_id: str) -> str:
+        """The id that a request means, which may give its alias."""
+        return resolve_alias(given_id, self.snapshot.images)
+
     def info(self, *, is_writable: bool) -> schema.Info:
         snapshot = self.snapshot
         return schema.Info(
             images=len(snapshot.images),
-            captions=len(snapshot.captions),
+            captions=len(snapshot.captions) if self.sees_captions else 0,
             has_photos=snapshot.has_photos,
             reads_photos=snapshot.model.reads_photos,
             matches_words=snapshot.matches_words,
@@ -53,25 +63,26 @@ class IndexView:
         )
 
     def image(self, image_id: str) -> schema.ImageDetails:
-        item = self.snapshot.image(image_id)
+        item = self.snapshot.image(self.resolve(image_id))
         segments = self.snapshot.captions.segments
         rows = segments.rows_meeting([FieldCondition(IMAGE_OF_CAPTION, "text", "=", (item.id,))])
         captions = [self._caption(caption.text, dict(item.fields)) for caption in segments.items(rows)]
         return schema.ImageDetails(
-            id=item.id,
+            id=self._id(item.id),
             file=self._file(item.id, self.snapshot.path(item)),
             fields=self.access.visible(item.fields),
             captions=[caption for caption in captions if caption is not None] or None,
         )
 
     def hit(self, hit: queries.Hit) -> schema.Hit:
+        image_id = hit.image or hit.id
         values = {
-            "id": hit.id,
-            "file": self._file(hit.image or hit.id, hit.path),
+            "id": hit.id.replace(image_id, self._id(image_id)),  # by default, a caption's id begins with its image's
+            "file": self._file(image_id, hit.path),
             "fields": self.access.visible(hit.fields),
             "score": hit.score,
             "matched": hit.matched,
-            "image": hit.image,
+            "image": self._id(hit.image) if hit.image else None,
             "caption": self._caption(hit.caption, hit.fields),
             "words": hit.words,
             **hit.reasons_as_json(),
@@ -91,14 +102,17 @@ class IndexView:
             public = f"The public fields are {abridge(sorted(kinds), 20)}" if kinds else "No field is public"
             raise HTTPException(400, f"{public}. To filter or group by another, send the full key.") from None
 
+    def _id(self, image_id: str) -> str:
+        return image_id if self.access.is_full else public_id(image_id)
+
     def _file(self, image_id: str, path: Path | None) -> str | None:
         """A file's name is a column like any other, so the public gets it only where it is also the id."""
         file = relative_file(self.snapshot, path)
         return file if self.access.is_full or file == image_id else None
 
     def _caption(self, text: str | None, fields: dict[str, Any]) -> str | None:
-        """One column may be both the captions and a field. If the field is private, so is the caption's text."""
-        if text is None:
+        """None also for a caption that repeats a private field, as where a table has one text in two columns."""
+        if text is None or not self.sees_captions:
             return None
         hidden = [str(value).split() for values in self.access.hidden(fields) for value in as_list(values)]
         return None if text.split() in hidden else text

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tern as library
-from tern.index import copying
+from tern.index import copying, editing
 from tests.fixtures.write import PLACEHOLDER, move
 
 
@@ -40,6 +40,37 @@ def test_a_copy_encodes_nothing_and_is_restored_by_renaming(edited, table, tern,
     backup.rename(index)
     edited.refresh()
     assert contents(edited) == contents(library.Index.build(table, index)) == before
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_backup_that_is_restored_during_a_change_stays_whole(is_older, edited, photos, monkeypatch, tmp_path):
+    index, before = tmp_path / "index", contents(edited)
+    library.Index.build(index, tmp_path / "backup")
+    if is_older:
+        edited.add([photos / "0010.jpg"] * 4, ["a", "b", "c", "d"])
+    open_draft = editing.open_draft
+
+    def restore_first(*arguments):
+        if (tmp_path / "backup").exists():
+            index.rename(tmp_path / "broken")
+            (tmp_path / "backup").rename(index)
+        return open_draft(*arguments)
+
+    monkeypatch.setattr(editing, "open_draft", restore_first)
+    with pytest.raises((library.TernError, OSError)):
+        edited.add([photos / "0011.jpg"], ["upload"])
+    assert contents(library.Index.open(index)) == before
+
+
+def test_an_index_that_is_restored_elsewhere_with_its_photos_encodes_nothing(
+    edited, encoded, tmp_path_factory, tmp_path
+):
+    before = contents(edited)
+    moved = shutil.copytree(tmp_path, tmp_path_factory.mktemp("other") / "shop", copy_function=shutil.copy)
+    shutil.rmtree(tmp_path)
+    encoded.clear()
+    assert contents(library.Index.build(moved / "shop.csv", moved / "index")) == before
+    assert not encoded
 
 
 def test_a_copy_follows_a_writer_that_removes_its_files(edited, photos, monkeypatch, tmp_path):

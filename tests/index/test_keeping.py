@@ -7,6 +7,8 @@ import shutil
 import pytest
 
 import tern as library
+from tern.index import build
+from tern.index.sources.photos import PhotoFilesSource
 
 
 def held(index):
@@ -81,6 +83,35 @@ def test_changes_by_id_go_only_with_replace_and_allow_removal(shop, table, photo
     assert held(index) == ["0000.jpg", "0001.jpg", "0002.jpg"]
     assert "price" not in shop.get("0000.jpg").fields
     assert not [*index.glob("photos/*/*"), *index.glob("deleted-ids-*")]
+
+
+def test_changes_by_id_go_on_while_an_update_encodes(shop, table, photos, encoded, monkeypatch, tmp_path):
+    table.write_text(table.read_text().replace("9.5", "8") + "0008.jpg,E,apex,1,,\n0009.jpg,E,apex,2,,\n")
+    encode, upload = PhotoFilesSource.images, (photos / "0011.jpg").read_bytes()
+    monkeypatch.setattr(build, "WRITE_PATIENCE_SECONDS", 0)
+
+    def change_first(self, positions):
+        if positions:
+            shop.update(["0000.jpg"], {"brand": "zeta"})
+            shop.delete(["0001.jpg"])
+            shop.add([upload], ["0009.jpg"])
+            with pytest.raises(library.TernError, match="Another process"):
+                library.Index.build(table, tmp_path / "index")
+        return encode(self, positions)
+
+    monkeypatch.setattr(PhotoFilesSource, "images", change_first)
+    encoded.clear()
+    index = library.Index.build(table, tmp_path / "index")
+    assert encoded == ["0008.jpg", "0009.jpg"]
+    assert held(tmp_path / "index") == [f"{number:04}.jpg" for number in range(10) if number != 1]
+    assert [index.get("0000.jpg").fields[name] for name in ("brand", "price")] == ["zeta", 8]
+    assert (index.get("0009.jpg").path.read_bytes(), index.search(photos / "0008.jpg")[0].id) == (upload, "0008.jpg")
+
+
+def test_plain_results_show_an_id_that_the_path_does_not(shop, photos, tern, tmp_path):
+    shop.add([photos / "0009.jpg"], ["clog"])
+    lines = {line.split(maxsplit=1)[1] for line in tern("search", tmp_path / "index", "boat").out.splitlines()}
+    assert {f"clog  {photos / '0009.jpg'}", str(photos / "0000.jpg")} < lines
 
 
 def test_one_update_in_a_lower_precision_sets_no_default(photos, siglip, encoded, tern, tmp_path):

@@ -1,6 +1,8 @@
 """Replacing a folder's contents, and taking turns to write it."""
 
 import itertools
+import os
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -8,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tern import TernError
-from tern.io.files import replacing_folder, restore_folder, sole_writer
+from tern.io.files import brief_temporary_folder, replacing_folder, restore_folder, sole_writer
 from tern.io.folder_contents import contents_of
 from tern.io.locks import locked
 
@@ -54,6 +56,15 @@ def test_a_folder_that_was_made_only_for_its_lock_is_removed(tmp_path):
     with sole_writer(tmp_path / "run"):
         assert (tmp_path / "run").is_dir()
     assert not list(tmp_path.iterdir())
+
+
+def test_what_a_killed_process_left_in_the_temporary_folder_is_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with brief_temporary_folder() as abandoned, brief_temporary_folder() as in_use:
+        (abandoned / "vectors.npy").touch()
+        os.utime(abandoned, (1, 1))
+        with brief_temporary_folder() as new:
+            assert set(tmp_path.iterdir()) == {in_use, new}
 
 
 def test_a_busy_writer_lets_a_waiting_one_take_its_turn(tmp_path):

@@ -43,6 +43,11 @@ def test_other_senses_of_left_and_right_name_no_side(spacy_model):
     assert not {placement for graph in graphs for _, placement, _ in graph.relations} & {"left", "right"}
 
 
+def test_one_is_a_count_unless_there_is_another(spacy_model):
+    graphs = parse_text_graphs(["one dog", "one dog and two cats", "a dog", "one dog chases another dog"], [], None)
+    assert [graph.counts for graph in graphs] == [{"dog": 1}, {"dog": 1, "cat": 2}, {"dog": None}, {"dog": None}]
+
+
 def test_attribute_words_name_attributes():
     assert set(ATTRIBUTE_WORDS.values()) <= ATTRIBUTE_PROMPTS.keys()
 

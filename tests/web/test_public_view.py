@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from fastapi.testclient import TestClient
@@ -179,12 +180,31 @@ def test_the_public_searches_as_if_only_the_public_text_fields_were_there(catalo
 @pytest.mark.parametrize("is_public", [False, True])
 def test_captions_that_are_a_text_field_are_as_private_as_that_field(is_public, catalogue, tmp_path):
     source, model = catalogue.with_name("shop.csv"), catalogue / "model"
-    Index.build(source, tmp_path / "index", model=model, id_field="sku", text_fields=["caption"])
+    index = Index.build(source, tmp_path / "index", model=model, id_field="sku", text_fields=["caption"])
+    index.update(["B1"], {"caption": "renamed"})  # which leaves the caption as it was
     client = TestClient(create_app(tmp_path / "index", public_fields=["caption"] if is_public else []))
     captions = get(client, "similar", id="B0", captions=True)
-    assert len(hits(captions)) == 4
-    for answer in (captions, get(client, "image", id="B1"), get(client, "search", q="boat")):
+    assert (captions.status_code, get(client, "info").json()["captions"]) == ((200, 4) if is_public else (400, 0))
+    for answer in (captions, get(client, "image", id="B1")):
         assert ("boat 1" in answer.text) == is_public
+    assert ("boat 2" in get(client, "search", q="boat").text) == is_public
+
+
+def test_ids_that_are_the_machines_paths_have_aliases(catalogue, serve, tmp_path):
+    files = sorted(catalogue.with_name("Hiddenfolder").iterdir())
+    (tmp_path / "shop.csv").write_text("image,caption\n" + "".join(f"{file},a boat\n" for file in files))
+    Index.build(tmp_path / "shop.csv", tmp_path / "index", model=catalogue / "model")
+    owner, public = serve(tmp_path / "index"), TestClient(create_app(tmp_path / "index", originals=True))
+    paths, aliases = ([hit["id"] for hit in hits(get(client, "search", q="boat"))] for client in (owner, public))
+    assert sorted(paths) == list(map(str, files))
+    for path, alias in zip(paths, aliases, strict=True):
+        assert get(public, "original", id=alias).content == Path(path).read_bytes()
+    answers = [get(public, route, id=aliases[0]) for route in ("image", "photo", "similar")]
+    answers += [get(public, "similar", id=aliases[0], captions=True), get(public, "search", q="boat")]
+    assert [(answer.status_code, secrets_in(answer)) for answer in answers] == [(200, set())] * 5
+    assert {hit["id"] for hit in hits(answers[2])} == set(aliases[1:])
+    assert {(hit["id"], hit["image"]) for hit in hits(answers[3])} == {(f"{alias}#0", alias) for alias in aliases}
+    assert get(public, "image", id="photo-" + "0" * 16).status_code == 404
 
 
 @pytest.mark.parametrize(("originals", "statuses"), [(None, [200, 403]), (True, [200, 200]), (False, [403, 403])])

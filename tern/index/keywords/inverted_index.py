@@ -6,7 +6,6 @@ into a temporary folder.
 
 import json
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -20,6 +19,7 @@ from tern.data.field_roles import labels_of
 from tern.errors import TernError
 from tern.index.keywords.analysis import terms_of, words_of
 from tern.index.keywords.bitmaps import add_packed, add_rows
+from tern.io.files import brief_temporary_folder
 
 KEYWORDS_FILE = "keywords.zip"
 
@@ -131,8 +131,7 @@ class InvertedIndex:
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         # The files are memory-mapped, and stay readable once their folder is gone.
-        with tempfile.TemporaryDirectory(prefix="tern-keywords-", ignore_cleanup_errors=True) as name:
-            folder = Path(name)
+        with brief_temporary_folder() as folder:
             archive.extractall(folder)
             contents = json.loads((folder / _CONTENTS_FILE).read_text())
             bitmaps = np.asarray(np.load(folder / _BITMAPS_FILE, mmap_mode="r"))

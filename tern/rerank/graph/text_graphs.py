@@ -48,7 +48,8 @@ def parse_text_graphs(texts: Sequence[str], classes: Iterable[str], spacy_model:
     """Parse each text into a graph of the objects in `classes` or `CLASS_WORDS`. Other nouns are ignored."""
     known_classes = {*classes, *CLASS_WORDS.values()}
     normalised = [_LEFT_OR_RIGHT_OF.sub(r"to the \1 of", " ".join(text.lower().split())) for text in texts]
-    return [graph_of(tuples, known_classes) for tuples in parse_captions(normalised, _load_parser(spacy_model))]
+    parsed = parse_captions(normalised, _load_parser(spacy_model), counts_one=True)
+    return [graph_of(tuples, known_classes) for tuples in parsed]
 
 
 def graph_of(tuples: Sequence[SceneTuple], classes: set[str]) -> PartialGraph:
