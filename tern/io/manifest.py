@@ -73,6 +73,7 @@ class FolderFormat:
             self.check_disposable(folder)
             with replacing_folder(folder, resumable=resumable) as draft:
                 yield draft
+                self.check_disposable(folder)  # again, since the draft may have taken hours
 
     def write(self, folder: Path, fields: dict[str, Any]) -> None:
         """Write the manifest: these fields, after the format's name and version."""

@@ -13,6 +13,7 @@ from tern import TernError
 from tern.io.files import brief_temporary_folder, replacing_folder, restore_folder, sole_writer
 from tern.io.folder_contents import contents_of
 from tern.io.locks import locked
+from tern.io.manifest import FolderFormat
 
 
 def write(folder, text, names):
@@ -42,6 +43,14 @@ def test_a_replacement_that_ends_at_any_rename_leaves_the_old_or_the_new(tmp_pat
         outcomes.append({path.name: path.read_text() for path in contents_of(folder)})
         assert folder.stat().st_ino == inode  # so a bind mount of it stays valid
     assert outcomes == [old] * 2 + [new] * 8
+
+
+def test_a_file_that_is_put_in_the_folder_meanwhile_is_not_replaced(tmp_path):
+    kind, folder = FolderFormat(kind="store", version=1, made_by="hand"), tmp_path / "store"
+    kind.write(folder, {})
+    with pytest.raises(TernError, match=r"would remove notes\.txt"), kind.replacing(folder):
+        (folder / "notes.txt").touch()
+    assert [path.name for path in contents_of(folder)] == ["notes.txt", "store.json"]
 
 
 def test_a_writer_of_the_last_release_is_kept_out_and_keeps_us_out(tmp_path):

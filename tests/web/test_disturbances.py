@@ -72,9 +72,9 @@ def test_queued_writes_share_one_wait(writable, small_index, photos, monkeypatch
     monkeypatch.setattr(service, "WRITE_PATIENCE_SECONDS", 0.5)
     waits, edit = [], sole_writer
 
-    def recording(folder, patience_seconds):
+    def recording(folder, patience_seconds, creates):
         waits.append(patience_seconds)
-        return edit(folder, patience_seconds)
+        return edit(folder, patience_seconds, creates=creates)
 
     monkeypatch.setattr("tern.index.editing.sole_writer", recording)
     photo = (photos / "0006.jpg").read_bytes()
