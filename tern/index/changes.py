@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tern.index.format import DELETED_IDS_FILE, EDIT_FOLDER, PHOTOS_FOLDER, file_sizes, segment_folder
+from tern.index.format import ABSENT_EDITS_FILE, EDIT_FOLDER, PHOTOS_FOLDER, file_sizes, segment_folder
 from tern.index.items import Entries
 from tern.index.manifest import (
     GalleryRecord,
@@ -102,8 +102,8 @@ def sweep(index: Path) -> None:
                     file.unlink()
         if not any(folder.parent == generation for folder in in_use):
             shutil.rmtree(generation, ignore_errors=True)
-    for file in index.glob(DELETED_IDS_FILE.format(generation="*")):
-        if file.name != manifest.deleted_ids:
+    for file in index.glob(ABSENT_EDITS_FILE.format(generation="*")):
+        if file.name != manifest.absent_edits:
             file.unlink()
     shutil.rmtree(next_photo_folder(index, manifest), ignore_errors=True)
     for file_name in manifest.discarded:

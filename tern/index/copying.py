@@ -112,8 +112,8 @@ class _IndexCopy:
         self._copy(Path(MANIFEST_FILE))
         manifest = read_manifest(self._draft)
         sweep(self._draft)
-        if manifest.deleted_ids:
-            self._copy(Path(manifest.deleted_ids))
+        if manifest.absent_edits:
+            self._copy(Path(manifest.absent_edits))
         segments = [(name, segment) for name in GALLERIES for segment in manifest.galleries[name].segments]
         for gallery, segment in segments:
             if segment.deleted:

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from tern.errors import TernError, abridge
+from tern.index.absent_edits import read_absent_edits, with_absent_edits
 from tern.index.added_photos import encode_added, write_copy
 from tern.index.changes import Change, apply_changes, next_photo_folder, sweep, temporary_edit_folder
 from tern.index.conditions import FieldCondition
-from tern.index.deleted_ids import read_deleted_ids, with_deleted_ids
 from tern.index.fields import checked_fields
 from tern.index.format import WRITE_PATIENCE_SECONDS
 from tern.index.items import Entries, Item
@@ -57,7 +57,12 @@ def edit_images(
         new_items = []
         changes: dict[str, FieldChanges] = {}
         for image_id, photo, file, given in zip(ids, photos, files, fields, strict=True):
-            values = checked_fields(given, kinds)
+            try:
+                values = checked_fields(given, kinds)
+                if photo is None:
+                    _check_spelling(given, snapshot.manifest.fields)
+            except TernError as error:
+                raise TernError(f"Nothing was changed, because of {image_id!r}. {error}") from None
             if photo is None:
                 changes[image_id] = {name: values.get(name) for name in given}
             else:
@@ -105,8 +110,9 @@ def delete_images(
         ids = _stored_ids(snapshot, ids)
         row_of_id = snapshot.images.segments.find(ids)
         _check_indexed(ids, row_of_id, "Nothing was deleted.")
-        deleted_ids = read_deleted_ids(snapshot.folder, snapshot.manifest).union(ids)
-        manifest = with_deleted_ids(snapshot.folder, _edited(snapshot.manifest), deleted_ids)
+        absent = read_absent_edits(snapshot.folder, snapshot.manifest)
+        absent = replace(absent, deleted=absent.deleted.union(ids))
+        manifest = with_absent_edits(snapshot.folder, _edited(snapshot.manifest), absent)
         images, captions = _deletions(snapshot, row_of_id)
         apply_changes(snapshot.folder, manifest, images, captions, snapshot.model)
 
@@ -191,6 +197,14 @@ def _check_indexed(ids: Iterable[str], row_of_id: Mapping[str, int], outcome: st
     absent = [repr(image_id) for image_id in ids if image_id not in row_of_id]
     if absent:
         raise NotIndexed(f"There is no image {abridge(absent)} in the index. {outcome}")
+
+
+def _check_spelling(names: Iterable[str], known: Collection[str]) -> None:
+    """An update of `Price` would leave `price` as it is, and make a second field beside it."""
+    for name in names:
+        alike = [other for other in known if other.casefold() == name.casefold()]
+        if alike and name not in alike:
+            raise TernError(f"The index spells the field {name!r} as {alike[0]!r}.")
 
 
 def _checked_list(name: str, given: Any) -> list[Any]:

@@ -11,7 +11,7 @@ MODEL_FOLDER = "model"  # the index's copy of the model
 PHOTOS_FOLDER = "photos"  # photos that were added as bytes or pixels
 DRAFT_FOLDER = "draft"  # new rows of an update from the source, which a rerun resumes
 EDIT_FOLDER = "edit"  # new rows of any other change
-DELETED_IDS_FILE = "deleted-ids-{generation}.json"
+ABSENT_EDITS_FILE = "absent-edits-{generation}.json"
 GALLERIES = ("images", "captions")
 WRITE_PATIENCE_SECONDS = 60.0  # how long a change waits for its turn
 
@@ -26,7 +26,7 @@ INDEX = FolderFormat(
         EDIT_FOLDER,
         SPARE_MANIFEST_FILE,
         "generation-*",
-        "deleted-ids-*",
+        "absent-edits-*",
     ),
 )
 

@@ -104,7 +104,7 @@ class Manifest:
     id_field: str | None = None
     has_added: bool = False  # whether `Index.add` has ever been used
     has_overrides: bool = False  # whether `Index.update` has ever changed a field of the source
-    deleted_ids: str | None = None  # the file that lists the ids that `Index.delete` was given
+    absent_edits: str | None = None  # the file of the `AbsentEdits`
     reencoded: dict[str, str | int] | None = None  # the index that this one was made `from`, and in which `generation`
     discarded: list[str] = field(default_factory=list)  # copies of photos that the last change deleted
     images: GalleryRecord = GalleryRecord()

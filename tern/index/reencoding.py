@@ -16,8 +16,8 @@ import torch
 
 from tern.backbones.feed import PhotoBatch, PhotoFeed
 from tern.errors import TernError, abridge, counted
+from tern.index.absent_edits import read_absent_edits, with_absent_edits
 from tern.index.copying import at_one_moment, check_is_new, copy_photo, moved_path, remove_other_photos
-from tern.index.deleted_ids import read_deleted_ids, with_deleted_ids
 from tern.index.draft import IndexDraft
 from tern.index.format import INDEX, PHOTOS_FOLDER
 from tern.index.gallery import Gallery
@@ -159,7 +159,7 @@ class _Reencoding:
             images=current.images,
             captions=current.captions,
         )
-        manifest = self.draft.commit(with_deleted_ids(self._out, manifest, self._deleted_ids))
+        manifest = self.draft.commit(with_absent_edits(self._out, manifest, self._absent_edits))
         remove_other_photos(self._out, [str(image.file) for image in self._image_items if image.is_copied])
         if read_manifest(self._index).state != self._original.state:
             log.warning("%s has changed meanwhile. Run this again to take over those changes.", self._index)
@@ -172,7 +172,7 @@ class _Reencoding:
             self._images = SegmentList.open(self._index, "images", original, has_tokens=False)
             captions = SegmentList.open(self._index, "captions", original, has_tokens=False)
         self._captions = with_image_ids(captions, self._images, original)
-        self._deleted_ids = read_deleted_ids(self._index, original)
+        self._absent_edits = read_absent_edits(self._index, original)
         self._image_items = [self._with_own_photo(image) for image in Gallery("images", self._images)]
         rows = self._images.live_rows.tolist()
         self._row_of_id = {image.id: row for image, row in zip(self._image_items, rows, strict=True)}

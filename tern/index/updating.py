@@ -10,8 +10,8 @@ from pathlib import Path
 
 from tern.data.precision import is_finer
 from tern.errors import TernError, abridge, counted
+from tern.index.absent_edits import AbsentEdits, Override, read_absent_edits, with_absent_edits
 from tern.index.added_photos import encode_added
-from tern.index.deleted_ids import read_deleted_ids
 from tern.index.draft import IndexDraft
 from tern.index.gallery_update import caption_for_same_encoding
 from tern.index.items import Entries, Item, photo_of
@@ -66,6 +66,7 @@ class _IndexUpdate:
         self._added_ids: set[str] = set()  # the retained images that came from `Index.add`
         self._deleted_ids: set[str] = set()  # by `Index.delete`
         self._overrides: dict[str, FieldChanges] = {}  # by `Index.update`
+        self._earlier_overrides: dict[str, Override] = {}  # the same as they were stored, also of absent images
 
     def open(self, identity: ModelRecord) -> None:
         """Open the index or create an empty one, and open the draft for its new rows."""
@@ -158,7 +159,9 @@ class _IndexUpdate:
         removed_ids = self.images.indexed.keys() - self.images.retained - self._added_ids
         removed_ids -= {item.id for item in source.image_items}
         if removed_ids:
-            log.info("Removed %d images that the source no longer has.", len(removed_ids))
+            log.info(
+                "Removed %d images that the source no longer has: %s.", len(removed_ids), abridge(sorted(removed_ids))
+            )
         unread_files = [item.file for item in source.image_items if item.id in source.unread and item.file]
         other_kinds = {name: kind for name, kind in manifest.fields.items() if name not in self._kinds}
         manifest = replace(
@@ -174,9 +177,8 @@ class _IndexUpdate:
             id_field=source.collection.id_field,
             has_added=bool(self._added_ids),
             has_overrides=bool(self._overrides),
-            deleted_ids=manifest.deleted_ids if self._deleted_ids else None,
         )
-        return self._draft.commit(manifest)
+        return self._draft.commit(with_absent_edits(self._out, manifest, self._absent_edits()))
 
     def _admit_writers_while_encoding(self, positions: list[int]) -> None:
         is_in_use = self._manifest.generation is not None
@@ -186,10 +188,8 @@ class _IndexUpdate:
     def _keep_edits(self, from_source: list[Item], offered_ids: set[str]) -> None:
         """Take over what was added, updated and deleted by id, and say where that departs from the source."""
         chosen = self._listing.chosen_kinds
-        edited = with_kinds([image for image in from_source if image.overridden], self._draft.new_kinds, chosen)
-        edited = [image for image in edited if image.id in offered_ids or self._is_unreachable(image.id)]
-        self._overrides = open_overrides(edited, self._source.fields)
-        log_overrides(self._overrides)
+        absent = read_absent_edits(self._out, self._manifest)
+        self._keep_overrides(from_source, offered_ids, absent)
 
         added = with_kinds(
             [image for image in self.images.indexed.values() if image.is_added], self._draft.new_kinds, chosen
@@ -201,10 +201,46 @@ class _IndexUpdate:
         if replaced := sorted(self._added_ids & offered_ids):
             log.info("The source's rows of %s are overridden by photos added by id.", abridge(replaced))
 
-        self._deleted_ids = read_deleted_ids(self._out, self._manifest)
+        self._deleted_ids = absent.deleted
         left_out = sorted((self._deleted_ids & offered_ids) - self._added_ids)
         if left_out:
             log.info("Left out %s deleted by id: %s.", counted(len(left_out), "photo"), abridge(left_out))
+
+    def _keep_overrides(self, from_source: list[Item], offered_ids: set[str], absent: AbsentEdits) -> None:
+        waiting = {
+            image_id: override
+            for image_id, override in absent.overrides.items()
+            if image_id not in self.images.indexed and image_id not in absent.deleted
+        }
+        edited = [image for image in from_source if image.overridden]
+        self._earlier_overrides = waiting | {image.id: Override.of(image, self._manifest.fields) for image in edited}
+
+        edited = [image for image in edited if image.id in offered_ids or self._is_unreachable(image.id)]
+        edited = with_kinds(edited, self._draft.new_kinds, self._listing.chosen_kinds)
+        for image_id in sorted(waiting.keys() & offered_ids):
+            edited += self._in_present_kinds(image_id, waiting[image_id])
+        self._overrides = open_overrides(edited, self._source.fields)
+        log_overrides(self._overrides)
+
+    def _in_present_kinds(self, image_id: str, override: Override) -> list[Item]:
+        """The changed fields of an image that has returned, or nothing if they no longer fit their kinds."""
+        new_kinds = {}
+        for name, kind in override.kinds.items():
+            present_kind = self._kinds.setdefault(name, self._manifest.fields.get(name, kind))
+            if present_kind != kind:
+                new_kinds[name] = present_kind
+        try:
+            return with_kinds([override.as_item(image_id)], new_kinds, self._listing.chosen_kinds)
+        except TernError:  # refusing would leave no remedy, since an absent image cannot be updated
+            log.warning("%s is back without %s, which no longer fits the fields' kinds.", image_id, override.changes)
+            return []
+
+    def _absent_edits(self) -> AbsentEdits:
+        taken_ids = {image.id for image in self._source.image_items} - self._source.unread.keys()
+        overrides = {image_id: kept for image_id, kept in self._earlier_overrides.items() if image_id not in taken_ids}
+        if newly_absent := sorted(overrides.keys() & self.images.indexed.keys() - self.images.retained):
+            log.info("The fields that were changed by id are kept for the return of %s.", abridge(newly_absent))
+        return AbsentEdits(self._deleted_ids, overrides)
 
     def _keep_added(self, added: list[Item]) -> None:
         source = self._source

@@ -42,12 +42,13 @@ class AccessPolicy:
     def __init__(self, settings: ServerSettings) -> None:
         full_secret = settings.key or settings.generated_key
         self._full_key = ApiKey(full_secret) if full_secret else None
-        self._read_key = ApiKey(settings.read_key) if settings.read_key else None
+        read_key = ApiKey(settings.read_key) if settings.read_key else None
+        self.keys = [key for key in (self._full_key, read_key) if key]
         self._settings = settings
 
     def key_sent_by(self, request: HTTPConnection) -> ApiKey | None:
         """The key in the request's header, if it is one of the server's."""
-        return next((key for key in (self._full_key, self._read_key) if key and key.is_sent_by(request)), None)
+        return next((key for key in self.keys if key.is_sent_by(request)), None)
 
     def access_of(self, request: HTTPConnection) -> Access | None:
         """None if the server needs a key, and the request has none. A key in the header goes before any cookie."""
@@ -55,7 +56,7 @@ class AccessPolicy:
         key = self.key_sent_by(request)
         has_header = key is not None
         if key is None:
-            key = next((key for key in (self._full_key, self._read_key) if key and key.has_session(request)), None)
+            key = next((key for key in self.keys if key.has_session(request)), None)
         if key is None and settings.needs_key:
             return None
         if key is not None and key is self._full_key:

@@ -74,17 +74,20 @@ def create_app(
         trust_code=trust_code,
     )
     service = Service(LiveIndex(Path(index), settings), settings)
-    warn_of_unknown_fields(service)
+    log_public_fields(service)
     return assemble(service)
 
 
-def warn_of_unknown_fields(service: Service) -> None:
-    """This is no error, since an update may bring the field."""
-    known = service.index.searcher.snapshot.manifest.fields
-    for name in service.settings.public_fields:
-        if name not in known:
-            fields = abridge(sorted(known), 20) or "no fields"
+def log_public_fields(service: Service) -> None:
+    """Say where the public view may lack something. An unknown field is no error, since an update may bring it."""
+    manifest = service.index.searcher.snapshot.manifest
+    public_fields = service.settings.public_fields
+    for name in public_fields:
+        if name not in manifest.fields:
+            fields = abridge(sorted(manifest.fields), 20) or "no fields"
             log.warning("The public field %r is not in the index, which has %s.", name, fields)
+    if private := [name for name in manifest.text_fields if name not in public_fields]:
+        log.info("Only the full key searches the words of text fields that are not public: %s.", abridge(private))
 
 
 def assemble(service: Service) -> FastAPI:
@@ -147,3 +150,11 @@ async def session(service: AppService, request: Request, response: Response) -> 
     if key is None:  # a cookie cannot renew itself
         raise HTTPException(*KEY_REFUSAL)
     key.start_session(request, response)
+
+
+@router.delete("/session", status_code=204)
+async def end_session(service: AppService, request: Request, response: Response) -> None:
+    """Make the browser drop its cookie."""
+    for key in service.policy.keys:
+        if key.has_session(request):
+            key.end_session(response)

@@ -37,6 +37,9 @@ class ApiKey:
         # Without a path, the browser scopes the cookie to the directory of the public URL, so any proxy prefix works.
         response.set_cookie(self._cookie_name, value, path=None, secure=is_https, httponly=True, samesite="strict")
 
+    def end_session(self, response: Response) -> None:
+        response.set_cookie(self._cookie_name, max_age=0, path=None, httponly=True, samesite="strict")
+
     @property
     def _cookie_name(self) -> str:
         return f"tern-{self._sign('cookie name')[:8]}"  # per key, as browsers share cookies between a host's ports

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp
 from tern.errors import TernError
 from tern.runtime.devices import log_devices
 from tern.web.access_log import AccessLog
-from tern.web.app import assemble, warn_of_unknown_fields
+from tern.web.app import assemble, log_public_fields
 from tern.web.live import LiveIndex
 from tern.web.service import Service
 from tern.web.settings import KEY_VARIABLE, ServerSettings
@@ -67,7 +67,7 @@ def create_server(index: Path, listener: socket.socket, settings: ServerSettings
     if settings.generated_key:  # in the fragment, which a browser sends to no server or proxy
         log.info("Your own link, which also shows private fields: %s#key=%s", url, settings.generated_key)
     log_devices(live.searcher.model.device)
-    warn_of_unknown_fields(service)
+    log_public_fields(service)
     if not is_private and not settings.needs_key:
         log.warning("Whoever reaches this server can search and see the photos without a key. Set %s.", KEY_VARIABLE)
     return uvicorn.Server(config)

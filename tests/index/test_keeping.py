@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -82,7 +83,43 @@ def test_changes_by_id_go_only_with_replace_and_allow_removal(shop, table, photo
     shop.refresh()
     assert held(index) == ["0000.jpg", "0001.jpg", "0002.jpg"]
     assert "price" not in shop.get("0000.jpg").fields
-    assert not [*index.glob("photos/*/*"), *index.glob("deleted-ids-*")]
+    assert not [*index.glob("photos/*/*"), *index.glob("absent-edits-*")]
+
+
+def test_an_updated_field_outlasts_its_rows_absence(shop, table, siglip, tern, tmp_path):
+    shop.update(["0000.jpg"], {"price": 2, "brand": None, "sale": True})
+    shop.update(["0001.jpg"], {"sku": "no number"})
+    shop.delete(["0002.jpg"])
+    whole = table.read_text()
+    table.write_text("".join(line for line in whole.splitlines(True) if not line.startswith(("0000", "0001"))))
+    assert "kept for the return of 0000.jpg, 0001.jpg" in tern("index", table, "--out", tmp_path / "index").err
+    shop.delete(["0003.jpg"])
+    tern("index", tmp_path / "index", "--out", tmp_path / "copy")
+    tern("index", tmp_path / "copy", "--model", siglip, "--out", tmp_path / "new")
+
+    table.write_text(re.sub(r",[A-D],", ",7,", whole))
+    kinds = ["--field", "price=text", "--field", "sku=number"]
+    assert "0001.jpg is back without" in tern("index", table, "--out", tmp_path / "new", *kinds).err
+    index = library.Index.open(tmp_path / "new")
+    (hit,) = index.search("boat", where="sale=true")
+    assert hit.fields == {"sku": 7, "price": "2", "added": "2024-01-31", "in_stock": True, "sale": True}
+    assert (len(index), index.get("0001.jpg").fields["sku"]) == (6, 7)
+
+
+@pytest.mark.parametrize(("end", "cause"), [("0007.jpg,,,7", "cut short, after 4 of this row's 6"), (None, "is empty")])
+def test_a_table_that_ends_too_early_is_refused(end, cause, shop, table, tern, tmp_path):
+    start = table.read_text().partition("0007.jpg")[0]
+    table.write_text(start + end if end else "")
+    assert cause in tern("index", table, "--out", tmp_path / "index", status=1).err
+    for whole_end in ("0007.jpg,,,7\n", "0007.jpg,,,7,,"):
+        table.write_text(start + whole_end)
+        tern("index", table, "--out", tmp_path / "index", "--dry-run")
+
+
+def test_a_refused_update_names_its_id_and_a_misspelt_field(shop):
+    for fields, cause in (({"price": "x"}, "is of the kind number"), ({"Price": 5}, "'Price' as 'price'")):
+        with pytest.raises(library.TernError, match=f"because of '0001.jpg'.*{cause}"):
+            shop.update(["0000.jpg", "0001.jpg"], [{"price": 1}, fields])
 
 
 def test_changes_by_id_go_on_while_an_update_encodes(shop, table, photos, encoded, monkeypatch, tmp_path):

@@ -30,7 +30,8 @@ class Expected:
     def products(self):
         products = {code: deepcopy(row) for code, row in self.rows.items() if code not in self.deleted}
         for code, price in self.prices.items():
-            products[code][1]["price"] = price
+            if code in products:  # otherwise it waits for its row
+                products[code][1]["price"] = price
         return products | self.uploads
 
     def after(self, kind, argument):
@@ -40,7 +41,7 @@ class Expected:
             after.prices = {
                 code: price
                 for code, price in self.prices.items()
-                if code in argument and argument[code][1]["price"] != price
+                if code not in argument or argument[code][1]["price"] != price
             }
             return after
         for code in argument:

@@ -103,6 +103,8 @@ def walk(client, photo):
     yield "get /openapi.json", description
     for path, operations in description.json()["paths"].items():
         for method, operation in operations.items():
+            if (method, path) == ("delete", "/api/session"):  # the rest of the walk needs its cookie
+                continue
             for arguments in requests_to(operation, photo):
                 yield f"{method} {path}", client.request(method, path, **arguments)
                 if path == "/api/session":

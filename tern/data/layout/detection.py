@@ -161,6 +161,8 @@ def _detect_file(file: Path, subset: Subset, overrides: Overrides, search: Photo
     if table := detect_table(text_file, subset, overrides, search):
         return table
     first_line = text_file.text.lstrip()[:80].partition("\n")[0]
+    if not first_line:
+        raise TernError(f"{file} is empty. {_KNOWN_LAYOUTS}")
     raise TernError(f"{file} is in no known layout: it begins {first_line!r}. {_KNOWN_LAYOUTS}")
 
 

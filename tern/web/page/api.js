@@ -54,6 +54,8 @@ export const preview = (file) => call("preview", {}, { ...sending(file), read: "
 export const photoUrl = (id, size) => url("photo", { id, size });
 export const originalUrl = (id) => url("original", { id });
 
+export const signOut = () => call("session", {}, { method: "DELETE", read: "text" });
+
 export function signIn(key) {
   const bytes = String.fromCharCode(...new TextEncoder().encode(key)); // a header holds bytes
   return call("session", {}, { method: "POST", headers: { Authorization: `Bearer ${bytes}` }, read: "text" });

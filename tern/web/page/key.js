@@ -49,6 +49,12 @@ export function askForKey(then, isOptional = false) {
   };
 }
 
+// Loads the page anew without its search, which may filter by private fields.
+export async function forgetKey() {
+  await api.signOut();
+  location.assign(location.pathname);
+}
+
 function unlock(then) {
   $("key").value = $("key-problem").textContent = "";
   document.body.classList.remove("locked");

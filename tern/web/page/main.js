@@ -6,7 +6,7 @@ import { $, afterClick, counted, report } from "./dom.js";
 import { exampleOf, onPhoto, showExample } from "./example.js";
 import { retrySoon, whenPhotosNeedKey } from "./failed_photos.js";
 import { showFilters } from "./filters.js";
-import { askForKey, keyInLink, useKeyInLink } from "./key.js";
+import { askForKey, forgetKey, keyInLink, useKeyInLink } from "./key.js";
 import { Listing, PAGE_OF_RESULTS, canMatch, canRerank, imageOf, matchOf } from "./listing.js";
 import { clearResults, resultLink, showResults } from "./results.js";
 import { view } from "./viewer.js";
@@ -61,6 +61,7 @@ function showControls(search) {
     button.onclick = () => go({ match: button.value !== "both" && button.value });
   }
   $("enter-key").hidden = info.has_full_key;
+  $("forget-key").hidden = !info.has_full_key;
   $("rerank").checked = Boolean(search.rerank);
   showExample(search, info);
   showFilters(info.fields, search, (where) => go({ where }));
@@ -208,6 +209,7 @@ $("find-captions").onclick = () => go({ captions: true });
 $("forget").onclick = () => go({ like: null, photo: null, captions: false });
 $("enter-key").onclick = () => askForKey(render, true);
 onPhoto(searchByUpload);
+$("forget-key").onclick = () => forgetKey().catch(render);
 whenPhotosNeedKey(() => askForKey(render));
 if (keyInLink()) useKeyInLink(render);
 else render();

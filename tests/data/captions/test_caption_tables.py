@@ -107,7 +107,7 @@ def test_what_is_skipped_is_counted_and_listed(read, caplog):
         ("image,Image,caption\na.jpg,b.jpg,A\n", "two fields are named 'image'"),
         ("image,caption\na.jpg,\n", "holds no image with a caption"),
         ("a,b\n1,2\n", "Its fields are a, b. Choose with `image_field` and `caption_field`"),
-        ("", "(?s)no known layout.*Karpathy"),
+        ("", "(?s)is empty.*Karpathy"),
         (b"1\n\x8d\n", "no known layout|is damaged"),
         (b"PK\x03\x04\x14\x00\x00\x00\x08\x00\xff\xd8\x00\xdc\x00", "not a text file"),
         pytest.param("image,caption\na.jpg," + "x" * 100_001, "line 2: .*100,001 characters", id="long"),

@@ -230,9 +230,24 @@ def detect_table(file: TextFile, subset: Subset, overrides: Overrides, search: P
     if start is None:
         return None
     dialect, last_caption, rows = _detect_dialect(file, start, overrides)
+    if overrides.is_catalogue:
+        _check_is_not_cut_short(file, rows)
     table = Table(file.path, file.encoding, dialect, last_caption, _detect_columns(rows[0], overrides), subset)
     roles, records = detect_roles(str(file.path), table.raw_records(drain(rows)), overrides, search)
     return Detected(replace(table, roles=roles), records)
+
+
+def _check_is_not_cut_short(file: TextFile, rows: list[TableRow]) -> None:
+    """A last row that alone lacks cells, and its line end too, may also have only a part of its last value."""
+    if len(rows) < 3 or file.text.endswith("\n"):
+        return
+    width = len(rows[0].cells)
+    short_rows = [row for row in rows if any(row.cells) and len(row.cells) < width]
+    if short_rows == rows[-1:]:
+        raise TernError(
+            f"{rows[-1].where}: the file is cut short, after {len(rows[-1].cells)} of this row's {width} fields. "
+            "Write it again, or end it with a line break if it is whole."
+        )
 
 
 def _detect_dialect(
