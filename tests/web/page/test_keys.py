@@ -37,6 +37,9 @@ def test_the_public_sees_public_fields_and_the_printed_link_shows_all(page, shop
     page.get_by_label("Key").fill(KEY)
     page.keyboard.press("Enter")
     expect(page.locator("#fields > div")).to_have_count(5)
+    button(page, "Forget the key").click()
+    expect(page.locator("#fields > div")).to_have_count(1)
+    assert not page.context.cookies()
 
 
 def test_photos_that_fail_for_an_expired_key_ask_for_it(phone, small_index, serve):
