@@ -42,6 +42,7 @@ def test_the_description_lists_the_routes_and_the_pages_that_need_a_cdn_are_off(
         *(f"get /api/{name}" for name in ("info", "search", "similar", "photo", "image", "original")),
         *(f"post /api/{name}" for name in ("search", "encode", "preview", "session", "images")),
         *(f"{method} /api/image" for method in ("put", "patch", "delete")),
+        "delete /api/session",
     }
     assert "#/$defs" not in json.dumps(paths)
     search = paths["/api/search"]["post"]
