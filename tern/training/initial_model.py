@@ -14,6 +14,7 @@ from tern.models.dual_encoder import DualEncoder
 from tern.models.run import TEXT_FILES, SavedRun
 from tern.models.saving import read_weights
 from tern.models.settings import PARTS
+from tern.runtime.allocator import map_large_blocks
 from tern.runtime.devices import autocast_dtype
 from tern.training.settings import TrainSettings
 from tern.training.starting_run import continued_run, starting_run
@@ -69,6 +70,8 @@ def _start_tuning(model: DualEncoder, settings: TrainSettings, device: torch.dev
     tuned = [backbone for backbone in (model.image.backbone, model.text.backbone) if is_tuned(backbone)]
     if trainer.gradient_checkpointing and not tuned:
         raise TernError("trainer.gradient_checkpointing is for model.unfrozen_layers. Use trainer.chunk_size instead.")
+    if tuned and device.type == "cpu":
+        map_large_blocks()
     dtype = autocast_dtype(trainer.precision, device)
     for backbone in tuned:
         backbone.start_training(dtype=dtype, checkpoints=trainer.gradient_checkpointing)
