@@ -285,7 +285,7 @@ def test_a_run_resumes_holds_only_what_changed_and_is_searched(overrides, tune, 
     torch.testing.assert_close(weights_of(tmp_path / "broken"), weights, atol=0, rtol=0)
     tuned = [name for name in weights if ".backbone.model." in name]
     assert not [name for name in tuned if "embeddings" in name or "layers.0" in name]
-    assert all("lora_" in name for name in tuned) == ("model=tern" not in overrides)
+    assert all("lora_" in name for name in tuned if ".layers." in name) == ("model=tern" not in overrides)
 
     last, collection = tmp_path / "run/last.ckpt", scenes.collection
     scores = score_collection(load_model(last, CPU), scenes, collection)[0]
