@@ -69,7 +69,7 @@ def commands(text_model, store, tern, train, tmp_path):
     def compare():
         job, alone = tmp_path / "job", tmp_path / "alone"
         assert_same_first_step(job / "run", alone / "run")
-        assert len(list(job.glob("run/logs/*"))) == 1
+        assert len(list(job.glob("run/logs/version_*"))) == 1
         assert json.loads((job / "results/metrics.json").read_text()) == json.loads(
             (alone / "results/metrics.json").read_text()
         )
