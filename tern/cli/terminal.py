@@ -4,7 +4,6 @@ import io
 import logging
 import socket
 import sys
-import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,8 +16,6 @@ from tern.runtime.placement import is_follower, read_placement
 __all__ = ["log", "printable", "printable_line", "reporting"]
 
 log = logging.getLogger("tern")
-
-_HEAD_START_SECONDS = 2  # for rank 0 to print an error that all ranks have
 
 
 class _ConsoleHandler(logging.Handler):
@@ -62,7 +59,6 @@ def _report(error: Exception) -> None:
 
         if placement.rank > 0:
             prefix = f"Rank {placement.rank}, on {socket.gethostname()}: "
-            time.sleep(_HEAD_START_SECONDS)
         if not is_first_to_fail():
             sys.exit(1)
     if isinstance(error, TernError | OSError):

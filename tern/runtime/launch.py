@@ -11,6 +11,7 @@ import logging
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -27,6 +28,8 @@ from tern.runtime.tf32 import without_tf32
 
 log = logging.getLogger(__name__)
 
+_HEAD_START_SECONDS = 2  # for rank 0 to print an error that all ranks have
+_FIRST_TO_FAIL = "first to fail"  # a key in the ranks' store
 # The others wait while the first rank alone computes relevances or trains FAISS.
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)
 _NO_TIMEOUT = timedelta(days=20)  # about the most milliseconds that fit 31 bits
@@ -89,11 +92,17 @@ def local_ranks() -> int:
 
 def is_first_to_fail() -> bool:
     """Whether this failing rank should say why. The others mostly have the same error, or have lost this rank."""
+    rank = read_placement().rank
+    head_start = _HEAD_START_SECONDS if rank > 0 else 0
     if not dist.is_initialized() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":  # there is no store
+        time.sleep(head_start)
         return True
-    rank = str(read_placement().rank)
+    deadline = time.monotonic() + head_start
     try:
-        return _store().compare_set("first to fail", "", rank) == rank.encode()
+        # It looks often, since the store ends with the first node, soon after rank 0 has reported.
+        while time.monotonic() < deadline and not _store().check([_FIRST_TO_FAIL]):
+            time.sleep(0.05)
+        return _store().compare_set(_FIRST_TO_FAIL, "", str(rank)) == str(rank).encode()
     except dist.DistError:  # the first node has ended
         return True
 
