@@ -28,8 +28,9 @@ from tern.cli.options import (
     WeightField,
     WithGraphs,
 )
-from tern.cli.terminal import log, printable, reporting
+from tern.cli.terminal import log, reporting
 from tern.errors import TernError, check_choice, check_exists
+from tern.io.unicode import printable
 from tern.runtime.placement import running_command
 from tern.version import __version__
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tern.cli.terminal import printable
 from tern.errors import check_choice
+from tern.io.unicode import printable
 from tern.runtime.cache_folder import KINDS, CacheFile, cache_files, cache_limit, cache_root, format_size
 
 

@@ -19,8 +19,9 @@ from tern.cli.options import (
     TrustCode,
     WithGraphs,
 )
-from tern.cli.terminal import log, printable
+from tern.cli.terminal import log
 from tern.errors import TernError, check_exists, counted
+from tern.io.unicode import printable
 
 if TYPE_CHECKING:
     from tern.index.manifest import GalleryRecord, Manifest

@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from tern.cli.terminal import printable
 from tern.evaluation import tables
 from tern.evaluation.comparison import Comparison
 from tern.evaluation.comparison_text import TableCell, notes, table_lines
 from tern.evaluation.notes import notes as evaluation_notes
+from tern.io.unicode import printable
 
 _TABLE_STYLE: dict[str, Any] = {"box": box.SIMPLE_HEAD, "pad_edge": False, "padding": (0, 0, 0, 1)}
 _UNLIMITED_WIDTH = 10_000  # columns

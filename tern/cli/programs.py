@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tern.cli.terminal import log, printable
+from tern.cli.terminal import log
 from tern.errors import Interrupted
+from tern.io.unicode import printable
 from tern.runtime.placement import is_follower
 from tern.training.result import TrainedRun
 

@@ -4,7 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tern.cli.terminal import log, printable_line
+from tern.cli.terminal import log
+from tern.io.unicode import printable_line
 
 if TYPE_CHECKING:  # imports torch, which takes seconds
     from tern.index.queries import Hit

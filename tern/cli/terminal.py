@@ -13,8 +13,6 @@ from tern.errors import TernError, describe_error
 from tern.io.unicode import printable, printable_line
 from tern.runtime.placement import is_follower, read_placement
 
-__all__ = ["log", "printable", "printable_line", "reporting"]
-
 log = logging.getLogger("tern")
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 from PIL import Image
 
-from tern.cli.terminal import printable
+from tern.io.unicode import printable
 from tests.support import finish, start
 
 
