@@ -77,7 +77,10 @@ def _suggest_evaluation(settings: "TrainSettings") -> None:
     data = settings.data
     if data.target != BUILT_IN_SOURCE or len(data.path) != 1:
         return
-    options = {"path": data.path[0]} | data.model_dump(include=set(SourceSettings.model_fields), exclude_none=True)
+    options: dict[str, Any] = {"path": data.path[0]}
+    options |= data.model_dump(include=set(SourceSettings.model_fields), exclude_none=True)
+    if "fields" in options:  # Hydra takes no quoted keys in a dict
+        options["fields"] = [f"{name}={kind}" for name, kind in options["fields"].items()]
     arguments = [f"checkpoint={settings.out}", *(f"data.{key}={value}" for key, value in options.items())]
     command = shlex.join(["tern", "evaluate", *arguments, f"out={Path(settings.out, 'results')}"])
     log.info("Next, score it on the test split, or with split=val where there is none:\n  %s", command)

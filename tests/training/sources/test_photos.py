@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shlex
 import shutil
 from dataclasses import replace
 
@@ -49,6 +50,14 @@ def test_a_source_trains_as_its_store_does(tune, prepare, tmp_path):
     assert len(seen.train) and np.array_equal(seen.train, stored.train) and np.array_equal(seen.val, stored.val)
     manifests = [json.loads((tmp_path / run / "run.json").read_text()) for run in ("run", "stored")]
     assert all(manifests[0][key] == manifests[1][key] for key in ("features", "pretrained", "model"))
+
+
+def test_the_evaluation_that_training_suggests_runs_as_printed(tune, tern, table, tmp_path):
+    header, *rows = table.read_text().splitlines()
+    table.write_text("\n".join([f"{header},Unit price", *(f"{row},007" for row in rows)]))
+    _, *command = shlex.split(tune("data.fields=['Unit price=number']").err.splitlines()[-1])
+    assert "Unit price (number)" in tern(*command, "relevance=[]").err
+    assert (tmp_path / "run/results/metrics.json").exists()
 
 
 def test_each_distinct_item_passes_the_frozen_blocks_once(tune, table, frozen_reads):
