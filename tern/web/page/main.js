@@ -17,9 +17,15 @@ let viewed = -1; // the place of the result in the viewer
 let pending = new AbortController();
 let beforeUpload; // the key of the latest upload, and the example that it replaced
 
+// Only when the URL's search changes. `render` may run much later, and would erase what was typed meanwhile.
+function showText() {
+  $("text").value = currentSearch().q ?? "";
+}
+
 // A new search takes along whatever is not changed, and the text as it stands in the box.
 function go(changes) {
   advance({ q: $("text").value.trim(), k: 0, open: null, ...changes }, { scroll: 0 });
+  showText();
   const before = pending;
   afterClick(() => pending === before && render()); // unless that click has started a search of its own
 }
@@ -83,7 +89,6 @@ async function render() {
   const search = currentSearch();
   listing = null;
   $("viewer").close();
-  $("text").value = search.q ?? "";
   $("status").textContent = asksSomething(search) ? "Searching…" : "";
   $("more").hidden = true;
   for (const id of ["problem", "more-problem"]) report($(id));
@@ -182,8 +187,10 @@ const actions = {
 };
 
 addEventListener("popstate", () => {
+  const isShown = listing && !listing.failed && JSON.stringify(listing.search) === JSON.stringify(currentSearch());
+  if (!isShown) showText();
   if (keyInLink()) return useKeyInLink(render); // pasted into an open page, which does not reload for a fragment
-  if (!listing || listing.failed || JSON.stringify(listing.search) !== JSON.stringify(currentSearch())) return render();
+  if (!isShown) return render();
   // Only the viewer opens or closes. The grid may have grown and moved behind it.
   amend({ k: listing.offset > PAGE_OF_RESULTS && listing.offset }, { scroll: scrollY });
   showOpenPhoto();
@@ -211,5 +218,6 @@ $("enter-key").onclick = () => askForKey(render, true);
 onPhoto(searchByUpload);
 $("forget-key").onclick = () => forgetKey().catch(render);
 whenPhotosNeedKey(() => askForKey(render));
+showText();
 if (keyInLink()) useKeyInLink(render);
 else render();

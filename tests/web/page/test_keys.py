@@ -42,6 +42,17 @@ def test_the_public_sees_public_fields_and_the_printed_link_shows_all(page, shop
     assert not page.context.cookies()
 
 
+def test_text_typed_while_the_links_key_is_checked_stays(phone, shop):
+    page, held = phone, []
+    page.route(re.compile("/api/session"), lambda route: held.append(route))
+    with page.expect_request(re.compile("/api/session")):
+        visit(page, shop, q="a red boat")
+    page.get_by_role("searchbox").fill("a dog")
+    held[0].continue_()
+    assert_shows(page, hits(shop, "search", q="a red boat"))
+    expect(page.get_by_role("searchbox")).to_have_value("a dog")
+
+
 def test_photos_that_fail_for_an_expired_key_ask_for_it(phone, small_index, serve):
     page, client = phone, serve(small_index, key=KEY)
     client.headers.update(BEARER)
