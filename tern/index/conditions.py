@@ -1,11 +1,12 @@
 """The typed conditions of a search's filter, which a source of candidates applies in its own way."""
 
+import dataclasses
 import math
 import re
 from dataclasses import dataclass
 from typing import Literal
 
-from tern.index.fields import SortKey, as_list, sort_key
+from tern.index.fields import SortKey, as_list, fold_case, sort_key
 from tern.index.items import Item
 
 Operator = Literal["=", "!=", "<", "<=", ">", ">="]
@@ -29,8 +30,14 @@ class FieldCondition:
     kind: str  # text, number, date or boolean
     operator: Operator
     values: tuple[str | float | bool, ...]
+    # Whether texts are equal after `fold_case`. Only a database gets this: a local index lists each spelling instead.
+    ignore_case: bool = dataclasses.field(default=False, repr=False)
 
     def accepts(self, item: Item) -> bool:
+        if self.ignore_case:
+            folded = {fold_case(str(value)) for value in self.values}
+            is_equal = any(fold_case(value) in folded for value in as_list(item.fields.get(self.field)))
+            return not is_equal if self.operator == "!=" else is_equal
         keys = [sort_key(value) for value in as_list(item.fields.get(self.field))]
         is_in_range = any(low <= key < high for low, high in self.key_ranges() for key in keys)  # type: ignore[operator]
         return not is_in_range if self.operator == "!=" else is_in_range

@@ -1,6 +1,7 @@
 """The metadata of an indexed photo, such as a price or a brand. Each field holds text, numbers, dates or booleans."""
 
 import math
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date, datetime
@@ -42,6 +43,11 @@ def value_of(key: SortKey, kind: str) -> Any:
     if kind == "boolean":
         return bool(key)
     return int(key) if key.is_integer() else key
+
+
+def fold_case(text: str) -> str:
+    """Unicode's canonical caseless form."""
+    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", text).casefold())
 
 
 def as_list(value: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from tern.runtime.batching import batches_of
 
 _ITEMS_PER_READ = 4096
 _CACHED_IDS = 16_384
-_SAMPLE_SIZE = 256
+SAMPLE_SIZE = 256
 
 
 class Gallery:
@@ -66,7 +66,7 @@ class Gallery:
     @cached_property
     def sample(self) -> Encoding:
         """The encodings of some random items, from which to estimate the mean and spread of a query's scores."""
-        return self.segments.encoding(self.segments.sample_rows(_SAMPLE_SIZE))
+        return self.segments.encoding(self.segments.sample_rows(SAMPLE_SIZE))
 
     @property
     def has_boxes(self) -> bool:

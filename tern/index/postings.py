@@ -2,7 +2,6 @@
 
 import bisect
 import json
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tern.errors import TernError
-from tern.index.fields import SortKey, as_list, sort_key, value_of
+from tern.index.fields import SortKey, as_list, fold_case, sort_key, value_of
 from tern.runtime.batching import batches_of
 
 POSTINGS_FILE = "fields.arrow"
@@ -91,7 +90,7 @@ class Postings:
         if field not in self._spelling_tables:
             self._spelling_tables[field] = self._spelling_table(field)
         table = self._spelling_tables[field]
-        key = sort_key(_fold_case(text))
+        key = sort_key(fold_case(text))
         start = bisect.bisect_left(table["folded"], key, key=_as_python)
         end = bisect.bisect_right(table["folded"], key, key=_as_python)
         return [value_of(value, "text") for value in table["value"][start:end].to_pylist()]
@@ -117,7 +116,7 @@ class Postings:
 
         keys, _ = self._lists.get((field, True), _NO_POSTINGS)
         values = pa.array(keys, pa.large_binary()).unique()
-        folded = [sort_key(_fold_case(value_of(value, "text"))) for value in values.to_pylist()]
+        folded = [sort_key(fold_case(value_of(value, "text"))) for value in values.to_pylist()]
         return pa.table({"folded": pa.array(folded, pa.large_binary()), "value": values}).sort_by("folded")
 
     @cached_property
@@ -135,11 +134,6 @@ class Postings:
         except (ValueError, OSError) as error:
             raise TernError(f"{self._file} is damaged ({error}). Restore it, or make the index anew.") from error
         return lists
-
-
-def _fold_case(text: str) -> str:
-    """Unicode's canonical caseless form."""
-    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", text).casefold())
 
 
 def _as_python(scalar: Any) -> SortKey:

@@ -8,6 +8,7 @@ from fastapi import HTTPException
 
 from tern.errors import abridge
 from tern.index import queries
+from tern.index.aliases import public_id, resolve_alias
 from tern.index.conditions import FieldCondition
 from tern.index.fields import UnknownField, as_list, check_field
 from tern.index.filters import parse_where
@@ -16,7 +17,6 @@ from tern.index.search import Searcher
 from tern.index.snapshot import IndexSnapshot
 from tern.web import schema
 from tern.web.access import Access
-from tern.web.aliases import public_id, resolve_alias
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ class CollectionRecord:
 
     version: int = VERSION
     source: str  # the URI of the index, folder or file that it was uploaded from
-    model: ModelRecord
+    model: ModelRecord  # its `path` is absolute, or a name on the hub
+    model_copy: str | None = None  # the absolute path of the index's copy of the model, if an index was uploaded
     pooling: str  # the name of the model's score, as in `FORMULAS`
     width: int  # of the single vectors
     region_width: int | None = None  # set where the model ranks by regions
@@ -25,13 +26,15 @@ class CollectionRecord:
     fields: dict[str, str] = field(default_factory=dict)  # the kind of each field
     list_fields: list[str] = field(default_factory=list)  # those in which some image has a list
     retypings: dict[str, int] = field(default_factory=dict)  # how often a field's kind, or its being a list, changed
+    id_field: str | None = None
     group_field: str | None = None
     photo_folder: str | None = None  # absolute; what an image's `file` is relative to
-    # These four are as the last upload that finished left them.
+    # These are as the last upload that finished left them.
     is_finished: bool = False  # False until the first upload has finished
     state: str | None = None  # a token that differs after every upload that changed something
     count: int = 0  # of the images
     summaries: list[FieldSummary] = field(default_factory=list)  # of each field that some image has
+    sample_ids: list[str] = field(default_factory=list)  # the `SAMPLE_SIZE` ids with the lowest `id_hashes`
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -1,0 +1,1 @@
+"""Collections of images in PostgreSQL or Qdrant. See docs/databases.md."""

@@ -1,0 +1,30 @@
+"""Tells a URL from a path, and gives the form of a URL that may be printed or recorded."""
+
+import re
+
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_FROM_SECRET_PARAMETER = re.compile(r"[?&][\w%-]*(pass|key|token|secret|%)[\w%-]*=.*", re.IGNORECASE | re.DOTALL)
+# Up to the last @, unless the first lies in a parameter, as in ?user=ann@example.com.
+_USER_AND_PASSWORD = re.compile(r"(?<=://)(?![^@]*\?\w+=).*@", re.DOTALL)
+
+
+def is_url(location: object) -> bool:
+    """Ask this before making a `Path`, which turns `://` into `:/`.
+
+    >>> is_url("postgresql:///shop"), is_url("indexes/shop"), is_url("C://indexes")
+    (True, False, False)
+    """
+    return isinstance(location, str) and _SCHEME.match(location) is not None
+
+
+def printable_url(url: str) -> str:
+    """The URL without its user and password, and without the parameters from the first secret one on.
+
+    It is not parsed, so that a password is dropped whole even if it holds a `/`, `@` or `&` that should be escaped.
+
+    >>> printable_url("postgresql://ann:p@ss/word@db:5432/shop?sslmode=require")
+    'postgresql://db:5432/shop?sslmode=require'
+    >>> printable_url("postgresql://db/shop?user=ann@example.com&password=p@ss&word")
+    'postgresql://db/shop?user=ann@example.com'
+    """
+    return _USER_AND_PASSWORD.sub("", _FROM_SECRET_PARAMETER.sub("", url), count=1)
