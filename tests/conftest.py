@@ -1,7 +1,7 @@
 import logging
 import signal
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -169,3 +169,16 @@ def collect():
         return Collection(images=tuple(images))
 
     return make
+
+
+@pytest.fixture
+def qdrant(monkeypatch, tmp_path_factory):
+    """Qdrant's engine behind its HTTP API, with `url`, `client`, `stop()` and `start()`."""
+    pytest.importorskip("qdrant_client")
+    pytest.importorskip("qdrant_edge")
+    from tests.qdrant_server import QdrantServer
+
+    monkeypatch.delenv("QDRANT_API_KEY", raising=False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with closing(QdrantServer(tmp_path_factory.mktemp("qdrant"))) as server:
+        yield server
