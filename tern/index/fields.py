@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from tern.errors import TernError, abridge
+
+MAX_LISTED_VALUES = 50  # in a `FieldSummary`
 
 _LARGEST_EXACT_INTEGER = 2**53  # numbers are compared as float64, which is exact up to here
 _ISO_DAY_LENGTH = len("2024-05-31")
@@ -43,6 +45,15 @@ def value_of(key: SortKey, kind: str) -> Any:
     if kind == "boolean":
         return bool(key)
     return int(key) if key.is_integer() else key
+
+
+def summary_of(name: str, kind: str, keys: Set[SortKey]) -> FieldSummary:
+    """`keys` holds the field's lowest and highest value, and all others or at least `MAX_LISTED_VALUES` + 1."""
+    values = [value_of(key, kind) for key in sorted(keys)]
+    listed_values = values if len(values) <= MAX_LISTED_VALUES else None
+    if kind in ("number", "date"):
+        return FieldSummary(name, kind, listed_values, low=values[0], high=values[-1])
+    return FieldSummary(name, kind, listed_values)
 
 
 def fold_case(text: str) -> str:

@@ -16,7 +16,7 @@ import torch
 
 from tern.data.reranker_data import RerankerData
 from tern.index.conditions import Condition, FieldCondition, IdCondition
-from tern.index.fields import FieldSummary, SortKey, value_of
+from tern.index.fields import MAX_LISTED_VALUES, FieldSummary, SortKey, summary_of
 from tern.index.format import file_sizes, has_sizes, segment_folder
 from tern.index.items import Entries, Item
 from tern.index.keywords.inverted_index import KEYWORDS_FILE, KeywordsFile
@@ -29,7 +29,6 @@ from tern.models.encoding import Encoding
 from tern.runtime.batching import batches_of
 
 _ROWS_PER_BATCH = 1024
-_MAX_LISTED_VALUES = 50
 _CACHED_MASKS = 32
 _MAX_PRIVATE_BYTES = 1 << 30  # a larger segment would take too long to copy
 
@@ -223,14 +222,8 @@ class SegmentList:
         keys: set[SortKey] = set()
         for segment, mask in zip(self.segments, self._live_masks, strict=True):
             live_mask = np.ones(len(segment.files), bool) if mask is None else mask
-            keys.update(segment.postings.distinct_keys(field, is_text, live_mask, _MAX_LISTED_VALUES + 1))
-        if not keys:
-            return None
-        values = [value_of(key, kind) for key in sorted(keys)]
-        listed_values = values if len(values) <= _MAX_LISTED_VALUES else None
-        if kind in ("number", "date"):
-            return FieldSummary(field, kind, listed_values, low=values[0], high=values[-1])
-        return FieldSummary(field, kind, listed_values)
+            keys.update(segment.postings.distinct_keys(field, is_text, live_mask, MAX_LISTED_VALUES + 1))
+        return summary_of(field, kind, keys) if keys else None
 
     @cached_property
     def _live_masks(self) -> list[RowMask]:

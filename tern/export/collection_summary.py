@@ -1,0 +1,49 @@
+"""Summarises images as an upload passes them, so that a search need not ask a database to scan them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tern.index.fields import MAX_LISTED_VALUES, FieldSummary, sort_key, summary_of
+from tern.index.gallery import SAMPLE_SIZE
+from tern.index.items import Item
+from tern.index.segment_files import id_hashes
+
+
+class CollectionSummary:
+    """Gives the same field summaries and the same sample as a local index of these images, in constant memory."""
+
+    def __init__(self, kinds: Mapping[str, str]) -> None:
+        self.sample_ids: list[str] = []
+        self._sample_hashes = np.empty(0, np.uint64)
+        self._kinds = kinds
+        # Of each field: its extremes, and enough other values to list them or to know that they are too many.
+        self._values: dict[str, set[Any]] = {name: set() for name in kinds}
+
+    def add(self, items: Sequence[Item]) -> None:
+        self._add_to_sample([item.id for item in items])
+        for name, values in self._values.items():
+            for value in [item.fields.get(name) for item in items]:
+                if isinstance(value, list):
+                    values.update(value)
+                else:
+                    values.add(value)
+            values.discard(None)
+            if len(values) > MAX_LISTED_VALUES + 1:
+                self._values[name] = {min(values), max(values), *(values.pop() for _ in range(MAX_LISTED_VALUES + 1))}
+
+    def field_summaries(self) -> list[FieldSummary]:
+        """Of each field that some image has."""
+        return [
+            summary_of(name, self._kinds[name], set(map(sort_key, values)))
+            for name, values in self._values.items()
+            if values
+        ]
+
+    def _add_to_sample(self, new_ids: list[str]) -> None:
+        ids = self.sample_ids + new_ids
+        hashes = np.concatenate([self._sample_hashes, id_hashes(new_ids)])
+        lowest = np.argsort(hashes)[:SAMPLE_SIZE]
+        self.sample_ids = [ids[position] for position in lowest.tolist()]
+        self._sample_hashes = hashes[lowest]

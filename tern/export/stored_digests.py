@@ -1,0 +1,86 @@
+"""Tells which images a collection lacks, has in another form, or should no longer have, in 25 bytes an image."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from json import JSONEncoder
+
+import numpy as np
+
+from tern.data.ragged import Ragged
+from tern.index.databases.writer import DIGEST_BYTES
+from tern.index.items import Entries
+
+_HASH_BYTES = 16  # of an id: among a billion, two hashes of 8 bytes would often be equal
+_ROW_BYTES = _HASH_BYTES + DIGEST_BYTES
+
+_to_json = JSONEncoder(sort_keys=True).encode
+
+
+def image_digests(entries: Entries, retypings: Mapping[str, int]) -> list[bytes]:
+    """A hash of all that a collection stores of each image.
+
+    It covers how often the image's fields were retyped, since a database then needs the same values again.
+    """
+    encoding = entries.encoding
+    arrays = [list(np.ascontiguousarray(encoding.vectors.numpy()))]
+    arrays += [_by_image(ragged) for ragged in (encoding.tokens, encoding.boxes) if ragged is not None]
+    digests = []
+    for item, *item_arrays in zip(entries.items, *arrays, strict=True):
+        retyped = {name: times for name, times in retypings.items() if name in item.fields}
+        digest = hashlib.sha256(_to_json([item, retyped]).encode())
+        for array in item_arrays:
+            digest.update(array)
+        digests.append(digest.digest()[:DIGEST_BYTES])
+    return digests
+
+
+class StoredDigests:
+    """The digests that a collection held when an upload began, and a mark on those whose ids the source has."""
+
+    def __init__(self, batches: Iterable[Sequence[tuple[str, bytes]]]) -> None:
+        rows = bytearray()
+        for batch in batches:
+            for image_id, digest in batch:  # an earlier release wrote longer digests
+                rows += _id_hash(image_id) + digest[:DIGEST_BYTES].ljust(DIGEST_BYTES, b"\0")
+        self._sorted = np.frombuffer(rows, f"S{_ROW_BYTES}")
+        self._sorted.sort()
+        self._bytes = self._sorted.view(np.uint8).reshape(-1, _ROW_BYTES)
+        self._is_marked = np.zeros(len(self._sorted), bool)
+
+    def __len__(self) -> int:
+        return len(self._sorted)
+
+    @property
+    def unmarked_count(self) -> int:
+        return len(self) - int(np.count_nonzero(self._is_marked))
+
+    def mark(self, ids: Sequence[str]) -> list[bytes | None]:
+        """Note that the source has these ids. Returns each one's stored digest, or None for a new id."""
+        positions = self._positions(ids)
+        self._is_marked[positions[positions >= 0]] = True
+        return [self._bytes[row, _HASH_BYTES:].tobytes() if row >= 0 else None for row in positions.tolist()]
+
+    def clear_marks(self) -> None:
+        self._is_marked[:] = False
+
+    def unmarked(self, ids: Sequence[str]) -> list[str]:
+        """Those of `ids` that were stored, and that the source lacks."""
+        rows = self._positions(ids).tolist()
+        return [image_id for image_id, row in zip(ids, rows, strict=True) if row >= 0 and not self._is_marked[row]]
+
+    def _positions(self, ids: Sequence[str]) -> np.ndarray:
+        """[ids]: each one's row, or -1."""
+        if not len(self):
+            return np.full(len(ids), -1)
+        hashes = np.frombuffer(b"".join(map(_id_hash, ids)), f"S{_HASH_BYTES}")
+        positions = self._sorted.searchsorted(hashes.astype(self._sorted.dtype)).clip(max=len(self) - 1)
+        is_found = (self._bytes[positions, :_HASH_BYTES] == hashes.view(np.uint8).reshape(-1, _HASH_BYTES)).all(1)
+        return np.where(is_found, positions, -1)
+
+
+def _id_hash(image_id: str) -> bytes:
+    return hashlib.blake2b(image_id.encode(errors="surrogatepass"), digest_size=_HASH_BYTES).digest()
+
+
+def _by_image(ragged: Ragged) -> list[np.ndarray]:
+    return np.split(np.ascontiguousarray(ragged.values.numpy()), ragged.starts[1:])
