@@ -14,7 +14,7 @@ from tern.export.parquet import ParquetWriter
 from tern.export.sample import Sample
 from tern.export.sources import ExportSource
 from tern.index.items import Entries, item_digests
-from tern.models.formulas import FORMULAS, floors_regions, pooling_of
+from tern.models.formulas import FORMULAS
 from tern.runtime.distributed import from_leader
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def export_embeddings(source: ExportSource, out: Path, tokens: bool) -> None:
     """`tokens` adds each image's regions and each caption's words. Every rank encodes a shard, and rank 0 writes."""
-    if tokens and not source.model.scorer.uses_tokens:
+    if tokens and len(source.widths) == 1:
         raise TernError("This model ranks by single vectors, and has no regions or words. Leave out `tokens`.")
     with ExitStack() as stack:
         export = _FileExport(source, out, tokens, stack)
@@ -41,7 +41,7 @@ class _FileExport:
         self.out = out
         self.tokens = tokens
         self.stack = stack
-        self.pooling = pooling_of(source.model.scorer)  # the score's formula; "cls" is any cosine of single vectors
+        self.pooling = source.pooling  # the score's formula; "cls" is any cosine of single vectors
         self.counts = Counter[str]()  # of the images and of the captions written
         self.sample = Sample(source.group_field)
         self.writer: NpzWriter | ParquetWriter | None = None
@@ -50,7 +50,7 @@ class _FileExport:
         settings: dict[str, Any] = {"model_sha256": self.source.identity["sha256"]}
         if self.tokens:
             # With `floor_regions`, a region's cosine with its best word counts as at least 0.
-            settings |= {"pooling": self.pooling, "floor_regions": int(floors_regions(self.source.model.scorer))}
+            settings |= {"pooling": self.pooling, "floor_regions": int(self.source.floor_regions)}
         if self.out.suffix == ".npz":
             self.writer = NpzWriter(self.out, settings, self.tokens, self.stack)
         else:
@@ -86,6 +86,8 @@ class _FileExport:
 
     def _log_rsums(self) -> None:
         model = self.source.model
+        if model is None:
+            return
         rsums = self.sample.rsums(None if self.pooling == "cls" else model.scorer, model.device)
         if rsums is None:
             if self.pooling != "cls":
@@ -111,7 +113,7 @@ class _FileExport:
                 "For the model's own scores, evaluate the run's folder rather than this file.",
                 self.pooling,
             )
-        elif self.source.model.scorer.uses_tokens and not self.tokens:
+        elif len(self.source.widths) > 1 and not self.tokens:
             log.warning(
                 "The single vectors only shortlist. The model ranks by regions and words, which `tokens=True` adds."
             )

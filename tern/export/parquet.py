@@ -75,7 +75,7 @@ class ParquetWriter:
         columns["path"] = [str(path.absolute()) if path else None for path in map(self.source.path, items)]
         if kind == "caption":
             columns |= {"image_id": [item.image for item in items], "text": [item.text for item in items]}
-        elif self.source.has_fields:
+        elif self.source.field_kinds.keys() - {"split"}:
             columns["fields"] = [json.dumps(dict(item.fields), ensure_ascii=False) for item in items]
         return columns
 

@@ -1,6 +1,6 @@
 """Gives an export its batches of embeddings: by encoding a source's split or a folder of photos, or from an index."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,32 +14,53 @@ from tern.data.image_set import ImageSet
 from tern.data.photos import photo_stamp
 from tern.data.store import Store
 from tern.errors import TernError
+from tern.index.format import INDEX
 from tern.index.items import Entries, Item
 from tern.index.sources.base import IndexSource
 from tern.index.sources.photos import PhotoFilesSource, encode_photos
 from tern.index.sources.store import StoreIndexSource
 from tern.models.dual_encoder import DualEncoder
+from tern.models.formulas import floors_regions, pooling_of
+from tern.models.retriever import Retriever
 from tern.models.saving import load_model, model_identity
+from tern.runtime.batching import batches_of
 from tern.runtime.distributed import from_leader
 from tern.runtime.progress import progress
 
 _IN_OTHER_SPLITS = "they are in other splits, which `split=all` includes"
+_IDS_AT_ONCE = 65_536
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSource:
-    """Encoded images and captions, each to be read once, with what a file and the log say about them."""
+    """Encoded images and captions, each to be read once, with what a file, a database and the log say about them."""
 
     name: str  # as a message calls it
-    model: DualEncoder
-    identity: dict[str, Any]  # the model's path and hash
+    location: Path  # absolute. It tells one source's collection in a database from another's
+    identity: dict[str, Any]  # the model's `path` and `sha256`, and any `dimensions`
+    model: DualEncoder | None  # None where the vectors are read without it
+    pooling: str  # one of `FORMULAS`, or the class's name of a custom scorer
+    floor_regions: bool  # whether a region's cosine with its best word counts as at least 0
+    widths: list[int]  # of the single vectors, and then of the regions and words if there are any
     images: Iterator[Entries]
     captions: Iterator[Entries]
-    path: Callable[[Item], Path | None]  # of an item's photo
+    image_ids: Callable[[], Iterator[Sequence[str]]]  # in batches, without reading a vector
     image_count: int  # exported or not
+    caption_count: int
     why_left_out: str = ""  # of the images that are not
-    has_fields: bool = False  # whether any image has metadata, such as a price
+    photo_folder: Path | None  # absolute: what an item's `file` is relative to, unless an index keeps the photo
+    path: Callable[[Item], Path | None]  # of an item's photo
+    field_kinds: dict[str, str]  # by field: text, number, date or boolean
+    list_fields: frozenset[str]  # those in which any image has a list. Another image may have a single value there
+    text_fields: Sequence[str] = ()  # those that keywords search
     group_field: str | None = None  # the field by which images count as the same thing
+    id_field: str | None = None  # the field with a catalogue's ids, where an id may have several images
+
+
+def open_encoded(source: Path, trust_code: bool = False) -> ExportSource:
+    """Open a source whose vectors are encoded already: an index."""
+    INDEX.check(source)
+    return from_index(source, trust_code)
 
 
 def from_split(
@@ -64,15 +85,14 @@ def from_split(
     is_whole = split == "all" or not images.collection.has_splits
     return ExportSource(
         name=f"all of {images.name}" if is_whole else f"the {split} split of {images.name}",
-        model=model,
+        location=Path(images.name).resolve(),
         identity=model_identity(run, model),
+        **_of_model(model),
+        **_of_collection(collection),
         images=encoder.images(),
         captions=encoder.captions(),
-        path=_photo_locator(collection),
         image_count=len(images),
         why_left_out=why_left_out,
-        has_fields=any(image.fields for image in collection.images),
-        group_field=collection.group_field,
     )
 
 
@@ -84,11 +104,12 @@ def from_photos(
     model.check_reads_photos()
     return ExportSource(
         name=f"all of {folder}",
-        model=model,
+        location=folder.resolve(),
         identity=model_identity(run, model),
+        **_of_model(model),
+        **_of_collection(photos),
         images=encode_photos(photos, model),
         captions=iter(()),
-        path=_photo_locator(photos),
         image_count=len(photos),
         why_left_out="they could not be read",
     )
@@ -100,16 +121,25 @@ def from_index(folder: Path, trust_code: bool) -> ExportSource:
     index = IndexSnapshot(folder, trust_code=trust_code)
     if not len(index.images):
         raise TernError(f"{folder} holds no images, so there is nothing to export.")
+    kinds = {field.name: field.kind for field in index.fields}
+    segments = index.images.segments
     return ExportSource(
         name=f"all of {folder}",
-        model=index.model,
+        location=folder.resolve(),
         identity=index.identity,
+        **_of_model(index.model),
         images=_with_progress("Exporting images", len(index.images), index.images.batches()),
         captions=_with_progress("Exporting captions", len(index.captions), index.captions.batches()),
-        path=index.path,
+        image_ids=lambda: map(segments.ids, batches_of(segments.live_rows, _IDS_AT_ONCE)),
         image_count=len(index.images),
-        has_fields=bool(index.fields),
+        caption_count=len(index.captions),
+        photo_folder=index.photo_folder and index.photo_folder.resolve(),
+        path=index.path,
+        field_kinds=kinds,
+        list_fields=_list_fields(item.fields for item in index.images) if kinds else frozenset(),
+        text_fields=index.manifest.text_fields,
         group_field=index.manifest.group_field,
+        id_field=index.manifest.id_field,
     )
 
 
@@ -120,7 +150,33 @@ def _with_progress(label: str, total: int, batches: Iterator[Entries]) -> Iterat
             advance(len(entries.items))
 
 
-def _photo_locator(collection: Collection) -> Callable[[Item], Path | None]:
-    """A function that gives the absolute path of an item's photo, if it has one."""
+def _of_model(model: DualEncoder) -> dict[str, Any]:
+    """The attributes of an `ExportSource` that follow from its model."""
+    return {
+        "model": model,
+        "pooling": pooling_of(model.scorer),
+        "floor_regions": floors_regions(model.scorer),
+        "widths": model.for_search(Retriever(model).encode_texts(["a"])).widths,
+    }
+
+
+def _of_collection(collection: Collection) -> dict[str, Any]:
+    """The attributes of an `ExportSource` that follow from its collection."""
     folder = collection.photo_folder and collection.photo_folder.resolve()
-    return lambda item: folder / item.file if folder and item.file else None
+    fields = [image.fields_with_split for image in collection.images]
+    names: set[str] = set().union(*fields)
+    kinds = {**collection.kinds, "split": "text"}
+    return {
+        "image_ids": lambda: iter([collection.image_ids]),
+        "caption_count": len(collection.captions),
+        "photo_folder": folder,
+        "path": lambda item: folder / item.file if folder and item.file else None,
+        "field_kinds": {name: kind for name, kind in kinds.items() if name in names},
+        "list_fields": _list_fields(fields),
+        "group_field": collection.group_field,
+        "id_field": collection.id_field,
+    }
+
+
+def _list_fields(rows: Iterable[Mapping[str, Any]]) -> frozenset[str]:
+    return frozenset(name for fields in rows for name, value in fields.items() if isinstance(value, list))
