@@ -5,6 +5,7 @@ import json
 import logging
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -202,13 +203,15 @@ class _Evaluator:
                 raise TernError("This reranker uses the model's encoders, so it cannot rerank an ensemble.")
             return self.models[0]
 
+        all_images = cache(lambda: only_model().encode_images(collection))
         return RerankContext(
             size=len(collection),
             arrays=arrays,
             image_ids=lambda rows: [collection.images[row].id for row in rows],
-            encode_images=lambda rows: only_model().encode_images([collection.images[row] for row in rows]),
+            encode_images=lambda rows: all_images()[rows],
             encode_texts=lambda texts: only_model().encode_texts(texts),
             spacy_model=self.settings.spacy_model,
+            score_scale=self.models[0].score_scale,
         )
 
     def _data_origin(self) -> dict[str, str]:
@@ -234,7 +237,9 @@ class _Evaluator:
         models: list[EvaluatedModel] = []
         for path in settings.checkpoint:
             network = load_model(path, device, trust_code=settings.trust_code, dimensions=settings.dimensions)
-            model = CheckpointModel(path, network, images)
+            if settings.reranker and settings.reranker.needs_regions:
+                network = network.with_regions()
+            model = CheckpointModel(path, network, images, keeps_encodings=settings.reranker is not None)
             if network.run:
                 seen = self.data.seen_by[path]
                 model.origin["knows_photos"] = bool(seen and seen.is_complete)

@@ -5,6 +5,7 @@ import importlib.util
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -66,6 +67,12 @@ def find_spacy_model(folder_or_package: str | None = None) -> SpacyModel:
         raise ParserUnavailable(f"SPICE needs a spaCy model, and {folder_or_package or root} is none. {_REMEDY}")
     folder = configs[0].parent
     return SpacyModel(folder, f"{_read_name(folder)}, spaCy {spacy_version}")
+
+
+@cache
+def load_parser(folder_or_package: str | None = None) -> "Language":
+    """The model that `find_spacy_model` finds, loaded once for all of a process's queries."""
+    return find_spacy_model(folder_or_package).load()
 
 
 def _package_folder(name: str) -> Path | None:

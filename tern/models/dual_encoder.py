@@ -1,10 +1,12 @@
 """The class of every model: independent image and text towers, and a scorer that compares their encodings."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -40,6 +42,7 @@ class DualEncoder(nn.Module):
     is_pretrained = False  # whether it already retrieves well before training
     needs_calibration = False  # whether `calibrate` changes anything
     distills = False  # whether training also teaches the single vectors to rank as the scorer does
+    gives_regions = False  # see `with_regions`
 
     def __init__(self, image: ImageTower, text: TextTower, scorer: Scorer, features: FeatureSpec) -> None:
         super().__init__()
@@ -64,6 +67,20 @@ class DualEncoder(nn.Module):
                 self.dimensions = self.width = dimensions
         return self
 
+    @property
+    def scores_by_regions(self) -> bool:
+        """Whether its score comes from words and regions alone, as TERAN's does."""
+        return not self.scorer.uses_vectors
+
+    def with_regions(self) -> Self:
+        """The same model, sharing its weights, whose encodings of images have `regions` to match phrases with.
+
+        A model that `scores_by_regions` needs none, since its tokens serve.
+        """
+        model = copy.copy(self)
+        model.gives_regions = not self.scores_by_regions
+        return model
+
     def photo_feed(
         self, precision: str | None, recorded: str | None = None, others: Sequence[ImageBackbone] = ()
     ) -> PhotoFeed:
@@ -86,7 +103,11 @@ class DualEncoder(nn.Module):
 
     def encode_regions(self, regions: ImageBatch) -> Encoding:
         encoding = self._checked(self.image(regions.map(Tensor.float)), self.image)
-        return replace(encoding, boxes=regions.boxes) if encoding.tokens and self.image.keeps_regions else encoding
+        if encoding.tokens and self.image.keeps_regions:
+            encoding = replace(encoding, boxes=regions.boxes)
+        if self.gives_regions:
+            encoding = replace(encoding, regions=self._encode_each_region(regions), region_boxes=regions.boxes)
+        return encoding
 
     def encode_tokens(self, ids: Ragged) -> Encoding:
         return self.encode_states(self.text.backbone(ids))
@@ -143,6 +164,17 @@ class DualEncoder(nn.Module):
             raise TernError(
                 f"The model was trained with boxes, but {origin} has none. Prepare the features with theirs."
             )
+
+    def _encode_each_region(self, regions: ImageBatch) -> Ragged:
+        """[regions, width]: each region goes through the tower's head as if it were a whole image.
+
+        So it is comparable with a text's vector, whatever the head has learnt. The backbone does not run again.
+        """
+        features = regions.features.values
+        ones = np.ones(len(features), int)
+        boxes = None if regions.boxes is None else Ragged(regions.boxes.values, ones)
+        images = ImageBatch(Ragged(features, ones), boxes, None if regions.whole is None else features)
+        return regions.features.with_values(self._checked(self.image(images.map(Tensor.float)), self.image).vectors)
 
     def _checked(self, encoding: Encoding, tower: nn.Module) -> Encoding:
         """Validate a tower's output, drop any tokens that the scorer ignores, and truncate it to `dimensions`."""

@@ -36,7 +36,7 @@ class RerankContext:
     """A reranker's access to the gallery and the model. An image is identified by its row, from 0 to `size` - 1.
 
     Encodings are on the CPU. They hold the single vectors that an index shortlists by, and any words, regions and
-    boxes. `encode_images` looks up stored encodings in an index, and runs the model in an evaluation.
+    boxes. `encode_images` only looks up what an index has stored, or what an evaluation has encoded for its scores.
     One context serves all queries to an unchanged gallery, so a reranker may use it as the key of a cache.
     """
 
@@ -46,6 +46,7 @@ class RerankContext:
     encode_images: Callable[[np.ndarray], "Encoding"]  # the model's encodings of the images in these rows
     encode_texts: Callable[[Sequence[str]], "Encoding"]  # the model's text encoder
     spacy_model: str | None = None  # the parser to use, if the user has named one
+    score_scale: float = 1.0  # about how many cosines one of the model's scores adds up
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,7 @@ class Reranker(ABC):
 
     extractor: ClassVar[type[ArrayExtractor] | None] = None  # set if it needs more from a photo than its encoding
     needs_parser: ClassVar[bool] = False  # whether text queries need spaCy
+    needs_regions: ClassVar[bool] = False  # whether it reads the `regions` of the images' encodings
     ranks_alone: ClassVar[bool] = False  # whether it ranks the whole gallery by `score_all`, without the model
 
     weight: float | None = None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tern.data.collection import CaptionedImage, Collection
+from tern.data.collection import Collection
 from tern.data.relation import text_key
 from tern.data.scores import ChosenRows, Scores
 from tern.errors import TernError, abridge
@@ -24,6 +24,7 @@ class EvaluatedModel:
 
     origin: dict[str, Any]  # for metrics.json: its `path` and `sha256`, and whatever else is known of it
     history: Sequence[Point] = ()  # of its training, for the report's curves
+    score_scale = 1.0  # about how many cosines a score adds up
 
     def text_scores(self, collection: Collection) -> Scores:
         """[captions, images]"""
@@ -63,7 +64,7 @@ class EvaluatedModel:
         """For a reranker that uses the model's encoders."""
         raise self._lacks_encoders()
 
-    def encode_images(self, images: Sequence[CaptionedImage]) -> "Encoding":
+    def encode_images(self, collection: Collection) -> "Encoding":
         """For a reranker that uses the model's encoders."""
         raise self._lacks_encoders()
 

@@ -12,7 +12,7 @@ from tern.backbones.halves import text_half, tuned_image_half
 from tern.backbones.stored import StoredBackbone
 from tern.backbones.tuning import Tunable, Tuning, is_tuned
 from tern.backbones.weights import extractor_source
-from tern.data.collection import CaptionedImage, Collection
+from tern.data.collection import Collection
 from tern.data.image_set import ImageSet
 from tern.data.scores import Scores
 from tern.evaluation.models.base import EvaluatedModel
@@ -21,21 +21,26 @@ from tern.models.alignment import WordMatch, match_words
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
 from tern.models.history import read_history
-from tern.models.inference import CaptionScores, score_images
+from tern.models.inference import CaptionScores, encode_captions, encode_collection, score_among, score_images
 from tern.models.inputs import ImageInputs, TextInputs, encode_images, encode_texts
-from tern.models.retriever import Retriever
 from tern.models.run import SavedRun
 from tern.models.saving import is_stopped, load_zero_shot, model_identity, step_of
 
 
 class CheckpointModel(EvaluatedModel):
-    """The `model` that was loaded from `path`."""
+    """The `model` that was loaded from `path`.
 
-    def __init__(self, path: Path, model: DualEncoder, images: ImageSet) -> None:
+    If it `keeps_encodings` of the images that it scores, a reranker gets them without another pass over the photos.
+    """
+
+    def __init__(self, path: Path, model: DualEncoder, images: ImageSet, *, keeps_encodings: bool = False) -> None:
         _cut_at_frozen_blocks(model)
         self.inputs = ImageInputs(model, images)  # which refuses images that the model cannot read
         self.images = images
         self.model = model
+        self.score_scale = model.scorer.scale
+        self._keeps_encodings = keeps_encodings
+        self._encodings: dict[tuple[str, ...], Encoding] = {}  # on the CPU, by the ids of a collection's images
         self.origin = dict(model_identity(path, model))
         self.origin["pretrained"] = {
             name: {"sha256": weights.sha256, "revision": weights.revision} for name, weights in model.pretrained.items()
@@ -45,12 +50,14 @@ class CheckpointModel(EvaluatedModel):
             self.history = read_history(model.run.folder)
 
     def text_scores(self, collection: Collection) -> Scores:
-        return CaptionScores(self.model, collection).start(self.images)
+        return self._started(CaptionScores(self.model, collection))
 
     def query_scores(self, collection: Collection, queries: Queries) -> Scores:
-        return CaptionScores(self.model, collection, queries.texts).start(self.images)
+        return self._started(CaptionScores(self.model, collection, queries.texts))
 
     def image_scores(self, collection: Collection) -> np.ndarray:
+        if self._keeps_encodings:
+            return score_among(self.model.scorer, self._kept_encoding(collection).to(self.model.device))
         return score_images(self.model, self.images, collection)
 
     def zero_shot_baseline(self) -> EvaluatedModel | None:
@@ -77,17 +84,25 @@ class CheckpointModel(EvaluatedModel):
             return []
         texts = TextInputs(self.model, [text])
         words = encode_texts(self.model, texts.read(np.arange(1)))
-        return match_words(self.model, text, words, self._encode([collection.images[image]]))[0]
+        regions = encode_images(self.model, self.inputs.read(self.images.rows([collection.images[image]])))
+        return match_words(self.model, text, words, regions)[0]
 
     def encode_texts(self, texts: Sequence[str]) -> Encoding:
-        return self.model.for_search(Retriever(self.model).encode_texts(texts))
+        return self.model.for_search(Encoding.cat(list(encode_captions(self.model, texts))))
 
-    def encode_images(self, images: Sequence[CaptionedImage]) -> Encoding:
-        return self.model.for_search(self._encode(images))
+    def encode_images(self, collection: Collection) -> Encoding:
+        return self.model.for_search(self._kept_encoding(collection))
 
-    @torch.no_grad()
-    def _encode(self, images: Sequence[CaptionedImage]) -> Encoding:
-        return encode_images(self.model, self.inputs.read(self.images.rows(images)))
+    def _started(self, scores: CaptionScores) -> CaptionScores:
+        if self._keeps_encodings:
+            return scores.with_images([self._kept_encoding(scores.collection)])
+        return scores.start(self.images)
+
+    def _kept_encoding(self, collection: Collection) -> Encoding:
+        ids = tuple(collection.image_ids)
+        if ids not in self._encodings:
+            self._encodings[ids] = Encoding.cat(list(encode_collection(self.model, self.images, collection)))
+        return self._encodings[ids]
 
 
 def _halves_with_frozen_blocks(model: DualEncoder) -> list[Tunable | None]:
@@ -105,6 +120,8 @@ def _cut_at_frozen_blocks(model: DualEncoder) -> None:
             half.start_training()
             # A custom tower may read regions or words whatever the scorer.
             half.gives_tokens = model.scorer.uses_tokens or bool(model.description.get(tower))
+            if tower == "image_tower" and model.gives_regions:
+                half.gives_tokens = True
 
 
 def _training_origin(run: SavedRun) -> dict[str, Any]:

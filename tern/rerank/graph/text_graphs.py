@@ -3,14 +3,12 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
 import numpy as np
 import scipy  # which imports its slow parts only on first use
 
 from tern.language.parser import SceneTuple, parse_captions
-from tern.language.spacy_model import find_spacy_model
+from tern.language.spacy_model import load_parser
 from tern.rerank.graph.padded import PaddedGraphs
 from tern.rerank.graph.prompts import ATTRIBUTE_PROMPTS
 from tern.rerank.graph.vocabulary import ATTRIBUTE_WORDS, CLASS_WORDS, NUMBERS, PLACEMENT_WORDS
@@ -48,7 +46,7 @@ def parse_text_graphs(texts: Sequence[str], classes: Iterable[str], spacy_model:
     """Parse each text into a graph of the objects in `classes` or `CLASS_WORDS`. Other nouns are ignored."""
     known_classes = {*classes, *CLASS_WORDS.values()}
     normalised = [_LEFT_OR_RIGHT_OF.sub(r"to the \1 of", " ".join(text.lower().split())) for text in texts]
-    parsed = parse_captions(normalised, _load_parser(spacy_model), counts_one=True)
+    parsed = parse_captions(normalised, load_parser(spacy_model), counts_one=True)
     return [graph_of(tuples, known_classes) for tuples in parsed]
 
 
@@ -114,11 +112,6 @@ def match_text_graph(graph: PartialGraph, candidates: PaddedGraphs) -> TextMatch
         edge=relations / max(len(graph.relations), 1),
         relations_hold=relations_hold,
     )
-
-
-@cache
-def _load_parser(spacy_model: str | None) -> Any:
-    return find_spacy_model(spacy_model).load()
 
 
 def _object_class(noun: str, modifiers: list[str], classes: set[str]) -> str | None:

@@ -1,0 +1,23 @@
+import pytest
+
+from tern.language.phrases import parse_phrases
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("A red shirt and a yellow board.", {"red shirt": True, "yellow board": True}),
+        ("Two dogs chase the tennis ball in a park", {"two dogs": True, "tennis ball": True, "park": False}),
+        ("She holds her umbrella", {"umbrella": False}),
+        ("a dog next to a dog", {"dog": False}),
+        ("running quickly", {}),
+        ("?!", {}),
+        ("ein roter Hund am Strand", {}),
+        ("un chien rouge sur la table", {}),
+        ("una camisa roja y una tabla amarilla", {}),
+        ("红色的衬衫", {}),
+    ],
+)
+def test_phrases_and_whether_they_have_attributes(text, expected, nlp):
+    (phrases,) = parse_phrases([text], nlp)
+    assert [(phrase.text, phrase.has_attribute) for phrase in phrases] == list(expected.items())
