@@ -3,6 +3,7 @@
 The engine stores, indexes, filters and ranks. Strict mode and metadata belong to Qdrant's server, and are imitated.
 """
 
+import numpy as np
 import qdrant_edge as edge
 from qdrant_client import models
 
@@ -57,13 +58,15 @@ class EdgeCollection:
         return True
 
     def create_index(self, request):
-        key, kind = request["field_name"], request["field_schema"]
+        key, schema = request["field_name"], request["field_schema"]
         limit = self.strict.get("max_payload_index_count")
         if limit is not None and len(self.indexes) >= limit:
             raise Refusal(400, f"Bad request: Collection already has the maximum number of payload indices ({limit}).")
-        result = self._change(
-            edge.UpdateOperation.create_field_index(key, getattr(edge.PayloadSchemaType, kind.title()))
-        )
+        if isinstance(schema, dict):
+            kind, index = schema["type"], edge.KeywordIndexParams(enable_hnsw=schema["enable_hnsw"])
+        else:
+            kind, index = schema, getattr(edge.PayloadSchemaType, schema.title())
+        result = self._change(edge.UpdateOperation.create_field_index(key, index))
         self.indexes[key] = kind
         return result
 
@@ -129,7 +132,10 @@ class EdgeCollection:
                 key, range=(edge.RangeDateTime if is_date else edge.RangeFloat)(**condition["range"])
             )
         match = condition["match"]
-        self._check_index(key, "bool" if isinstance(match.get("value"), bool) else "keyword")
+        if isinstance(match.get("value"), bool):
+            self._check_index(key, "bool")
+            return edge.FieldCondition(key, match=edge.MatchValue(np.bool_(match["value"])))  # it reads True as 1
+        self._check_index(key, "keyword")
         return edge.FieldCondition(key, match=edge.MatchAny(**match) if "any" in match else edge.MatchValue(**match))
 
     def _check_index(self, key, kind):

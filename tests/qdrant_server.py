@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+import uuid
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import unquote
@@ -85,7 +86,7 @@ class QdrantServer:
             if name in self.collections:
                 raise Refusal(409, f"Wrong input: Collection `{name}` already exists!")
             kept = request if self.keeps_metadata else request | {"metadata": None}
-            self.collections[name] = EdgeCollection(self.folder / str(len(self.requests)), kept, self.strict)
+            self.collections[name] = EdgeCollection(self.folder / uuid.uuid4().hex, kept, self.strict)
             return True
         if name not in self.collections:
             raise Refusal(404, f"Not found: Collection `{name}` doesn't exist!")

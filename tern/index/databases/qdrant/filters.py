@@ -1,0 +1,84 @@
+"""Translates a search's conditions into a filter of Qdrant's, on the keys of `filter_keys`."""
+
+import bisect
+import sys
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+from qdrant_client import models
+
+from tern.index.conditions import Condition, FieldCondition, IdCondition
+from tern.index.databases.errors import NotInDatabase
+from tern.index.databases.qdrant.filter_keys import filter_key, folded_keyword, keyword, number
+from tern.index.databases.qdrant.points import point_ids
+from tern.index.fields import SortKey
+
+_BOUNDS = {"=": ("gte", "lte"), "!=": ("gte", "lte"), "<": ("lt",), "<=": ("lte",), ">": ("gt",), ">=": ("gte",)}
+_MICROSECOND = timedelta(microseconds=1)  # the finest step of a date, in Python as in Qdrant
+_MOMENTS = range((datetime.max - datetime.min) // _MICROSECOND + 1)
+
+
+def qdrant_filter(conditions: Sequence[Condition]) -> models.Filter | None:
+    """A filter that a point passes exactly if all `conditions` accept its item."""
+    must: list[models.Condition] = []
+    must_not: list[models.Condition] = []
+    for condition in conditions:
+        if isinstance(condition, IdCondition):
+            must.append(models.HasIdCondition(has_id=point_ids(condition.ids)))
+        elif condition.operator == "!=":
+            must_not += _alternatives(condition)
+        else:
+            must.append(_any_of(_alternatives(condition)))
+    return models.Filter(must=must or None, must_not=must_not or None) if must or must_not else None
+
+
+def _any_of(alternatives: list[models.Condition]) -> models.Condition:
+    if not alternatives:
+        return models.HasIdCondition(has_id=[])  # an empty `should` would let every point pass
+    return alternatives[0] if len(alternatives) == 1 else models.Filter(should=alternatives)
+
+
+def _alternatives(condition: FieldCondition) -> list[models.Condition]:
+    """The condition holds if any of these does, and a `!=` if none does."""
+    key = filter_key("folded" if condition.ignore_case else condition.kind, condition.field)
+    if condition.kind == "date":
+        return [models.FieldCondition(key=key, range=dates) for dates in _date_ranges(condition)]
+    if condition.kind == "number":
+        return [models.FieldCondition(key=key, range=numbers) for numbers in _number_ranges(condition)]
+    if condition.kind == "boolean":
+        passing = [value for value in (False, True) if _is_in_range(float(value), condition)]
+        return [models.FieldCondition(key=key, match=models.MatchValue(value=value)) for value in passing]
+    if condition.operator not in ("=", "!="):
+        raise NotInDatabase(
+            f"Qdrant cannot put texts in order, as {condition.field}{condition.operator} asks. Use = or != instead."
+        )
+    as_keyword = folded_keyword if condition.ignore_case else keyword
+    keywords = [as_keyword(str(value)) for value in condition.values]
+    return [models.FieldCondition(key=key, match=models.MatchAny(any=keywords))] if keywords else []
+
+
+def _is_in_range(key: Any, condition: FieldCondition) -> bool:
+    return any(low <= key < high for low, high in condition.key_ranges())
+
+
+def _number_ranges(condition: FieldCondition) -> list[models.Range]:
+    ranges = []
+    for value in condition.values:
+        finite = min(max(float(value), -sys.float_info.max), sys.float_info.max)  # JSON has no infinity, for 1e999
+        ranges.append(models.Range(**dict.fromkeys(_BOUNDS[condition.operator], number(finite))))
+    return ranges
+
+
+def _date_ranges(condition: FieldCondition) -> list[models.DatetimeRange]:
+    spans = [(_moments_before(low), _moments_before(high)) for low, high in condition.key_ranges()]
+    return [models.DatetimeRange(gte=_moment(start), lte=_moment(end - 1)) for start, end in spans if start < end]
+
+
+def _moments_before(bound: SortKey) -> int:
+    """How many moments sort before this bound as ISO text. It need not be a date: `2024-05` and `2024-02-31` occur."""
+    return bisect.bisect_left(_MOMENTS, bound, key=lambda position: _moment(position).isoformat().encode())
+
+
+def _moment(position: int) -> datetime:
+    return datetime.min + position * _MICROSECOND
