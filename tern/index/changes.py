@@ -8,7 +8,7 @@ import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -45,7 +45,7 @@ class Change:
     """Rows to delete from, and to add to, the images or the captions."""
 
     current: SegmentList
-    deleted: list[int] = field(default_factory=list)  # rows of `current`
+    deleted: Sequence[int] | np.ndarray = ()  # rows of `current`
     added: SegmentFiles | None = None  # in a temporary folder, which may be moved into place
     usable: np.ndarray | None = None  # the rows of `added` to take; None means all
     rewrites_all: bool = False  # merge everything into one segment, such as to change the FAISS structure
@@ -132,12 +132,13 @@ def temporary_edit_folder(index: Path) -> Iterator[Path]:
 
 def _unused_copies(images: Change) -> list[str]:
     """The index's copies of the deleted images' photos, except those that a new row takes over."""
-    deleted = images.current.items(np.array(images.deleted, int))
-    files = {str(image.file) for image in deleted if image.is_copied}
+    files: set[str | None] = set()
+    for rows in batches_of(np.array(images.deleted, int), _ROWS_PER_BATCH):
+        files |= {image.file for image in images.current.items(rows) if image.is_copied}
     if files and images.added is not None:
         for rows in batches_of(images.added_rows, _ROWS_PER_BATCH):
             files -= {image.file for image in images.added.items(rows) if image.is_copied}
-    return sorted(files)
+    return sorted(map(str, files))
 
 
 def _fields_in_use(
@@ -262,7 +263,7 @@ def _gather_rows(change: Change, merged_rows: np.ndarray, target: Path) -> Path:
 
 def _sample_queries(gallery: str, change: Change, model: DualEncoder) -> SampleQueries:
     """Sample tuning queries from a gallery's remaining rows or from its added rows, whichever set is larger."""
-    remaining_rows = np.setdiff1d(change.current.live_rows, change.deleted)
+    remaining_rows = np.setdiff1d(change.current.live_rows, change.deleted, assume_unique=True)
 
     def sample(rows: np.ndarray) -> np.ndarray:
         return np.random.default_rng(0).choice(rows, min(len(rows), _TUNING_QUERIES), replace=False)

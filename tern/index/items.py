@@ -1,9 +1,12 @@
 """An indexed image or caption, and a batch of them with their vectors: what sources yield and segments store."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+import pickle
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
@@ -28,6 +31,43 @@ class Item(NamedTuple):
     is_added: bool = False  # whether it came from `Index.add`; an update from the source then leaves it alone
     is_copied: bool = False  # whether `file` lies in the index's folder, and is relative to that
     overridden: Sequence[str] = ()  # the sorted names of the fields that `Index.update` has set or removed
+
+
+class PackedItems(Sequence[Item]):
+    """Millions of items in one buffer in memory, which takes a quarter of what their Python objects would.
+
+    >>> items = PackedItems(Item(str(number), fields={"price": number}) for number in range(3))
+    >>> items[-1].fields, [item.id for item in items[:2]]
+    ({'price': 2}, ['0', '1'])
+    """
+
+    def __init__(self, items: Iterable[Item]) -> None:
+        self._buffer = bytearray()
+        self._offsets = array("q", [0])
+        for item in items:
+            self._buffer += pickle.dumps(tuple(item))
+            self._offsets.append(len(self._buffer))
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __iter__(self) -> Iterator[Item]:
+        return itertools.starmap(self._unpack, itertools.pairwise(self._offsets))
+
+    @overload
+    def __getitem__(self, key: int) -> Item: ...
+
+    @overload
+    def __getitem__(self, key: slice) -> list[Item]: ...
+
+    def __getitem__(self, key: int | slice) -> Item | list[Item]:
+        chosen = range(len(self))[key]
+        if isinstance(chosen, range):
+            return [self._unpack(self._offsets[position], self._offsets[position + 1]) for position in chosen]
+        return self._unpack(self._offsets[chosen], self._offsets[chosen + 1])
+
+    def _unpack(self, start: int, end: int) -> Item:
+        return Item._make(pickle.loads(self._buffer[start:end]))
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """A segment's inverted index on fields: for each field, its rows sorted by value, so that filters use binary search."""
 
 import bisect
+import itertools
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,28 +23,54 @@ _CACHED_RANGES = 16_384
 
 def write_postings(folder: Path, fields_of_rows: Iterable[Mapping[str, Any]]) -> None:
     """Write an Arrow file with one record batch for each field. Where no row has a field, there is no file."""
-    # Both dicts are keyed by (the field's name, whether the values are text).
-    keys: dict[tuple[str, bool], list[SortKey]] = defaultdict(list)
-    rows: dict[tuple[str, bool], list[int]] = defaultdict(list)
-    for row, fields in enumerate(fields_of_rows):
-        for name, values in fields.items():
-            for value in as_list(values):
-                field = (name, isinstance(value, str))
-                keys[field].append(sort_key(value))
-                rows[field].append(row)
+    chunks: dict[tuple[str, bool], list[Any]] = defaultdict(list)
+    for field, chunk in _unsorted_chunks(fields_of_rows):
+        chunks[field].append(chunk)
     (folder / POSTINGS_FILE).unlink(missing_ok=True)
-    if not keys:
+    if not chunks:
         return
     import pyarrow as pa
 
-    columns = {"text": pa.large_binary(), "number": pa.float64(), "row": pa.int64()}
-    schema = pa.schema(columns, metadata={"fields": json.dumps(list(keys))})
+    schema = _schema().with_metadata({"fields": json.dumps(list(chunks))})
     with (folder / POSTINGS_FILE).open("wb") as stream, pa.ipc.new_file(stream, schema) as writer:
+        for name, is_text in list(chunks):
+            batch = pa.concat_batches(chunks.pop((name, is_text)))
+            writer.write_batch(batch.sort_by("text" if is_text else "number"))
+
+
+def _unsorted_chunks(fields_of_rows: Iterable[Mapping[str, Any]]) -> Iterator[tuple[tuple[str, bool], Any]]:
+    """Pairs of (a field's name, whether the values are text) and an Arrow batch of some of its values and rows.
+
+    Arrow holds a value in a fraction of the memory that Python needs.
+    """
+    numbered = enumerate(fields_of_rows)
+    while block := list(itertools.islice(numbered, _ROWS_PER_BATCH)):
+        keys: dict[tuple[str, bool], list[SortKey]] = defaultdict(list)
+        rows: dict[tuple[str, bool], list[int]] = defaultdict(list)
+        for row, fields in block:
+            for name, values in fields.items():
+                for value in as_list(values):
+                    field = (name, isinstance(value, str))
+                    keys[field].append(sort_key(value))
+                    rows[field].append(row)
         for field in keys:
             _, is_text = field
-            used, unused = ("text", "number") if is_text else ("number", "text")
-            batch = {used: keys[field], unused: pa.nulls(len(rows[field]), columns[unused]), "row": rows[field]}
-            writer.write_batch(pa.record_batch(batch, schema=schema).sort_by(used))
+            yield field, _chunk(keys[field], rows[field], is_text)
+
+
+def _chunk(keys: list[SortKey], rows: list[int], is_text: bool) -> Any:
+    import pyarrow as pa
+
+    schema = _schema()
+    used, unused = ("text", "number") if is_text else ("number", "text")
+    columns = {used: keys, unused: pa.nulls(len(rows), schema.field(unused).type), "row": rows}
+    return pa.record_batch(columns, schema=schema)
+
+
+def _schema() -> Any:
+    import pyarrow as pa
+
+    return pa.schema({"text": pa.large_binary(), "number": pa.float64(), "row": pa.int64()})
 
 
 class _PostingList(NamedTuple):

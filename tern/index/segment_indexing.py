@@ -10,6 +10,7 @@ import torch
 
 from tern.errors import TernError
 from tern.index.candidates import candidates_for_top_ten
+from tern.index.id_lookup import write_hash_order
 from tern.index.keywords.inverted_index import write_keywords
 from tern.index.manifest import GalleryRecord
 from tern.index.postings import IMAGE_OF_CAPTION, write_postings
@@ -60,6 +61,7 @@ def index_segment(
     """
     files = SegmentFiles(folder, has_tokens=model.scorer.uses_tokens)
     with working(f"Indexing the {gallery}' fields"):
+        write_hash_order(folder, files.hashes)
         write_postings(folder, _fields_of_rows(files))
         write_keywords(folder, text_fields, _fields_of_rows(files))
 
@@ -96,6 +98,7 @@ def _fields_of_rows(files: SegmentFiles) -> Iterator[dict[str, Any]]:
     for rows in batches_of(np.arange(len(files)), _ROWS_PER_BATCH):
         for item in files.items(rows):
             yield {**item.fields, IMAGE_OF_CAPTION: item.image}
+        files.release_pages()
 
 
 def _build(factory: str | None, factory_is_required: bool, vectors: np.ndarray) -> tuple[str, Any]:

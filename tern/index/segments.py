@@ -18,6 +18,7 @@ from tern.data.reranker_data import RerankerData
 from tern.index.conditions import Condition, FieldCondition, IdCondition
 from tern.index.fields import MAX_LISTED_VALUES, FieldSummary, SortKey, summary_of
 from tern.index.format import file_sizes, has_sizes, segment_folder
+from tern.index.id_lookup import HASH_ORDER_FILE, IdLookup
 from tern.index.items import Entries, Item
 from tern.index.keywords.inverted_index import KEYWORDS_FILE, KeywordsFile
 from tern.index.manifest import Manifest, SegmentRecord
@@ -43,13 +44,14 @@ class Segment:
         if not has_sizes(folder, record.sizes):
             raise ValueError("a file is cut short or gone")
         self.files = SegmentFiles(folder, has_tokens=has_tokens)
+        self.id_lookup = IdLookup(self.files.hashes, folder if HASH_ORDER_FILE in record.sizes else None)
         self.postings = Postings(folder)
         self.keywords = KeywordsFile(folder) if KEYWORDS_FILE in record.sizes else None
         self.shortlist = Shortlist(folder / SHORTLIST_FILE, self.files.vectors)
         if not len(self.files) == len(self.shortlist) == record.rows:
             raise ValueError("its files disagree on how many rows there are")
         # A cached method would keep the segment alive, and its mapped files would hold disk space after their removal.
-        self.mask_of = lru_cache(_CACHED_MASKS)(partial(_mask_of, self.postings, self.files.hashes))
+        self.mask_of = lru_cache(_CACHED_MASKS)(partial(_mask_of, self.postings, self.id_lookup, record.rows))
 
 
 def _open_privately(folder: Path, record: SegmentRecord, has_tokens: bool) -> Segment:
@@ -67,11 +69,12 @@ def _open_privately(folder: Path, record: SegmentRecord, has_tokens: bool) -> Se
         return Segment(copy, record, has_tokens, is_private=True)
 
 
-def _mask_of(postings: Postings, hashes: np.ndarray, condition: Condition) -> np.ndarray:
+def _mask_of(postings: Postings, id_lookup: IdLookup, row_count: int, condition: Condition) -> np.ndarray:
     """bool [rows]: whether each row of a segment meets the condition."""
+    mask = np.zeros(row_count, bool)
     if isinstance(condition, IdCondition):
-        return np.isin(hashes, id_hashes(list(condition.ids)))
-    mask = np.zeros(len(hashes), bool)
+        mask[id_lookup.rows_with_hashes(id_hashes(list(condition.ids)))] = True
+        return mask
     for low, high in condition.key_ranges():
         mask[postings.rows_between(condition.field, low, high)] = True
     return ~mask if condition.operator == "!=" else mask
@@ -159,16 +162,17 @@ class SegmentList:
         return np.concatenate(rows)
 
     def find(self, ids: Sequence[str]) -> dict[str, int]:
-        """The live row of each id in `ids` that exists. This scans the hashes of all stored ids."""
+        """The live row of each id in `ids` that exists."""
         row_of_id = self.find_hashes(id_hashes(ids))
         return {item_id: row_of_id[item_id] for item_id in ids if item_id in row_of_id}  # hashes may collide
 
     def find_hashes(self, hashes: np.ndarray) -> dict[str, int]:
         """The live row of each id that has one of these `id_hashes`."""
         row_of_id: dict[str, int] = {}
-        for start, segment, deleted in zip(self.starts, self.segments, self.deleted, strict=True):
-            rows = np.flatnonzero(np.isin(segment.files.hashes, hashes))
-            rows = np.setdiff1d(rows, deleted, assume_unique=True)
+        for start, segment, is_live in zip(self.starts, self.segments, self._live_masks, strict=True):
+            rows = segment.id_lookup.rows_with_hashes(hashes)
+            if is_live is not None:
+                rows = rows[is_live[rows]]
             row_of_id.update(zip(segment.files.ids(rows), (start + rows).tolist(), strict=True))
         return row_of_id
 

@@ -100,8 +100,9 @@ def _is_small_part_of(source: IndexSource, indexed: Sequence[Item]) -> bool:
 
 def _offers_most_of(source: IndexSource, indexed: Sequence[Item]) -> bool:
     """Whether the source has at least half of an evenly spaced sample of these images."""
-    offered = {image.id: image for image in source.image_items}
     positions = np.unique(np.linspace(0, len(indexed) - 1, _IMAGES_TO_RECOGNISE_SOURCE).astype(int))
     sample = [indexed[position] for position in positions]
+    sampled_ids = {image.id for image in sample}
+    offered = {image.id: image for image in source.image_items if image.id in sampled_ids}
     same = [image for image in sample if image.id in offered and source.is_same_image(image, offered[image.id])]
     return 2 * len(same) >= len(sample)

@@ -4,8 +4,10 @@ The index keeps what was added, updated and deleted by id, and indexed photos th
 """
 
 import logging
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tern.data.precision import is_finer
@@ -14,7 +16,7 @@ from tern.index.absent_edits import AbsentEdits, Override, read_absent_edits, wi
 from tern.index.added_photos import encode_added
 from tern.index.draft import IndexDraft
 from tern.index.gallery_update import caption_for_same_encoding
-from tern.index.items import Entries, Item, photo_of
+from tern.index.items import Entries, Item, PackedItems, photo_of
 from tern.index.kinds import chosen_value_kinds, with_kinds
 from tern.index.listing import Listing
 from tern.index.manifest import Manifest, ModelRecord, read_manifest_if_any
@@ -90,34 +92,30 @@ class _IndexUpdate:
         self.captions = self._draft.captions
         self._text_fields = self._options.text_fields_among(source.field_kinds, self._manifest)
 
-    def plan_images(self) -> list[int]:
+    def plan_images(self) -> Sequence[int]:
         """Returns the positions of the images to encode."""
         source = self._source
-        from_source = [image for image in self.images.indexed.values() if not image.is_added]
-        self._is_same_source = is_same_source(self._out, self._manifest.source, from_source, self._listing, source)
-        offered_ids = {image.id for image in source.image_items}
-        if self._is_same_source:
-            gone = [image.id for image in from_source if image.id not in offered_ids]
-            gone = [image_id for image_id in gone if not self._is_unreachable(image_id)]
-            check_removal(self._out, gone, len(from_source), self._listing)
+        self._missing_ids = self.images.ids_missing_from(source.image_items)
+        edited = self._check_source()
         if not self._options.discards_edits:
-            self._keep_edits(from_source, offered_ids)
+            self._keep_edits(edited)
 
         # Photos of a one-off lower precision are encoded again only on request.
         lowest = self._manifest.precision if self._options.precision else self._manifest.usual_precision
-        self._reencodes = bool(self.images.indexed) and is_finer(source.precision, lowest)
+        self._reencodes = self.images.indexed_count > 0 and is_finer(source.precision, lowest)
         if self._reencodes:
             log.info("The index has photos in %s, so all is encoded again in %s.", lowest, source.precision)
         positions = self.images.plan(
-            [with_overrides(image, self._overrides) for image in source.image_items],
+            source.image_items,
             is_unchanged=self._is_unchanged,
             item_for_same_encoding=self._item_for_same_encoding,
             skipped_images=self._added_ids | self._deleted_ids,
             reencode=self._reencodes,
+            as_stored=partial(with_overrides, overrides=self._overrides),
         )
         if self.images.copied_count:
             log.info("Renewed the fields or the place of %d photos.", self.images.copied_count)
-        unchanged_count = len(offered_ids - self._added_ids - self._deleted_ids) - len(positions)
+        unchanged_count = len(source.image_items) - self.images.skipped_count - len(positions)
         if unchanged_count:
             log.info("Kept %d unchanged photos; %d are new or changed.", unchanged_count, len(positions))
         self._admit_writers_while_encoding(positions)
@@ -126,7 +124,7 @@ class _IndexUpdate:
     def with_overrides(self, entries: Entries) -> Entries:
         return replace(entries, items=[with_overrides(item, self._overrides) for item in entries.items])
 
-    def plan_captions(self) -> list[int]:
+    def plan_captions(self) -> Sequence[int]:
         """Returns the positions of the captions to encode, now that it is known which photos could be read."""
         warn_of_skipped(self._source.unread)
         self._listing.warn_of_unreachable()
@@ -134,10 +132,11 @@ class _IndexUpdate:
         if self._is_same_source and not self._options.discards_edits:
             missing_images -= self._retain_unreadable_images()
         positions = self.captions.plan(
-            [with_overrides(caption, self._overrides) for caption in self._source.caption_items],
+            self._source.caption_items,
             is_unchanged=Item.__eq__,
             item_for_same_encoding=caption_for_same_encoding,
             skipped_images=missing_images | self._added_ids | self._deleted_ids,
+            as_stored=partial(with_overrides, overrides=self._overrides),
         )
         self._admit_writers_while_encoding(positions)
         return positions
@@ -156,13 +155,12 @@ class _IndexUpdate:
     def finish(self) -> Manifest:
         source = self._source
         manifest = replace(self._options.with_faiss_choices(self._manifest), text_fields=self._text_fields)
-        removed_ids = self.images.indexed.keys() - self.images.retained - self._added_ids
-        removed_ids -= {item.id for item in source.image_items}
+        removed_ids = self.images.unretained(self._missing_ids) - self._added_ids
         if removed_ids:
             log.info(
                 "Removed %d images that the source no longer has: %s.", len(removed_ids), abridge(sorted(removed_ids))
             )
-        unread_files = [item.file for item in source.image_items if item.id in source.unread and item.file]
+        unread_files = [item.file for item in self._offered_among(source.unread) if item.file]
         other_kinds = {name: kind for name, kind in manifest.fields.items() if name not in self._kinds}
         manifest = replace(
             self._with_precision(manifest),
@@ -180,20 +178,45 @@ class _IndexUpdate:
         )
         return self._draft.commit(with_absent_edits(self._out, manifest, self._absent_edits()))
 
-    def _admit_writers_while_encoding(self, positions: list[int]) -> None:
+    def _admit_writers_while_encoding(self, positions: Sequence[int]) -> None:
         is_in_use = self._manifest.generation is not None
         if self._lock is not None and positions and is_in_use:
             self._lock.admit_writers()
 
-    def _keep_edits(self, from_source: list[Item], offered_ids: set[str]) -> None:
+    def _check_source(self) -> list[Item]:
+        """Refuse another source, or one that has lost much. Returns the images that were added or updated by id."""
+        edited = []
+
+        def images_from_source() -> Iterator[Item]:
+            for image in self.images.indexed_items():
+                if image.is_added or image.overridden:
+                    edited.append(image)
+                if not image.is_added:
+                    yield image
+
+        from_source = PackedItems(images_from_source())
+        earlier_source = self._manifest.source
+        self._is_same_source = is_same_source(self._out, earlier_source, from_source, self._listing, self._source)
+        if self._is_same_source:
+            added_ids = {image.id for image in edited if image.is_added}
+            gone = [image_id for image_id in self._missing_ids if image_id not in added_ids]
+            gone = [image_id for image_id in gone if not self._is_unreachable(image_id)]
+            check_removal(self._out, gone, len(from_source), self._listing)
+        return edited
+
+    def _offered_among(self, ids: Collection[str]) -> list[Item]:
+        """The source's images that have these ids."""
+        return [image for image in self._source.image_items if image.id in ids] if ids else []
+
+    def _keep_edits(self, edited: list[Item]) -> None:
         """Take over what was added, updated and deleted by id, and say where that departs from the source."""
         chosen = self._listing.chosen_kinds
         absent = read_absent_edits(self._out, self._manifest)
-        self._keep_overrides(from_source, offered_ids, absent)
+        edited_ids = {image.id for image in edited} | absent.deleted | absent.overrides.keys()
+        offered_ids = {image.id for image in self._offered_among(edited_ids)}
+        self._keep_overrides([image for image in edited if not image.is_added], offered_ids, absent)
 
-        added = with_kinds(
-            [image for image in self.images.indexed.values() if image.is_added], self._draft.new_kinds, chosen
-        )
+        added = with_kinds([image for image in edited if image.is_added], self._draft.new_kinds, chosen)
         self._added_ids = {image.id for image in added}
         if added:
             self._keep_added(added)
@@ -206,13 +229,13 @@ class _IndexUpdate:
         if left_out:
             log.info("Left out %s deleted by id: %s.", counted(len(left_out), "photo"), abridge(left_out))
 
-    def _keep_overrides(self, from_source: list[Item], offered_ids: set[str], absent: AbsentEdits) -> None:
+    def _keep_overrides(self, edited: list[Item], offered_ids: set[str], absent: AbsentEdits) -> None:
+        indexed = self.images.find(absent.overrides)
         waiting = {
             image_id: override
             for image_id, override in absent.overrides.items()
-            if image_id not in self.images.indexed and image_id not in absent.deleted
+            if image_id not in indexed and image_id not in absent.deleted
         }
-        edited = [image for image in from_source if image.overridden]
         self._earlier_overrides = waiting | {image.id: Override.of(image, self._manifest.fields) for image in edited}
 
         edited = [image for image in edited if image.id in offered_ids or self._is_unreachable(image.id)]
@@ -236,9 +259,9 @@ class _IndexUpdate:
             return []
 
     def _absent_edits(self) -> AbsentEdits:
-        taken_ids = {image.id for image in self._source.image_items} - self._source.unread.keys()
+        taken_ids = {image.id for image in self._offered_among(self._earlier_overrides)} - self._source.unread.keys()
         overrides = {image_id: kept for image_id, kept in self._earlier_overrides.items() if image_id not in taken_ids}
-        if newly_absent := sorted(overrides.keys() & self.images.indexed.keys() - self.images.retained):
+        if newly_absent := sorted(self.images.unretained(overrides)):
             log.info("The fields that were changed by id are kept for the return of %s.", abridge(newly_absent))
         return AbsentEdits(self._deleted_ids, overrides)
 
@@ -272,7 +295,7 @@ class _IndexUpdate:
     def _with_precision(self, manifest: Manifest) -> Manifest:
         """A lower precision that is asked of one update does not become the index's own."""
         used = self._source.precision
-        if not self.images.indexed:
+        if not self.images.indexed_count:
             return replace(manifest, precision=used, default_precision=None)
         is_one_off = self._options.precision is not None and is_finer(manifest.usual_precision, used)
         usual = manifest.usual_precision if is_one_off else used
@@ -286,12 +309,9 @@ class _IndexUpdate:
 
     def _retain_unreadable_images(self) -> set[str]:
         """Keep indexed photos that cannot be read now, but update their fields from the table. Returns their ids."""
-        unreadable_ids = {
-            image_id
-            for image_id in self.images.indexed.keys() - self._added_ids
-            if image_id in self._source.unread or self._is_unreachable(image_id)
-        }
-        at_risk = sorted(unreadable_ids - self.images.retained)
+        unreadable = self.images.find([*self._source.unread, *filter(self._is_unreachable, self._missing_ids)])
+        unreadable_ids = unreadable.keys() - self._added_ids
+        at_risk = sorted(self.images.unretained(unreadable_ids))
         if not at_risk:
             return unreadable_ids
         new_rerankers = self._source.reranker_origins.keys() - self._manifest.reranker_origins.keys()
@@ -301,7 +321,7 @@ class _IndexUpdate:
                 "read. Mend such photos or take them out of the source, or do without that reranker."
             )
         log.warning("Kept %d photos as they were indexed, since they cannot be read now.", len(unreadable_ids))
-        images = [self.images.indexed[image_id] for image_id in at_risk]
+        images = [unreadable[image_id] for image_id in at_risk]
         if self._listing.kind == "table":
             images = [image._replace(fields=self._source.fields.get(image.id, {}), overridden=()) for image in images]
         self.images.keep_encodings([with_overrides(image, self._overrides) for image in images])

@@ -30,12 +30,12 @@ class IndexSource:
         self.unread: dict[str, str] = {}  # by image id: why `images` could not read it, and so left it out
 
     @cached_property
-    def image_items(self) -> list[Item]:
+    def image_items(self) -> Sequence[Item]:
         """The source's images, with only the details that are known without reading a photo."""
         raise NotImplementedError
 
     @cached_property
-    def caption_items(self) -> list[Item]:
+    def caption_items(self) -> Sequence[Item]:
         return [
             Item(caption_id, image.file, text=text, image=image.id, fields=self.fields.get(image.id, {}))
             for image in self.collection.images
