@@ -27,6 +27,7 @@ from tern.data.reranker_data import origins_in
 from tern.data.store import STORE
 from tern.errors import TernError
 from tern.rerank.extraction import ExtractorOptions, RerankerExtraction, extractors_to_run
+from tern.rerank.regions import REGIONS
 
 if TYPE_CHECKING:  # torch is imported only once the input has been read, so that a mistake is refused at once
     import torch
@@ -80,6 +81,7 @@ def prepare(
     """
     collection, regions = plan.source.collection, plan.regions
     rerankers = extractors_to_run(rerankers, origins_in(STORE, out), out)
+    rerankers.pop(REGIONS, None)  # a store always has the features from which a model makes them
     if precision and not (rerankers or isinstance(regions, str)):
         raise TernError("Ready features are not encoded, so `precision` has no effect. Leave it out.")
     recorded = None if precision else recorded_precision(STORE, out)

@@ -15,6 +15,7 @@ from tern.io.files import flush_to_disk
 from tern.io.photos import format_of, open_photo
 from tern.models.dual_encoder import DualEncoder
 from tern.rerank.extraction import RerankerExtraction
+from tern.rerank.regions import region_data
 from tern.runtime.batching import batches_of
 from tern.runtime.progress import progress
 from tern.runtime.tf32 import without_tf32
@@ -25,6 +26,7 @@ def encode_added(
 ) -> Iterator[Entries]:
     """The items in their order, with the encodings of their `photos`, and the rerankers' data of these `origins`."""
     extraction = RerankerExtraction.matching(origins, model.device)
+    model = extraction.encoder(model)
     feed = model.photo_feed(None, precision, extraction.backbones)
     batches = feed.read(batches_of(range(len(photos)), feed.batch_size), photos.__getitem__, hashed=True)
     with closing(batches), progress("Encoding photos", len(photos)) as advance:
@@ -38,7 +40,7 @@ def encode_added(
             ]
             with torch.no_grad(), without_tf32():
                 encoding = model.for_search(model.encode_photos(batch.photos))
-                entries = Entries(batch_items, encoding, extraction.extract(batch.photos))
+                entries = Entries(batch_items, encoding, extraction.extract(batch.photos) | region_data(encoding))
             yield entries
             advance(len(batch))
 

@@ -27,9 +27,10 @@ from tern.index.updating import update_from_source
 from tern.models.dual_encoder import DualEncoder
 from tern.models.saving import load_model, model_identity
 from tern.rerank.extraction import RerankerExtraction, extractors_to_run
+from tern.rerank.regions import REGIONS
 from tern.runtime.distributed import from_leader
 
-_REENCODING_OPTIONS = ("factory", "recall", "text_fields", "precision", "dimensions", "allow_removal")
+_REENCODING_OPTIONS = ("factory", "recall", "text_fields", "precision", "dimensions", "regions", "allow_removal")
 
 
 def build_index(listing: Listing, out: Path, run: Path | None, device: torch.device) -> Manifest:
@@ -104,6 +105,9 @@ def _open_source(
     path = listing.path
     options = listing.options
     earlier_origins = earlier.reranker_origins if earlier else {}
+    requested = dict(options.extractors)
+    if model.scores_by_regions:  # so its index always has them
+        requested.pop(REGIONS, None)
     recorded_precision = earlier.usual_precision if earlier else None
     is_encoded = listing.kind == "embeddings" or (listing.kind == "store" and model.reads_stored_regions)
     if options.precision and is_encoded:
@@ -113,7 +117,7 @@ def _open_source(
         store = listing.store
         if model.reads_stored_regions or store.reranker_origins:
             from_leader(lambda: check_store_matches_photos(store))
-        extractors = extractors_to_run(options.extractors, earlier_origins, out, supplied=store.reranker_origins)
+        extractors = extractors_to_run(requested, earlier_origins, out, supplied=store.reranker_origins)
         store_source = StoreIndexSource(
             store,
             with_default_roles(store.collection, model.run.roles if model.run else {}),
@@ -126,11 +130,11 @@ def _open_source(
         store_source.field_kinds = kinds_in(listing.store_fields.values(), listing.field_types)
         return store_source
 
-    extractors = extractors_to_run(options.extractors, earlier_origins, out)
+    extractors = extractors_to_run(requested, earlier_origins, out)
     if listing.kind == "embeddings":
         if extractors:
             raise TernError(
-                f"The data for the reranker {min(extractors)} is made from photos, and {path} holds only vectors. "
+                f"A reranker's data ({min(extractors)}) is made from photos, and {path} holds only vectors. "
                 "Index the store or photos."
             )
         return EmbeddingsSource(open_embeddings(path), model, identity.sha256)

@@ -26,6 +26,7 @@ class IndexOptions:
     text_fields: Sequence[str] | None = None
     rerankers: Sequence[str] = ()
     graphs: bool = False
+    regions: bool = False
     boxes: Path | None = None
     precision: str | None = None
     dimensions: int | None = None
@@ -62,7 +63,7 @@ class IndexOptions:
     @cached_property
     def extractors(self) -> ExtractorOptions:
         """The rerankers whose data each image is to get, with the options for making it."""
-        return requested_extractors(self.rerankers, graphs=self.graphs, boxes=self.boxes)
+        return requested_extractors(self.rerankers, graphs=self.graphs, regions=self.regions, boxes=self.boxes)
 
     def text_fields_among(self, source_fields: Iterable[str], manifest: Manifest) -> list[str]:
         """The index's text fields after an update with these options. Each must be a field of the source or index."""

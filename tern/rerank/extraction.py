@@ -11,6 +11,7 @@ from tern.data.provenance import Weights, recorded_weights
 from tern.data.reranker_data import RerankerData, RerankerOrigins
 from tern.errors import TernError
 from tern.rerank.base import ArrayExtractor
+from tern.rerank.regions import REGIONS
 from tern.rerank.reranking import load_reranker
 
 if TYPE_CHECKING:  # these import torch, which takes seconds
@@ -18,16 +19,22 @@ if TYPE_CHECKING:  # these import torch, which takes seconds
 
     from tern.backbones.image import ImageBackbone
     from tern.backbones.photos import Photos
+    from tern.models.dual_encoder import DualEncoder
 
 # Maps a reranker's name to further keyword arguments for its extractor.
 ExtractorOptions = dict[str, dict[str, Any]]
 
 
 def requested_extractors(
-    rerankers: Iterable[str] = (), *, graphs: bool = False, boxes: Path | None = None
+    rerankers: Iterable[str] = (), *, graphs: bool = False, regions: bool = False, boxes: Path | None = None
 ) -> ExtractorOptions:
-    """The extractors that the user names. `graphs` is short for the reranker `graph`, whose extractor takes `boxes`."""
-    requested: ExtractorOptions = {_extractor_class(name).name: {} for name in rerankers}
+    """The extractors that the user names. `graphs` is short for the reranker `graph`, whose extractor takes `boxes`.
+
+    `regions` is short for the reranker `phrases`. They are listed here too, although the model makes them.
+    """
+    requested: ExtractorOptions = {_arrays_name(name): {} for name in rerankers}
+    if regions:
+        requested[REGIONS] = {}
     if boxes is not None:
         requested["graph"] = {"boxes": boxes}
     elif graphs:
@@ -63,13 +70,18 @@ def models_to_fetch(origins: Mapping[str, dict[str, Any] | None], folder: Path) 
     """
     models: dict[str, Weights | None] = {}
     for name, origin in origins.items():
+        if name == REGIONS:
+            continue
         recorded = recorded_weights(origin or {}, folder)
         models |= {model: recorded.get(model) for model in _extractor_class(name).pretrained_models(origin)}
     return models
 
 
 class RerankerExtraction:
-    """Runs several rerankers' extractors on the same batches of photos. It is falsy if there are none."""
+    """Runs several rerankers' extractors on the same batches of photos. It is falsy if there are none.
+
+    Regions have no extractor. If they are chosen, the model from `encoder` gives them with its encodings.
+    """
 
     def __init__(
         self,
@@ -81,9 +93,10 @@ class RerankerExtraction:
         """`collection` holds the images that will be extracted. `earlier` has the origins of any existing arrays,
         with which the new ones will be comparable."""
         self._collection = collection
+        self.keeps_regions = REGIONS in chosen
         self._extractors = {
             name: _extractor_class(name)(device, collection, (earlier or {}).get(name), **chosen[name])
-            for name in sorted(chosen)
+            for name in sorted(chosen.keys() - {REGIONS})
         }
 
     @staticmethod
@@ -96,7 +109,14 @@ class RerankerExtraction:
 
     @property
     def origins(self) -> RerankerOrigins:
-        return {name: extractor.origin for name, extractor in self._extractors.items()}
+        origins = {name: extractor.origin for name, extractor in self._extractors.items()}
+        if self.keeps_regions:
+            origins[REGIONS] = {}
+        return origins
+
+    def encoder(self, model: "DualEncoder") -> "DualEncoder":
+        """The model to encode the same images with."""
+        return model.with_regions() if self.keeps_regions else model
 
     @property
     def backbones(self) -> list["ImageBackbone"]:
@@ -106,6 +126,8 @@ class RerankerExtraction:
     def fingerprint(self, image: CaptionedImage) -> str:
         """A hash, in twelve hex digits, of every input to the image's arrays except its photo."""
         inputs = b"".join(extractor.fingerprint(image) for extractor in self._extractors.values())
+        if self.keeps_regions:
+            inputs += REGIONS.encode()
         return hashlib.sha256(inputs).hexdigest()[:12]
 
     def stamp(self, image: CaptionedImage) -> str:
@@ -116,6 +138,10 @@ class RerankerExtraction:
     def extract(self, photos: "Photos", images: Sequence[CaptionedImage] | None = None) -> RerankerData:
         """The arrays of a batch of photos. `images` are their records in the collection, if there is one."""
         return RerankerData({name: extractor.extract(photos, images) for name, extractor in self._extractors.items()})
+
+
+def _arrays_name(reranker: str) -> str:
+    return REGIONS if load_reranker(reranker).needs_regions else _extractor_class(reranker).name
 
 
 def _extractor_class(reranker: str) -> type[ArrayExtractor]:

@@ -19,6 +19,7 @@ from tern.index.stamps import PhotoStamp, photo_stamp_text
 from tern.io.photo_metadata import PHOTO_KINDS
 from tern.models.dual_encoder import DualEncoder
 from tern.rerank.extraction import RerankerExtraction
+from tern.rerank.regions import region_data
 from tern.runtime.progress import progress
 
 log = logging.getLogger(__name__)
@@ -61,10 +62,10 @@ class PhotoFilesSource(IndexSource):
             fields_from_files: give each photo its folder, size and date as fields.
         """
         model.check_reads_photos()
-        super().__init__(collection, model)
+        self._extraction = RerankerExtraction({}, model.device) if extraction is None else extraction
+        super().__init__(collection, self._extraction.encoder(model))
         self._file_stamps = file_stamps
         self._fields_from_files = fields_from_files
-        self._extraction = extraction or RerankerExtraction({}, model.device)
         self._feed = model.photo_feed(precision, recorded_precision, self._extraction.backbones)
         self.precision = precision_to_record(self._feed, precision, recorded_precision)
         self.reranker_origins = self._extraction.origins
@@ -75,7 +76,7 @@ class PhotoFilesSource(IndexSource):
     def image_items(self) -> list[Item]:
         items = []
         for image in self.collection.images:
-            reranker_digest = self._extraction.fingerprint(image) if self._extraction else None
+            reranker_digest = self._extraction.fingerprint(image) if self.reranker_origins else None
             stamp = photo_stamp_text(self._file_stamps[image.id], reranker_digest)
             items.append(Item(image.id, image.file, stamp, fields=self.fields.get(image.id, {})))
         return items
@@ -157,4 +158,4 @@ class PhotoFilesSource(IndexSource):
             offered = self.image_items[position]
             items.append(self._with_file_details(offered, sha256) or offered)
         reranker_data = self._extraction.extract(batch.photos, [images[position] for position in batch.keys])
-        return Entries(items, self.model.for_search(encoding), reranker_data), unread
+        return Entries(items, self.model.for_search(encoding), reranker_data | region_data(encoding)), unread

@@ -22,6 +22,7 @@ from tern.models.encoding import Encoding
 from tern.models.inference import encode_collection, encode_rows
 from tern.models.inputs import ImageInputs
 from tern.rerank.extraction import RerankerExtraction
+from tern.rerank.regions import REGIONS, region_data
 from tern.runtime.progress import progress
 
 
@@ -47,9 +48,9 @@ class StoreIndexSource(IndexSource):
                 reads stored regions, since the store's own precision then applies.
         """
         model.check_accepts(store.spec, store.folder)
-        super().__init__(collection, model)
+        self._extraction = RerankerExtraction({}, model.device) if extraction is None else extraction
+        super().__init__(collection, self._extraction.encoder(model))
         self._store = store
-        self._extraction = extraction or RerankerExtraction({}, model.device)
         extracted = self._extraction.origins
         self.reranker_origins = store.reranker_origins | extracted
         self._copied_data = RerankerData(
@@ -115,7 +116,7 @@ class StoreIndexSource(IndexSource):
         return self._entries(batch.keys, encoding, self._extraction.extract(batch.photos, batch.keys))
 
     def _entries(self, images: list[CaptionedImage], encoding: Encoding, extracted: RerankerData) -> Entries:
-        reranker_data = self._copied_data[self._store.rows(images)] | extracted
+        reranker_data = self._copied_data[self._store.rows(images)] | extracted | region_data(encoding)
         return Entries([self._item(image) for image in images], self.model.for_search(encoding), reranker_data)
 
     def _item(self, image: CaptionedImage) -> Item:
@@ -125,6 +126,8 @@ class StoreIndexSource(IndexSource):
             other_inputs.append(photo_stamp(self.collection, image))
         if self._extraction:
             other_inputs.append(self._extraction.stamp(image))
+        if self._extraction.keeps_regions:
+            other_inputs.append(REGIONS)
         if self._copied_data.arrays:
             other_inputs.append(self._copied_data[rows].digest()[:16])
         stamp = FeatureStamp(self._store.rows_digest(rows)[:16], " ".join(other_inputs))
