@@ -69,11 +69,13 @@ def index(
         raise TernError("Give --out INDEX, or --dry-run to see what would be read.")
     from tern.data.kinds.choices import checked_kinds
     from tern.index.listing import list_source
+    from tern.index.location import refuse_urls
     from tern.index.options import IndexOptions
     from tern.index.summary import describe_listing
     from tern.index.up_to_date import manifest_if_up_to_date
     from tern.models.run import find_model
 
+    refuse_urls(source, out)
     for name, path in (("SOURCE", source), ("--images", images), ("--boxes", boxes)):
         check_exists(name, path)
     if model:

@@ -7,18 +7,24 @@ from typer import Argument, Option
 
 from tern.cli.imports import lasting_imports
 from tern.cli.options import TrustCode
+from tern.io.urls import was_url
 
 if TYPE_CHECKING:  # imports torch, which takes seconds
     from tern.index.api import Index
 
 AsJson = Annotated[bool, Option("--json", help="Print lists of {id, score, path, fields}.")]
+IndexOrUrl = Annotated[str, Argument(help="An index's folder, or the URL of a PostgreSQL or Qdrant database.")]
+CollectionName = Annotated[str | None, Option(metavar="NAME", help="The collection in that database.")]
+CollectionModel = Annotated[
+    Path | None, Option(metavar="RUN", help="Where the collection's model lies, if not where it records.")
+]
 CandidatesName = Annotated[
     str, Option(metavar="NAME", help="Where the ids come from that the model rescores: a config in conf/candidates/.")
 ]
 
 
 def search(
-    index: Path,
+    index: IndexOrUrl,
     texts: Annotated[list[str] | None, Argument(help="What to look for; each in quotes.")] = None,
     image: Annotated[list[Path] | None, Option(metavar="FILE", help="Search by a photo; may be repeated.")] = None,
     like: Annotated[str | None, Option(metavar="ID", help="Search by an indexed image.")] = None,
@@ -44,6 +50,8 @@ def search(
     graph: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="A setting of the reranker; may be repeated.")
     ] = None,
+    collection: CollectionName = None,
+    model: CollectionModel = None,
     candidates: CandidatesName = "faiss",
     as_json: AsJson = False,
     trust_code: TrustCode = False,
@@ -53,7 +61,7 @@ def search(
     from tern.cli.search_output import print_results
 
     batch = read_queries(texts or [], image or [], like, vector, queries)
-    opened = _open(index, trust_code, candidates)
+    opened = _open(index, collection=collection, model=model, candidates=candidates, trust_code=trust_code)
     results = opened.search_batch(
         batch.queries,
         k,
@@ -76,24 +84,30 @@ def search(
 
 def duplicates(
     index: Path,
+    collection: Annotated[str | None, Option(hidden=True)] = None,  # only so that a URL is refused by name
     min_score: Annotated[float, Option(help="How alike two photos must be, up to 1.")] = 0.95,
     as_json: AsJson = False,
     trust_code: TrustCode = False,
 ) -> None:
     """List groups of near-identical photos."""
     from tern.cli.search_output import print_groups
+    from tern.index.location import only_local
 
-    opened = _open(index, trust_code)
+    if was_url(index):
+        raise only_local("list duplicates")
+    opened = _open(str(index), collection=collection, trust_code=trust_code)
     print_groups(opened.duplicates(min_score), opened.text_fields, as_json=as_json)
 
 
-def _open(index: Path, trust_code: bool, candidates: str = "faiss") -> "Index":
-    from tern.index.format import INDEX
+def _open(
+    index: str, *, collection: str | None, model: Path | None = None, candidates: str = "faiss", trust_code: bool
+) -> "Index":
+    from tern.index.location import locate_index
 
-    INDEX.check(index)  # before the slow imports
+    locate_index(index, collection, model)  # refuses bad input before the slow imports
     with lasting_imports():
         from tern.index.api import Index
         from tern.runtime.devices import default_device, log_devices
 
     log_devices(default_device())
-    return Index.open(index, candidates=candidates, trust_code=trust_code)
+    return Index.open(index, collection=collection, model=model, candidates=candidates, trust_code=trust_code)

@@ -1,17 +1,16 @@
 """`tern serve`: the HTTP API and the search page of an index."""
 
 import os
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from tern.cli.options import TrustCode
-from tern.cli.search import CandidatesName
+from tern.cli.search import CandidatesName, CollectionModel, CollectionName, IndexOrUrl
 
 
 def serve(
-    index: Path,
+    index: IndexOrUrl,
     port: Annotated[int, Option(min=0, max=65535)] = 8000,
     host: Annotated[str, Option(help="The address to listen on. Beyond loopback, set TERN_API_KEY.")] = "127.0.0.1",
     allowed_host: Annotated[
@@ -30,6 +29,8 @@ def serve(
     ] = None,
     writable: Annotated[bool, Option("--writable", help="Let TERN_API_KEY add, change and delete images.")] = False,
     access_log: Annotated[bool, Option(help="Print a line for each request on standard output.")] = True,
+    collection: CollectionName = None,
+    model: CollectionModel = None,
     candidates: CandidatesName = "faiss",
     trust_code: TrustCode = False,
 ) -> None:
@@ -37,7 +38,7 @@ def serve(
 
     TERN_API_KEY is the full key, and TERN_READ_KEY one for the public view. If either is set, clients need a key.
     """
-    from tern.index.format import INDEX
+    from tern.index.location import locate_index
     from tern.web.settings import KEY_VARIABLE, READ_KEY_VARIABLE, ServerSettings
 
     settings = ServerSettings(
@@ -52,8 +53,8 @@ def serve(
         candidates=candidates,
         trust_code=trust_code,
     )
-    INDEX.check(index)
+    location = locate_index(index, collection, model)
 
     from tern.web.server import serve
 
-    serve(index, host, port, settings, access_log=access_log)
+    serve(location, host, port, settings, access_log=access_log)

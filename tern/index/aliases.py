@@ -6,13 +6,11 @@ An alias is the hash by which the index looks an id up, so it needs no table and
 import re
 from pathlib import PureWindowsPath
 
-import numpy as np
-
 from tern.index.gallery import Gallery
 from tern.index.segment_files import id_hashes
 from tern.io.photo_files import is_photo_name
 
-_ALIAS = re.compile(r"photo-([0-9a-f]{16})")
+_ALIAS = re.compile(r"photo-[0-9a-f]{16}")
 
 
 def public_id(image_id: str) -> str:
@@ -28,8 +26,10 @@ def public_id(image_id: str) -> str:
 
 def resolve_alias(given: str, images: Gallery) -> str:
     """The id that has this alias. Anything else is returned as it is."""
-    match = _ALIAS.fullmatch(given)
-    if match is None:
+    if not _ALIAS.fullmatch(given):
         return given
-    ids = images.segments.find_hashes(np.array([int(match[1], 16)], np.uint64))
-    return next((image_id for image_id in ids if public_id(image_id) == given), given)
+    return images.id_of_alias(given) or given
+
+
+def hash_of_alias(alias: str) -> int:
+    return int(alias.removeprefix("photo-"), 16)

@@ -17,9 +17,12 @@ from tern.index.editing import delete_images, edit_images, update_fields
 from tern.index.fields import FieldSummary
 from tern.index.filters import Where
 from tern.index.listing import list_source
+from tern.index.location import EDITING, locate_index
+from tern.index.opening import require_local
 from tern.index.options import IndexOptions
 from tern.index.queries import Hit, Match, Query, SearchOptions
 from tern.index.search import Searcher
+from tern.index.snapshot import IndexSnapshot
 from tern.index.summary import warn_of_doubts
 from tern.index.up_to_date import manifest_if_up_to_date
 from tern.io.photos import open_photo
@@ -40,6 +43,7 @@ class Index:
     A query is a text (`str`), a photo (`pathlib.Path`, encoded `bytes`, a Pillow image or a uint8 array of pixels), or
     a vector (an array with one axis). A hit has `id`, `score`, `path`, `fields`, `caption`, `image`, `matched`, and
     after reranking `reasons`. An open index sees its own changes at once, and other writers' changes after `refresh`.
+    A collection in a database is always searched as it is now.
     """
 
     def __init__(self, searcher: Searcher) -> None:
@@ -120,27 +124,38 @@ class Index:
         return cls.open(out, trust_code=trust_code)
 
     @classmethod
-    def open(cls, folder: PathLike, *, candidates: str = DEFAULT_CANDIDATES, trust_code: bool = False) -> "Index":
-        """Open an index that has been built.
+    def open(
+        cls,
+        folder: PathLike,
+        *,
+        collection: str | None = None,
+        model: PathLike | None = None,
+        candidates: str = DEFAULT_CANDIDATES,
+        trust_code: bool = False,
+    ) -> "Index":
+        """Open an index that has been built, or a collection that has been uploaded to a database.
 
         Args:
+            folder: the index, or the URL of a PostgreSQL or Qdrant database as a str.
+            collection: the name of the collection in that database.
+            model: where the collection's model lies, if it is not where the collection records. Another is refused.
             candidates: the name of a config in conf/candidates/, which chooses the first-stage retriever whose results
                 the model rescores. By default, the index's own FAISS files.
             trust_code: let a run that names classes outside tern import them.
         """
-        return cls(Searcher(Path(folder), candidates=candidates, trust_code=trust_code))
+        return cls(Searcher(locate_index(folder, collection, model), candidates=candidates, trust_code=trust_code))
 
     def refresh(self) -> None:
         """Load the changes that other writers have made since the index was opened."""
         self._searcher = self._searcher.refreshed()
 
     def __len__(self) -> int:
-        return len(self._searcher)
+        return len(self._readable())
 
     @property
     def fields(self) -> list[FieldSummary]:
         """Each field's `name`, `kind`, `values` (if at most 50), and for numbers and dates `low` and `high`."""
-        return self._searcher.snapshot.fields
+        return self._readable().snapshot.fields
 
     @property
     def text_fields(self) -> list[str]:
@@ -149,7 +164,8 @@ class Index:
 
     def get(self, image_id: str) -> Hit:
         """An image's `path` and `fields`."""
-        return self._searcher.hit(self._searcher.snapshot.image(image_id))
+        searcher = self._readable()
+        return searcher.hit(searcher.snapshot.image(image_id))
 
     def search(self, query: Any = None, k: int = 10, **options: Any) -> list[Hit]:
         """The `k` images that best match, best first. See `search_batch` for the options."""
@@ -202,7 +218,7 @@ class Index:
         results = []
         for batch in _query_batches("search_batch", queries):
             batch_queries = [_make_query(given, text, like, _as_tuple(without)) for given in batch]
-            results += self._searcher.search(batch_queries, options)
+            results += self._readable().search(batch_queries, options)
         return results
 
     def encode(self, queries: Sequence[Any]) -> Encoding:
@@ -230,7 +246,7 @@ class Index:
         """
         if isinstance(photos, Sequence) and any(photo is None for photo in photos):
             raise TernError("A photo is None. To change only an image's fields, call Index.update.")
-        added = edit_images(self._searcher.snapshot, photos, ids, fields)
+        added = edit_images(self._editable(), photos, ids, fields)
         self.refresh()
         return added
 
@@ -240,7 +256,7 @@ class Index:
         `fields` is one dict for all the ids, or a list with one for each. A value of None removes its field. The change
         outlasts updates from the source, until the source has the same value.
         """
-        update_fields(self._searcher.snapshot, ids, fields)
+        update_fields(self._editable(), ids, fields)
         self.refresh()
 
     def delete(self, ids: Sequence[str]) -> None:
@@ -248,8 +264,16 @@ class Index:
 
         They stay deleted through updates from the source, until they are added again.
         """
-        delete_images(self._searcher.snapshot, ids)
+        delete_images(self._editable(), ids)
         self.refresh()
+
+    def _readable(self) -> Searcher:
+        if not self._searcher.snapshot.is_isolated:
+            self.refresh()
+        return self._searcher
+
+    def _editable(self) -> IndexSnapshot:
+        return require_local(self._searcher.snapshot, EDITING)
 
 
 def _query_batches(method: str, queries: Any) -> list[Any]:

@@ -33,6 +33,11 @@ class FieldCondition:
     # Whether texts are equal after `fold_case`. Only a database gets this: a local index lists each spelling instead.
     ignore_case: bool = dataclasses.field(default=False, repr=False)
 
+    @property
+    def is_text_equality(self) -> bool:
+        """Whether it is one of the comparisons in which a user's letter case does not count."""
+        return self.kind == "text" and self.operator in ("=", "!=")
+
     def accepts(self, item: Item) -> bool:
         if self.ignore_case:
             folded = {fold_case(str(value)) for value in self.values}

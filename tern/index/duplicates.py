@@ -7,12 +7,13 @@ import numpy as np
 import scipy  # SciPy imports its slow submodules only on first use
 
 from tern.errors import TernError
-from tern.index.gallery import Gallery
 from tern.index.items import Item
+from tern.index.opening import require_local
 from tern.index.queries import Hit
 from tern.index.query_encoding import QueryPart
 from tern.index.ranking import ModelRanker, ScoredItem
 from tern.index.search import Searcher
+from tern.index.segment_gallery import SegmentGallery
 from tern.index.segments import SegmentList
 from tern.runtime.batching import batches_of
 from tern.runtime.progress import progress
@@ -27,7 +28,7 @@ def find_duplicates(searcher: Searcher, min_score: float) -> list[list[Hit]]:
     """The groups, largest first. Each hit has the score of its closest duplicate."""
     if isinstance(min_score, bool) or not isinstance(min_score, int | float) or not 0 < min_score <= 1:
         raise TernError(f"`min_score` must be above 0 and at most 1; got {min_score!r:.80}.")
-    images = searcher.snapshot.images
+    images = require_local(searcher.snapshot, "list duplicates").images
     groups = scipy.cluster.hierarchy.DisjointSet()
     items: dict[str, Item] = {}
     best_scores: dict[str, float] = defaultdict(float)
@@ -65,7 +66,7 @@ def _all_scoring_at_least(ranker: ModelRanker, min_score: float) -> list[ScoredI
         count *= 4
 
 
-def _images_with_a_close_neighbour(images: Gallery, min_cosine: float) -> Iterator[Item]:
+def _images_with_a_close_neighbour(images: SegmentGallery, min_cosine: float) -> Iterator[Item]:
     """A quick first pass, which searches FAISS in large batches."""
     with progress("Comparing photos", len(images)) as advance:
         for rows in batches_of(images.segments.live_rows, _PHOTOS_PER_BATCH):

@@ -26,7 +26,8 @@ from tern.index.overrides import FieldChanges, with_changed_fields
 from tern.index.postings import IMAGE_OF_CAPTION
 from tern.index.segment_files import SegmentFiles, SegmentWriter, open_draft
 from tern.index.segments import SegmentList
-from tern.index.snapshot import IndexSnapshot, NotIndexed
+from tern.index.snapshot import IndexSnapshot
+from tern.index.snapshot_base import NotIndexed
 from tern.index.version_1.migration import migrate
 from tern.io.files import sole_writer
 

@@ -6,13 +6,13 @@ import numpy as np
 
 from tern.index.candidates import CandidateQuery
 from tern.index.conditions import Condition
-from tern.index.gallery import Gallery
+from tern.index.segment_gallery import SegmentGallery
 
 
 class FaissCandidates:
     """Searches each segment among the rows that pass the filter, and merges the results by inner product."""
 
-    def __init__(self, gallery: Gallery) -> None:
+    def __init__(self, gallery: SegmentGallery) -> None:
         self._gallery = gallery
 
     def best_ids(self, query: CandidateQuery, count: int, conditions: Sequence[Condition]) -> list[str]:

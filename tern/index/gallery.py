@@ -1,50 +1,63 @@
-"""The gallery that a search ranks: an index's images, or its captions, looked up by id."""
+"""The gallery that a search ranks: images or captions, looked up by id, wherever they are stored."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from tern.index.items import Entries, Item
-from tern.index.segments import SegmentList
+from tern.index.conditions import FieldCondition
+from tern.index.items import Item
 from tern.io.unicode import spellings
 from tern.models.encoding import Encoding
-from tern.runtime.batching import batches_of
 
-_ITEMS_PER_READ = 4096
-_CACHED_IDS = 16_384
 SAMPLE_SIZE = 256
 
 
-class Gallery:
-    """An immutable view of the images or of the captions. Iterating gives each `Item`. Threads may share it.
+class Gallery(ABC):
+    """The images or the captions of a local index, or the images of a collection. Threads may share it."""
 
-    A dict of all ids would take seconds to build whenever an index is opened, and without one a lookup scans all id
-    hashes. So the gallery caches the rows of the ids that it recently returned or found, which running searches need.
-    """
+    name: str  # "images" or "captions"
 
-    def __init__(self, name: str, segments: SegmentList) -> None:
-        self.name = name  # "images" or "captions"
-        self.segments = segments
-        # The cache has two generations, so that eviction never drops the ids that a search has just received.
-        self._newer_rows: dict[str, int] = {}
-        self._older_rows: dict[str, int] = {}
+    @abstractmethod
+    def __len__(self) -> int: ...
 
-    def __len__(self) -> int:
-        return len(self.segments)
+    @abstractmethod
+    def __iter__(self) -> Iterator[Item]: ...
 
-    def __iter__(self) -> Iterator[Item]:
-        for rows in batches_of(self.segments.live_rows, _ITEMS_PER_READ):
-            yield from self.segments.items(rows)
-
-    def batches(self) -> Iterator[Entries]:
-        """All items with their encodings, in constant memory."""
-        return self.segments.batches(self.segments.live_rows)
-
+    @abstractmethod
     def known_ids(self, ids: Sequence[str]) -> list[str]:
-        """Those of `ids` that the gallery has, once each, in the order in which they are stored."""
-        row_of_id = self._find(ids)
-        return sorted(row_of_id, key=row_of_id.__getitem__)
+        """Those of `ids` that the gallery has, once each, in the gallery's order."""
+
+    @abstractmethod
+    def find(self, item_id: str) -> Item | None:
+        """The item with this id, if there is one."""
+
+    @abstractmethod
+    def items(self, ids: Sequence[str]) -> list[Item]:
+        """The items with these known ids, in their order."""
+
+    @abstractmethod
+    def encoding(self, ids: Sequence[str], *, with_boxes: bool = False) -> Encoding:
+        """The stored encodings of one or more known ids, in their order."""
+
+    @property
+    @abstractmethod
+    def sample(self) -> Encoding:
+        """The encodings of some random items, from which to estimate the mean and spread of a query's scores."""
+
+    @property
+    @abstractmethod
+    def has_boxes(self) -> bool: ...
+
+    @abstractmethod
+    def ignoring_case(self, condition: FieldCondition) -> FieldCondition:
+        """A user's condition, in the form in which this gallery's candidates ignore the letter case of texts."""
+
+    @abstractmethod
+    def id_of_alias(self, alias: str) -> str | None:
+        """The id whose `public_id` is this alias, if there is one."""
+
+    def for_one_search(self) -> "Gallery":
+        """The same gallery, for one thread to make several lookups of the same ids."""
+        return self
 
     def stored_ids(self, ids: Sequence[str]) -> list[str]:
         """Each id as the gallery spells it, since a file's name from macOS differs in Unicode from the one typed.
@@ -52,49 +65,7 @@ class Gallery:
         An id that the gallery lacks in every spelling stays as it is.
         """
         accented = [item_id for item_id in ids if not item_id.isascii()]
-        known = self._find(accented)
-        known |= self._find([other for item_id in accented if item_id not in known for other in spellings(item_id)])
+        known = set(self.known_ids(accented))
+        unknown = [item_id for item_id in accented if item_id not in known]
+        known.update(self.known_ids([other for item_id in unknown for other in spellings(item_id)]))
         return [next((spelling for spelling in spellings(item_id) if spelling in known), item_id) for item_id in ids]
-
-    def items(self, ids: Sequence[str]) -> list[Item]:
-        return self.segments.items(self.rows_of_ids(ids))
-
-    def encoding(self, ids: Sequence[str], *, with_boxes: bool = False) -> Encoding:
-        """The stored encodings of one or more items, in the order of `ids`."""
-        return self.segments.encoding(self.rows_of_ids(ids), with_boxes=with_boxes)
-
-    @cached_property
-    def sample(self) -> Encoding:
-        """The encodings of some random items, from which to estimate the mean and spread of a query's scores."""
-        return self.segments.encoding(self.segments.sample_rows(SAMPLE_SIZE))
-
-    @property
-    def has_boxes(self) -> bool:
-        return any(segment.files.has_boxes for segment in self.segments.segments)
-
-    def ids_of_rows(self, rows: np.ndarray) -> list[str]:
-        """Convert row numbers of `segments` to ids, and cache the reverse mapping."""
-        ids = self.segments.ids(rows)
-        self._cache(zip(ids, rows.tolist(), strict=True))
-        return ids
-
-    def rows_of_ids(self, ids: Sequence[str]) -> np.ndarray:
-        """The inverse of `ids_of_rows`. Each id must be in the gallery."""
-        row_of_id = self._find(ids)
-        return np.array([row_of_id[item_id] for item_id in ids], np.int64)
-
-    def _find(self, ids: Sequence[str]) -> dict[str, int]:
-        row_of_id: dict[str, int] = {}
-        for cache in (self._newer_rows, self._older_rows):
-            row_of_id |= {item_id: cache[item_id] for item_id in ids if item_id in cache}
-            if len(row_of_id) == len(ids):
-                return row_of_id
-        found = self.segments.find([item_id for item_id in ids if item_id not in row_of_id])
-        self._cache(found.items())
-        return row_of_id | found
-
-    def _cache(self, ids_and_rows: Iterable[tuple[str, int]]) -> None:
-        if len(self._newer_rows) >= _CACHED_IDS:
-            self._older_rows = self._newer_rows
-            self._newer_rows = {}
-        self._newer_rows.update(ids_and_rows)

@@ -18,6 +18,7 @@ from tern.data.summary import warn_of_skipped
 from tern.errors import TernError, abridge, counted
 from tern.index.format import INDEX, SPARE_MANIFEST_FILE
 from tern.index.kinds import earlier_kinds, merged_choices, settled_conventions
+from tern.index.location import refuse_urls
 from tern.index.manifest import Manifest, SourceRecord, read_manifest_if_any
 from tern.index.options import IndexOptions
 from tern.io.files import locate_path, record_path
@@ -105,6 +106,7 @@ class Listing:
 
 def list_source(path: Path, index: Path | None, options: IndexOptions) -> Listing:
     """`index` is the one to update, or None in a dry run without one."""
+    refuse_urls(path, index)
     if not path.exists():
         raise TernError(f"{path} does not exist. Give a folder of photos, a table, a store or an exported file.")
     if INDEX.holds(path) or (path / SPARE_MANIFEST_FILE).is_file():

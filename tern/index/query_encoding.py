@@ -12,7 +12,7 @@ from tern.data.reranker_data import ImageArrays
 from tern.errors import TernError
 from tern.index.queries import Query, SearchOptions
 from tern.index.query_cache import encode_query_texts
-from tern.index.snapshot import IndexSnapshot
+from tern.index.snapshot_base import Snapshot
 from tern.models.encoding import Encoding
 from tern.rerank.extraction import RerankerExtraction
 from tern.runtime.batching import batches_of
@@ -40,7 +40,7 @@ class EncodedQuery:
 class SearchEncoder:
     """Encodes each part of a query for ranking, and extracts from its photo the arrays that a reranker needs."""
 
-    def __init__(self, snapshot: IndexSnapshot) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._model = snapshot.model
         self._extractions: dict[str, RerankerExtraction] = {}  # by reranker; each holds its networks once it has run
@@ -48,7 +48,7 @@ class SearchEncoder:
     def check(self, query: Query, options: SearchOptions) -> None:
         """Refuse a query that would make `encode` fail for its whole batch."""
         if query.like is not None:
-            self._snapshot.check_has_image(query.like)
+            self._snapshot.image(query.like)
         if query.vector is not None:
             self._unit_vector(query.vector)
         if query.photo is not None and options.uses_model:

@@ -20,11 +20,11 @@ from tern.index.absent_edits import read_absent_edits, with_absent_edits
 from tern.index.copying import at_one_moment, check_is_new, copy_photo, moved_path, remove_other_photos
 from tern.index.draft import IndexDraft
 from tern.index.format import INDEX, PHOTOS_FOLDER
-from tern.index.gallery import Gallery
 from tern.index.gallery_update import caption_for_same_encoding
 from tern.index.items import Entries, Item, photo_of
 from tern.index.listing import Listing
 from tern.index.manifest import Manifest, ModelRecord, read_manifest, read_manifest_if_any
+from tern.index.segment_gallery import SegmentGallery
 from tern.index.segments import SegmentList
 from tern.index.source_checks import is_large_removal
 from tern.index.sources.base import encode_caption_items
@@ -131,7 +131,7 @@ class _Reencoding:
                 f"{abridge(list(unread), 3)}. Mend that and run this again; it continues. Or give `allow_removal=True` "
                 "to leave them out."
             )
-        captions = list(Gallery("captions", self._captions))
+        captions = list(SegmentGallery("captions", self._captions))
         positions = self.draft.captions.plan(
             captions, is_unchanged=Item.__eq__, item_for_same_encoding=caption_for_same_encoding, skipped_images=unread
         )
@@ -173,7 +173,7 @@ class _Reencoding:
             captions = SegmentList.open(self._index, "captions", original, has_tokens=False)
         self._captions = with_image_ids(captions, self._images, original)
         self._absent_edits = read_absent_edits(self._index, original)
-        self._image_items = [self._with_own_photo(image) for image in Gallery("images", self._images)]
+        self._image_items = [self._with_own_photo(image) for image in SegmentGallery("images", self._images)]
         rows = self._images.live_rows.tolist()
         self._row_of_id = {image.id: row for image, row in zip(self._image_items, rows, strict=True)}
 

@@ -1,6 +1,6 @@
 """Applies any reranker to an index's images, without knowing what its data means.
 
-A search identifies images by id, and a reranker by their position among the live rows. This file converts between them.
+A search identifies images by id, and a reranker by their position in its context. This file converts between them.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,8 +13,10 @@ from tern.data.reranker_data import ImageArrays
 from tern.index.conditions import Condition
 from tern.index.gallery import Gallery
 from tern.index.grouping import TopItems
+from tern.index.location import only_local
 from tern.index.queries import Query
 from tern.index.ranking import ScoredItem
+from tern.index.segment_gallery import SegmentGallery
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
 from tern.models.retriever import Retriever
@@ -25,13 +27,11 @@ from tern.rerank.reranking import rerank, score_gallery
 Reasons = dict[str, Callable[[], dict[str, Any]]]
 
 
-class GalleryReranking:
-    """Shared by all searches of one immutable gallery, so that a reranker can cache what it computes about it."""
+class Reranking:
+    """For a gallery that cannot number all its images. A reranker's context holds only one search's candidates."""
 
-    def __init__(self, images: Gallery, model: DualEncoder) -> None:
-        self._images = images
+    def __init__(self, model: DualEncoder) -> None:
         self._model = model
-        self._contexts: dict[str | None, RerankContext] = {}  # by the name of the extractor whose arrays it holds
 
     def query_for(self, reranker: Reranker, query: Query, photo_arrays: ImageArrays | None) -> RerankQuery:
         """A reranker uses the query's text if there is one, else its photo, else its indexed image."""
@@ -39,16 +39,15 @@ class GalleryReranking:
             return RerankQuery(text=query.text)
         if query.photo is not None or query.like is None:
             return RerankQuery(image_arrays=photo_arrays)
-        arrays = self._context(reranker).arrays
-        return RerankQuery(image_arrays=None if arrays is None else arrays[self._positions([query.like])])
+        return RerankQuery(image_arrays=self._arrays_of(reranker, query.like))
 
     def reorder(
-        self, reranker: Reranker, query: RerankQuery, results: list[ScoredItem]
+        self, reranker: Reranker, query: RerankQuery, results: list[ScoredItem], gallery: Gallery
     ) -> tuple[list[ScoredItem], Reasons]:
         """Rescore and sort `results` with the reranker. There must be at least one result."""
-        positions = self._positions([result.item.id for result in results])
+        positions, context = self._locate(reranker, [result.item.id for result in results], gallery)
         scores = np.array([result.score for result in results])
-        reranked = rerank(reranker, query, positions, scores, self._context(reranker))
+        reranked = rerank(reranker, query, positions, scores, context)
         item_at = {position: result.item for position, result in zip(positions.tolist(), results, strict=True)}
         reordered = [
             ScoredItem(item_at[position], score)
@@ -59,6 +58,36 @@ class GalleryReranking:
 
     def ranking_without_model(self, reranker: Reranker, query: RerankQuery) -> TopItems:
         """For a reranker that `ranks_alone`: it scores every image, so there are no candidates to find."""
+        raise only_local("be ranked by a reranker alone")
+
+    def _arrays_of(self, reranker: Reranker, image_id: str) -> ImageArrays | None:
+        return None
+
+    def _locate(self, reranker: Reranker, ids: list[str], gallery: Gallery) -> tuple[np.ndarray, RerankContext]:
+        """A context that holds these images, and their positions in it."""
+
+        def image_ids(positions: np.ndarray) -> list[str]:
+            return [ids[position] for position in positions]
+
+        context = RerankContext(
+            size=len(ids),
+            arrays=None,
+            image_ids=image_ids,
+            encode_images=lambda positions: gallery.encoding(image_ids(positions), with_boxes=True),
+            encode_texts=partial(_encode_texts, self._model),
+        )
+        return np.arange(len(ids)), context
+
+
+class LocalReranking(Reranking):
+    """All searches share one context of all live rows, so that a reranker can cache what it computes about them."""
+
+    def __init__(self, images: SegmentGallery, model: DualEncoder) -> None:
+        super().__init__(model)
+        self._images = images
+        self._contexts: dict[str | None, RerankContext] = {}  # by the name of the extractor whose arrays it holds
+
+    def ranking_without_model(self, reranker: Reranker, query: RerankQuery) -> TopItems:
         segments = self._images.segments
         all_scores = score_gallery(reranker, query, self._context(reranker))
 
@@ -71,6 +100,13 @@ class GalleryReranking:
 
         return top
 
+    def _arrays_of(self, reranker: Reranker, image_id: str) -> ImageArrays | None:
+        arrays = self._context(reranker).arrays
+        return None if arrays is None else arrays[self._positions([image_id])]
+
+    def _locate(self, reranker: Reranker, ids: list[str], gallery: Gallery) -> tuple[np.ndarray, RerankContext]:
+        return self._positions(ids), self._context(reranker)
+
     def _positions(self, ids: Sequence[str]) -> np.ndarray:
         return np.searchsorted(self._images.segments.live_rows, self._images.rows_of_ids(ids))
 
@@ -81,7 +117,7 @@ class GalleryReranking:
         return self._contexts[name]
 
 
-def _make_context(images: Gallery, model: DualEncoder, arrays_name: str | None) -> RerankContext:
+def _make_context(images: SegmentGallery, model: DualEncoder, arrays_name: str | None) -> RerankContext:
     segments = images.segments
 
     def image_ids(positions: np.ndarray) -> list[str]:
@@ -90,13 +126,14 @@ def _make_context(images: Gallery, model: DualEncoder, arrays_name: str | None) 
     def encode_images(positions: np.ndarray) -> Encoding:
         return segments.encoding(segments.live_rows[positions], with_boxes=True)
 
-    def encode_texts(texts: Sequence[str]) -> Encoding:
-        return model.for_search(Retriever(model).encode_texts(texts))
-
     return RerankContext(
         size=len(images),
         arrays=None if arrays_name is None else segments.live_reranker_data.arrays[arrays_name],
         image_ids=image_ids,
         encode_images=encode_images,
-        encode_texts=encode_texts,
+        encode_texts=partial(_encode_texts, model),
     )
+
+
+def _encode_texts(model: DualEncoder, texts: Sequence[str]) -> Encoding:
+    return model.for_search(Retriever(model).encode_texts(texts))

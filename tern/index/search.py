@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 import torch
 
@@ -18,41 +17,42 @@ from tern.index.gallery import Gallery
 from tern.index.grouping import TopItems, best_of_each_group
 from tern.index.items import Item
 from tern.index.keywords.candidates import KeywordCandidates
+from tern.index.location import IndexLocation
+from tern.index.opening import open_snapshot, require_local, reranking_of
 from tern.index.queries import Hit, Match, Query, SearchOptions
 from tern.index.query_encoding import EncodedQuery, QueryPart, SearchEncoder
 from tern.index.ranking import ModelRanker, ScoredItem
-from tern.index.reranking import GalleryReranking, Reasons
-from tern.index.snapshot import IndexSnapshot
+from tern.index.reranking import Reasons
+from tern.index.snapshot_base import Snapshot
 from tern.models.alignment import match_words
 from tern.models.encoding import Encoding
-from tern.rerank.base import RERANK_DEPTH, Reranker
+from tern.rerank.base import RERANK_DEPTH
 from tern.rerank.reranking import check_has_arrays
 from tern.runtime.config_groups import named_config
-from tern.runtime.targets import make
 from tern.runtime.tf32 import without_tf32
 
 Ranker = ModelRanker | KeywordRanker | BlendedRanker
 
 
 class Searcher:
-    """Searches one snapshot of an index, so an update does not affect its answers. Threads may share it."""
+    """Searches one snapshot of a local index, or of a collection in a database. Threads may share it."""
 
     def __init__(
         self,
-        folder: Path,
+        location: IndexLocation,
         *,
         candidates: str = DEFAULT_CANDIDATES,
         trust_code: bool = False,
-        earlier: IndexSnapshot | None = None,
+        earlier: Snapshot | None = None,
     ) -> None:
         """`candidates` names a file in conf/candidates/. What has not changed since an `earlier` snapshot is reused."""
         self._candidates_name = candidates
-        self._candidates_config = named_config("candidates", candidates)
-        self.snapshot = IndexSnapshot(folder, trust_code=trust_code, earlier=earlier)
+        named_config("candidates", candidates)  # refuses an unknown name before the model is loaded
+        self.snapshot = open_snapshot(location, trust_code=trust_code, earlier=earlier)
         self.model = self.snapshot.model
-        self.image_candidates = self._make_candidates(self.snapshot.images)
+        self.image_candidates = self.snapshot.candidates(self.snapshot.images, candidates)
         self._encoder = SearchEncoder(self.snapshot)
-        self._reranking = GalleryReranking(self.snapshot.images, self.model)
+        self._reranking = reranking_of(self.snapshot)
 
     def refreshed(self) -> "Searcher":
         """A new searcher if the index has changed, else this one."""
@@ -60,7 +60,7 @@ class Searcher:
         if snapshot.is_current():
             return self
         return Searcher(
-            snapshot.folder, candidates=self._candidates_name, trust_code=snapshot.trust_code, earlier=snapshot
+            snapshot.location, candidates=self._candidates_name, trust_code=snapshot.trust_code, earlier=snapshot
         )
 
     def __len__(self) -> int:
@@ -110,17 +110,18 @@ class Searcher:
         """The hits of a query that has been encoded."""
         if not all(part.encoding.vectors.isfinite().all() for part in encoded.parts):
             raise TernError("The query's vector is not finite. The model's weights may be damaged.")
-        if not len(self._gallery(options)):
+        gallery = self._gallery(options).for_one_search()
+        if not len(gallery):
             return []
         page_end = options.offset + options.k
         reasons: Reasons = {}
-        ranker = self._ranker(query, options, encoded.parts)
+        ranker = self._ranker(gallery, query, options, encoded.parts)
         if options.reranker is None:
             results = self._best(ranker.top, page_end, query, options)
             # A blend in a large gallery may find a better image after a worse one.
             page = sorted(results[options.offset :], key=lambda result: -result.score)
         else:
-            results, reasons = self._best_reranked(options.reranker, ranker.top, page_end, query, options, encoded)
+            results, reasons = self._best_reranked(gallery, ranker.top, page_end, query, options, encoded)
             page = results[options.offset : page_end]
 
         min_score = -math.inf if options.min_score is None else options.min_score
@@ -130,7 +131,7 @@ class Searcher:
                 hit = self.hit(item, score, matched)
                 hits.append(hit.with_reasons(reasons[item.id](), options.rerank) if item.id in reasons else hit)
         if options.words and query.text and hits:
-            regions = self.snapshot.images.encoding([hit.id for hit in hits], with_boxes=True)
+            regions = gallery.encoding([hit.id for hit in hits], with_boxes=True)
             matches = match_words(self.model, query.text, encoded.parts[0].encoding, regions)
             hits = [replace(hit, words=words) for hit, words in zip(hits, matches, strict=True)]
         return hits
@@ -148,6 +149,8 @@ class Searcher:
     def _check(self, query: Query, options: SearchOptions) -> None:
         manifest = self.snapshot.manifest
         options.check_suits(query)
+        if options.local_action is not None:
+            require_local(self.snapshot, options.local_action)
         parse_where(options.where, manifest.fields)
         if options.group_by is not None:
             check_field(options.group_by, manifest.fields)
@@ -159,14 +162,14 @@ class Searcher:
             check_has_arrays(options.reranker, manifest.reranker_origins, "The index")
         self._encoder.check(query, options)
 
-    def _ranker(self, query: Query, options: SearchOptions, parts: Sequence[QueryPart]) -> Ranker:
-        gallery = self._gallery(options)
+    def _ranker(self, gallery: Gallery, query: Query, options: SearchOptions, parts: Sequence[QueryPart]) -> Ranker:
         candidates = self._caption_candidates if options.captions else self.image_candidates
         by_model = ModelRanker(self.model, gallery, candidates, parts, query.text)
         text_fields = self._text_fields(options)
         if options.match == "photos" or query.text is None or not text_fields:
             return by_model
-        by_words = KeywordRanker(gallery, KeywordCandidates(gallery, text_fields), query.text)
+        keywords = KeywordCandidates(require_local(self.snapshot, "search by keywords").images, text_fields)
+        by_words = KeywordRanker(gallery, keywords, query.text)
         return by_words if options.match == "words" else BlendedRanker(by_model, by_words)
 
     def _text_fields(self, options: SearchOptions) -> list[str]:
@@ -177,8 +180,7 @@ class Searcher:
         """The first `count` of a ranking, after the filter and the grouping."""
         kinds = self.snapshot.manifest.fields
         conditions: list[Condition] = [
-            self._gallery(options).segments.with_all_spellings(condition)
-            for condition in parse_where(options.where, kinds)
+            self._gallery(options).ignoring_case(condition) for condition in parse_where(options.where, kinds)
         ]
         if options.among is not None:
             conditions.append(options.among)
@@ -189,8 +191,10 @@ class Searcher:
         return best_of_each_group(top, count, conditions, options.group_by, kinds[options.group_by])
 
     def _best_reranked(
-        self, reranker: Reranker, top: TopItems, count: int, query: Query, options: SearchOptions, encoded: EncodedQuery
+        self, gallery: Gallery, top: TopItems, count: int, query: Query, options: SearchOptions, encoded: EncodedQuery
     ) -> tuple[list[ScoredItem], Reasons]:
+        reranker = options.reranker
+        assert reranker is not None
         rerank_query = self._reranking.query_for(reranker, query, encoded.photo_arrays)
         if reranker.ranks_alone:
             top = self._reranking.ranking_without_model(reranker, rerank_query)
@@ -200,7 +204,7 @@ class Searcher:
         results = self._best(top, max(count, depth), query, options)
         if not results:
             return [], {}
-        reordered, reasons = self._reranking.reorder(reranker, rerank_query, results[:depth])
+        reordered, reasons = self._reranking.reorder(reranker, rerank_query, results[:depth], gallery)
         return reordered + results[depth:], reasons
 
     def _gallery(self, options: SearchOptions) -> Gallery:
@@ -208,10 +212,7 @@ class Searcher:
 
     @cached_property
     def _caption_candidates(self) -> Candidates:
-        return self._make_candidates(self.snapshot.captions)
-
-    def _make_candidates(self, gallery: Gallery) -> Candidates:
-        return make(Candidates, self._candidates_config, "candidates", gallery)
+        return self.snapshot.candidates(self.snapshot.captions, self._candidates_name)
 
 
 def _leaving_out(image_id: str, top: TopItems) -> TopItems:

@@ -1,37 +1,35 @@
-"""Opens an index as it is at one moment: its manifest, its model, and its images and captions."""
+"""Opens a local index as it is at one moment: its manifest, its model, and its images and captions."""
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from tern.backbones.deferred import copy_tuned_weights
 from tern.errors import TernError
+from tern.index.candidates import Candidates
 from tern.index.fields import FieldSummary
 from tern.index.file_stamps import FileStamps
 from tern.index.format import INDEX, MODEL_FOLDER, file_sizes, segment_folder
 from tern.index.gallery import Gallery
 from tern.index.items import Item, photo_of
-from tern.index.manifest import Manifest, read_manifest
+from tern.index.manifest import read_manifest
 from tern.index.model_copy import load_model_copy
+from tern.index.segment_gallery import SegmentGallery
 from tern.index.segments import SegmentList
+from tern.index.snapshot_base import Snapshot
 from tern.index.version_1.captions import with_image_ids
 from tern.io.files import locate_path
 from tern.models.dual_encoder import DualEncoder
+from tern.runtime.config_groups import named_config
 from tern.runtime.devices import default_device
+from tern.runtime.targets import make
 
 
-class NotIndexed(TernError):
-    """An id that the index does not hold."""
+class IndexSnapshot(Snapshot):
+    """What a local index holds. It stays the same while the index is updated."""
 
+    is_isolated = True
 
-class IndexSnapshot:
-    """What an index holds. It stays the same while the index is updated, and threads may share it."""
-
-    manifest: Manifest
-    model: DualEncoder
-    images: Gallery
-    captions: Gallery
-    photo_folder: Path | None
+    images: SegmentGallery
 
     def __init__(
         self, folder: Path, *, trust_code: bool = False, private: bool = False, earlier: "IndexSnapshot | None" = None
@@ -40,7 +38,7 @@ class IndexSnapshot:
 
         A `private` snapshot, and any that follows it, reads copies of the segments, so their files may be overwritten.
         """
-        self.folder = folder
+        self.location = self.folder = folder
         self.trust_code = trust_code
         self._is_private: bool = private or (earlier is not None and earlier._is_private)
         loaded_models = {earlier.manifest.model: earlier.model} if earlier else {}
@@ -67,49 +65,31 @@ class IndexSnapshot:
     def is_current(self) -> bool:
         return self._has_newest_manifest() and not self._stamps.has_changes()
 
-    def is_safe_to_read(self) -> bool:
-        """False once a file that it maps has been overwritten."""
+    def why_unreadable(self) -> str | None:
+        """Reading a mapped file that has been overwritten could end the process."""
         segments = [*self.images.segments.segments, *self.captions.segments.segments]
         mapped_in_place = {segment.files.folder for segment in segments if not segment.is_private}
-        return not (mapped_in_place and mapped_in_place & self._stamps.overwritten_folders())
+        if mapped_in_place and mapped_in_place & self._stamps.overwritten_folders():
+            return "The index's files have been overwritten. It is served again as soon as they are whole."
+        return None
 
     def refreshed(self) -> "IndexSnapshot":
         """A new snapshot if the index has changed, else this one."""
         return self if self.is_current() else IndexSnapshot(self.folder, trust_code=self.trust_code, earlier=self)
 
-    @property
-    def identity(self) -> dict[str, Any]:
-        """The model's path and hash, as results and exports record them."""
-        return self.manifest.model.as_json()
+    def candidates(self, gallery: Gallery, name: str) -> Candidates:
+        return make(Candidates, named_config("candidates", name), "candidates", gallery)
 
     @property
     def has_photos(self) -> bool:
-        """Whether the index records where its photo files are."""
         return self.photo_folder is not None or self.manifest.has_added
-
-    @property
-    def matches_words(self) -> bool:
-        """Whether a search can tell which region each word of the query matched."""
-        return self.model.text.keeps_words and self.images.has_boxes
 
     @cached_property
     def fields(self) -> list[FieldSummary]:
-        """A summary of each field that at least one image has."""
         summaries = [self.images.segments.summarize(name, kind) for name, kind in self.manifest.fields.items()]
         return [summary for summary in summaries if summary is not None]
 
-    def check_has_image(self, image_id: str) -> None:
-        if not isinstance(image_id, str) or not self.images.known_ids([image_id]):
-            raise NotIndexed(f"There is no image {image_id!r} in the index.")
-
-    def image(self, image_id: str) -> Item:
-        if isinstance(image_id, str):
-            (image_id,) = self.images.stored_ids([image_id])
-        self.check_has_image(image_id)
-        return self.images.items([image_id])[0]
-
     def path(self, item: Item) -> Path | None:
-        """The photo of an image or of a caption, where the index knows it."""
         return photo_of(item, self.folder, self.photo_folder)
 
     def _has_newest_manifest(self) -> bool:
@@ -148,5 +128,5 @@ class IndexSnapshot:
                 missing = self.manifest.reranker_origins.keys() - segment.files.reranker_data.arrays.keys()
                 if missing:
                     raise ValueError(f"its data for the reranker {min(missing)} is missing")
-        self.images = Gallery("images", images)
-        self.captions = Gallery("captions", with_image_ids(captions, images, self.manifest))
+        self.images = SegmentGallery("images", images)
+        self.captions = SegmentGallery("captions", with_image_ids(captions, images, self.manifest))

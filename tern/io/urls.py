@@ -1,6 +1,7 @@
 """Tells a URL from a path, and gives the form of a URL that may be printed or recorded."""
 
 import re
+from pathlib import PurePath
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _FROM_SECRET_PARAMETER = re.compile(r"[?&][\w%-]*(pass|key|token|secret|%)[\w%-]*=.*", re.IGNORECASE | re.DOTALL)
@@ -15,6 +16,15 @@ def is_url(location: object) -> bool:
     (True, False, False)
     """
     return isinstance(location, str) and _SCHEME.match(location) is not None
+
+
+def was_url(path: PurePath) -> bool:
+    """Whether a path was made of a database's URL.
+
+    >>> was_url(PurePath("postgresql://db/shop")), was_url(PurePath("postgresql/shop"))
+    (True, False)
+    """
+    return path.parts[:1] in [("postgresql:",), ("postgres:",), ("http:",), ("https:",)]
 
 
 def printable_url(url: str) -> str:

@@ -8,12 +8,14 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
 from tern.errors import abridge
 from tern.index.candidates import DEFAULT_CANDIDATES
+from tern.index.location import locate_index
 from tern.version import __version__
 from tern.web import image_routes, search_routes, write_routes
 from tern.web.errors import HANDLED_ERRORS, KEY_REFUSAL, error_response
@@ -33,6 +35,8 @@ router = api_router()
 def create_app(
     index: str | os.PathLike[str],
     *,
+    collection: str | None = None,
+    model: str | os.PathLike[str] | None = None,
     key: str | None = None,
     read_key: str | None = None,
     public_fields: Sequence[str] = (),
@@ -49,6 +53,7 @@ def create_app(
     Clients send a key as `Authorization: Bearer KEY`. If neither key is set, all requests get the public view.
 
     Args:
+        index, collection, model: an index's folder, or a database's URL with a collection, as for `Index.open`.
         key: the full key, which alone gets all fields and the originals. By default `TERN_API_KEY`, if that is set.
         read_key: a key for the public view: hits, thumbnails and `public_fields`. By default `TERN_READ_KEY`.
         public_fields: the fields that a request without the full key may see, filter by, group by and search.
@@ -73,7 +78,7 @@ def create_app(
         candidates=candidates,
         trust_code=trust_code,
     )
-    service = Service(LiveIndex(Path(index), settings), settings)
+    service = Service(LiveIndex(locate_index(index, collection, model), settings), settings)
     log_public_fields(service)
     return assemble(service)
 
@@ -130,7 +135,8 @@ async def _warming(app: FastAPI) -> AsyncIterator[None]:
 
 
 async def health(service: AppService) -> dict[str, str]:
-    """Whether the models are warm. It needs no key."""
+    """Whether the index can be read, and the models are warm. It needs no key."""
+    await run_in_threadpool(service.index.newest)
     service.start_warming()  # a mounted app gets no lifespan
     if not service.index.is_warm:
         raise HTTPException(503, NO_PHOTO_MODEL if service.index.photo_model_error else "The models are still loading.")

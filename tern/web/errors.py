@@ -12,7 +12,8 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from tern.errors import TernError, describe_error
-from tern.index.snapshot import NotIndexed
+from tern.index.databases.errors import UNAVAILABLE, DatabaseError
+from tern.index.snapshot_base import NotIndexed
 from tern.web.schema import escaped
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,9 @@ async def error_response(request: Request, error: Exception) -> JSONResponse:
         return problem(error.status_code, _ROUTING_ERRORS.get(error.detail, error.detail), error.headers)
     if not isinstance(error, TernError):
         return problem(500, f"The request failed. {_SEE_THE_LOG}")
+    if isinstance(error, DatabaseError):
+        log.warning("%s", error)
+        return problem(503, UNAVAILABLE)
     # If the message names a path that the client did not send, the fault is the server's: log it, and hide the path.
     sent = [value for _, value in request.query_params.multi_items()] + [getattr(request.state, "body", "")]
     sent_text = " ".join(f"{value} {value!r}" for value in sent)

@@ -17,7 +17,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from PIL import Image
 
-from tern.index.snapshot import IndexSnapshot, NotIndexed
+from tern.index.snapshot_base import NotIndexed, Snapshot
 from tern.io.packed import open_bytes
 from tern.io.photos import PHOTO_FORMATS, PHOTO_SUFFIXES
 from tern.web.bodies import openapi_body, reading_form
@@ -94,7 +94,7 @@ def _photo_path(view: IndexView, image_id: str) -> Path:
     return path
 
 
-def _download_name(snapshot: IndexSnapshot, image_id: str, path: Path) -> str:
+def _download_name(snapshot: Snapshot, image_id: str, path: Path) -> str:
     """The index's copy of an upload has only a number as its file name, so the download is named after the id."""
     if relative_file(snapshot, path):
         return path.name

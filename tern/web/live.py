@@ -1,39 +1,41 @@
-"""Keeps a server on the newest state of an index's folder, and warms up its models before they are needed."""
+"""Keeps a server on the newest state of an index, and warms up its models before they are needed."""
 
 import logging
 import threading
 import time
-from pathlib import Path
 from weakref import WeakSet
 
 from fastapi import HTTPException
 from PIL import Image
 
 from tern.errors import describe_error
+from tern.index.databases.errors import DatabaseError
+from tern.index.location import EDITING, IndexLocation
+from tern.index.opening import open_snapshot, require_local
 from tern.index.queries import Query, SearchOptions
 from tern.index.search import Searcher
-from tern.index.snapshot import IndexSnapshot
 from tern.models.dual_encoder import DualEncoder
 from tern.web.settings import ServerSettings
 
 log = logging.getLogger(__name__)
 
 _MAX_WAIT_SECONDS = 1.0  # how long a request waits while another thread reloads the index, perhaps with a new model
-_OVERWRITTEN = "The index's files have been overwritten. It is served again as soon as they are whole."
 
 
 class LiveIndex:
-    """Follows an index's folder, and keeps the last good searcher while the folder is unreadable. Thread-safe."""
+    """Follows an index, and keeps the last good searcher while a newer one cannot be opened. Thread-safe."""
 
-    def __init__(self, folder: Path, settings: ServerSettings) -> None:
-        snapshot = IndexSnapshot(folder.absolute(), trust_code=settings.trust_code, private=True)
+    def __init__(self, location: IndexLocation, settings: ServerSettings) -> None:
+        snapshot = open_snapshot(location, trust_code=settings.trust_code, for_server=True)
+        if settings.writable:
+            require_local(snapshot, EDITING)
         self.searcher = Searcher(
-            snapshot.folder, candidates=settings.candidates, trust_code=settings.trust_code, earlier=snapshot
+            snapshot.location, candidates=settings.candidates, trust_code=settings.trust_code, earlier=snapshot
         )
         self._opening_lock = threading.Lock()
         self._warming_lock = threading.Lock()
         self._warm_models: WeakSet[DualEncoder] = WeakSet()
-        self._folder_error: str | None = None  # why the folder cannot be read
+        self._opening_error: str | None = None  # why the index cannot be read
         self.photo_model_error: str | None = None  # why the model for photos cannot be loaded
         self._next_try = 0.0
         _warm_texts(self.searcher)
@@ -47,8 +49,8 @@ class LiveIndex:
             finally:
                 self._opening_lock.release()
         searcher = self.searcher
-        if not searcher.snapshot.is_safe_to_read():
-            raise HTTPException(503, _OVERWRITTEN)
+        if (reason := searcher.snapshot.why_unreadable()) is not None:
+            raise HTTPException(503, reason)
         return searcher
 
     @property
@@ -80,17 +82,20 @@ class LiveIndex:
                 self.warm_photos(newer)
         except Exception as error:  # a folder that is half removed or half written fails in many ways
             cause = describe_error(error)
-            if cause != self._folder_error:
-                log.warning("Answering from the index as it last was. %s", cause)
-            self._folder_error = cause
+            if cause != self._opening_error:
+                is_readable = self.searcher.snapshot.why_unreadable() is None
+                outcome = "Answering from the index as it last was." if is_readable else "Requests get a 503 for now."
+                log.warning("%s %s", outcome, cause)
+            self._opening_error = cause
             spent = time.monotonic() - start
-            if spent > _MAX_WAIT_SECONDS:  # back off, or every request would load a model in vain
+            # Back off, or every request would load a model in vain. A database is asked at once, to see it return.
+            if spent > _MAX_WAIT_SECONDS and not isinstance(error, DatabaseError):
                 self._next_try = time.monotonic() + 10 * spent
             return
-        if self._folder_error:
+        if self._opening_error:
             log.info("The index can be read again.")
         self.searcher = newer
-        self._folder_error = None
+        self._opening_error = None
         self._next_try = 0.0
 
 

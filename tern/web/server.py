@@ -8,13 +8,13 @@ import secrets
 import socket
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import cast
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from tern.errors import TernError
+from tern.index.location import IndexLocation
 from tern.runtime.devices import log_devices
 from tern.web.access_log import AccessLog
 from tern.web.app import assemble, log_public_fields
@@ -25,7 +25,7 @@ from tern.web.settings import KEY_VARIABLE, ServerSettings
 log = logging.getLogger(__name__)
 
 
-def serve(index: Path, host: str, port: int, settings: ServerSettings, *, access_log: bool) -> None:
+def serve(index: IndexLocation, host: str, port: int, settings: ServerSettings, *, access_log: bool) -> None:
     """Serve until interrupted. Port 0 is any free one."""
     if settings.key is None:
         settings = replace(settings, generated_key=secrets.token_hex(24))
@@ -52,7 +52,7 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def create_server(index: Path, listener: socket.socket, settings: ServerSettings) -> uvicorn.Server:
+def create_server(index: IndexLocation, listener: socket.socket, settings: ServerSettings) -> uvicorn.Server:
     live = LiveIndex(index, settings)
     address, port = listener.getsockname()[:2]
     host = f"[{address}]" if listener.family == socket.AF_INET6 else address

@@ -14,7 +14,7 @@ from tern.index.fields import UnknownField, as_list, check_field
 from tern.index.filters import parse_where
 from tern.index.postings import IMAGE_OF_CAPTION
 from tern.index.search import Searcher
-from tern.index.snapshot import IndexSnapshot
+from tern.index.snapshot_base import Snapshot
 from tern.web import schema
 from tern.web.access import Access
 
@@ -27,7 +27,7 @@ class IndexView:
     access: Access
 
     @property
-    def snapshot(self) -> IndexSnapshot:
+    def snapshot(self) -> Snapshot:
         return self.searcher.snapshot
 
     @property
@@ -118,7 +118,7 @@ class IndexView:
         return None if text.split() in hidden else text
 
 
-def relative_file(snapshot: IndexSnapshot, path: Path | None) -> str | None:
+def relative_file(snapshot: Snapshot, path: Path | None) -> str | None:
     """A photo's path within the photo folder. None if it lies elsewhere, so as not to reveal server paths."""
     folder = snapshot.photo_folder
     if path is None or folder is None or not path.is_relative_to(folder):

@@ -9,7 +9,10 @@ from starlette.datastructures import UploadFile
 
 from tern.errors import abridge
 from tern.index.editing import delete_images, edit_images
+from tern.index.location import EDITING
+from tern.index.opening import require_local
 from tern.index.search import Searcher
+from tern.index.snapshot import IndexSnapshot
 from tern.web.bodies import is_json, openapi_body, read_json, reading_form
 from tern.web.image_routes import ById
 from tern.web.schema import (
@@ -33,11 +36,16 @@ class _Edit(NamedTuple):
     fields: dict[str, Any]
 
 
+def _editable(searcher: Searcher) -> IndexSnapshot:
+    return require_local(searcher.snapshot, EDITING)
+
+
 async def _check_may_write(service: AppService, access: RequestAccess) -> None:
     if not access.writing:
         raise HTTPException(
             403, "This request may only read. Send the full key in the header `Authorization: Bearer KEY`."
         )
+    _editable(service.index.searcher)
     if not service.settings.writable:
         raise HTTPException(403, "This server does not change its index. Start it as writable, with a key.")
 
@@ -83,7 +91,7 @@ async def add_or_update_many(service: AppService, _: Annotated[StrictModel, Quer
 @router.delete("/image", status_code=204)
 async def delete(service: AppService, params: ById) -> None:
     """Take an image out of the index. A file in the photo folder stays where it is."""
-    await service.write(lambda searcher, patience: delete_images(searcher.snapshot, [params.id], patience))
+    await service.write(lambda searcher, patience: delete_images(_editable(searcher), [params.id], patience))
 
 
 def _with_photos(images: Sequence[ImageEdit], uploads: Sequence[UploadFile]) -> list[_Edit]:
@@ -121,6 +129,6 @@ async def _edit(service: Service, edits: Sequence[_Edit]) -> Searcher:
     def apply(searcher: Searcher, patience_seconds: float) -> None:
         photos = [read_photo(searcher, edit) for edit in edits]
         ids, fields = [edit.id for edit in edits], [edit.fields for edit in edits]
-        edit_images(searcher.snapshot, photos, ids, fields, patience_seconds)
+        edit_images(_editable(searcher), photos, ids, fields, patience_seconds)
 
     return await service.write(apply)

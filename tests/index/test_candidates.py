@@ -7,7 +7,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 import tern as library
-from tern.index import gallery
+from tern.index import segment_gallery
 from tern.index.segments import SegmentList
 from tests.index.conftest import FILTERS
 
@@ -109,7 +109,7 @@ def test_a_wrong_source_is_refused(shop, configure, tern, tmp_path):
 
 def test_the_built_in_sources_ids_are_never_searched_for(shop, monkeypatch):
     """Such a search takes a pass over the whole index."""
-    monkeypatch.setattr(gallery, "_CACHED_IDS", 1)
+    monkeypatch.setattr(segment_gallery, "_CACHED_IDS", 1)
     monkeypatch.setattr(SegmentList, "find", lambda *_: pytest.fail("An id was searched for."))
     assert len(shop.search("boat", where="price>0")) == 6
     assert len(shop.search("boat", group_by="sku")) == 5

@@ -2,6 +2,8 @@
 
 from tern.errors import TernError
 
+UNAVAILABLE = "The database cannot be used now. The server's log has the cause."  # all that a server's clients learn
+
 
 class DatabaseError(TernError):
     """The database cannot be used, as after a wrong password or without the collection.

@@ -6,14 +6,14 @@ import numpy as np
 
 from tern.index.candidates import CandidateQuery
 from tern.index.conditions import Condition
-from tern.index.gallery import Gallery
 from tern.index.keywords.scoring import KeywordScorer, KeywordScores
+from tern.index.segment_gallery import SegmentGallery
 
 
 class KeywordCandidates:
     """Made for each search, since it keeps the scores of every text that it has been asked for."""
 
-    def __init__(self, gallery: Gallery, fields: Sequence[str]) -> None:
+    def __init__(self, gallery: SegmentGallery, fields: Sequence[str]) -> None:
         self._gallery = gallery
         self._scorer = KeywordScorer(gallery.segments, fields)
         self._scores_of_text: dict[str, KeywordScores] = {}
