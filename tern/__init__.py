@@ -1,7 +1,7 @@
 """Train, evaluate and search with image-text retrieval models.
 
-`load`, `train`, `evaluate`, `export_transformers`, `Index`, `create_app`, `TernError` and the module `tern.parts` are
-the whole Python interface. The other submodules are private.
+`load`, `train`, `evaluate`, `export_transformers`, `upload`, `Index`, `create_app`, `TernError` and the module
+`tern.parts` are the whole Python interface. The other submodules are private.
 """
 
 from importlib import import_module
@@ -14,12 +14,13 @@ from tern.version import __version__ as __version__
 if TYPE_CHECKING:
     from tern.evaluation.api import evaluate
     from tern.export.transformers import export_transformers
+    from tern.export.upload_api import upload
     from tern.index.api import Index
     from tern.models.retriever import load
     from tern.training.api import train
     from tern.web.app import create_app
 
-__all__ = ["Index", "TernError", "create_app", "evaluate", "export_transformers", "load", "train"]
+__all__ = ["Index", "TernError", "create_app", "evaluate", "export_transformers", "load", "train", "upload"]
 
 let_idle_threads_sleep()  # here, since it must come before torch is imported
 
@@ -31,6 +32,7 @@ _HOMES = {
     "export_transformers": "tern.export.transformers",
     "load": "tern.models.retriever",
     "train": "tern.training.api",
+    "upload": "tern.export.upload_api",
 }
 
 

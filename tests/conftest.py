@@ -126,6 +126,25 @@ def full_disk():
 
 
 @pytest.fixture(scope="session")
+def postgres():
+    """A real server, with `.url`, `.new_database()`, `.stop()`, `.kill()` and `.start()`."""
+    pytest.importorskip("psycopg")
+    from tests.postgres_server import PostgresServer, why_unavailable
+
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    with PostgresServer(fsync="off") as server:  # a test kills processes, not the machine
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    """That of an empty database. A server that the test has stopped is started again."""
+    yield postgres.new_database()
+    postgres.start()
+
+
+@pytest.fixture(scope="session")
 def spacy_model():
     from tern.language.spacy_model import ParserUnavailable, find_spacy_model
 

@@ -1,4 +1,4 @@
-"""`tern export`: checks the options for a file, ONNX, transformers, Qdrant or the hub, and calls that exporter."""
+"""`tern export`: checks the options for a file, ONNX, transformers, a database or the hub, and calls that exporter."""
 
 from itertools import chain
 from pathlib import Path
@@ -27,13 +27,15 @@ _SOURCE_OPTIONS = (
     *("--images", "--encoding", "--image-field", "--caption-field", "--split-field"),
     *("--group-field", "--weight-field", "--catalogue", "--id-field", "--field"),
 )
+_UPLOAD_OPTIONS = (("--url", "--collection"), ("--allow-removal", "--replace", "--trust-code"))
 # For each --to, the options that it needs, and those that it also takes.
 _OPTIONS = {
     "file": (
         ("--out",),
         ("--model", "--tokens", "--split", "--dimensions", "--devices", "--trust-code", *_SOURCE_OPTIONS),
     ),
-    "qdrant": (("--url", "--collection"), ("--trust-code",)),
+    "postgres": _UPLOAD_OPTIONS,
+    "qdrant": _UPLOAD_OPTIONS,
     "hub": (("--repo",), ("--model", "--evaluation", "--public")),
 }
 
@@ -64,9 +66,15 @@ def export(
     transformers: Annotated[
         Path | None, Option(metavar="DIR", help="Write a fine-tuned run there, as a plain CLIP or SigLIP model.")
     ] = None,
-    to: Annotated[str, Option(help="file, qdrant or hub.")] = "file",
-    url: Annotated[str | None, Option(help="Qdrant's address. Its key is read from QDRANT_API_KEY.")] = None,
-    collection: Annotated[str | None, Option(metavar="NAME", help="The Qdrant collection to make or update.")] = None,
+    to: Annotated[str, Option(help="file, postgres, qdrant or hub.")] = "file",
+    url: Annotated[
+        str | None, Option(help="The database's address. A secret is read from PGPASSWORD or QDRANT_API_KEY.")
+    ] = None,
+    collection: Annotated[str | None, Option(metavar="NAME", help="The collection to make or update.")] = None,
+    allow_removal: Annotated[
+        bool, Option("--allow-removal", help="Let over a fifth of the collection's images go.")
+    ] = False,
+    replace: Annotated[bool, Option("--replace", help="Give the collection another source.")] = False,
     repo: Annotated[str | None, Option(metavar="USER/NAME", help="The repository on the Hugging Face hub.")] = None,
     evaluation: Annotated[Path | None, Option(metavar="DIR", help="The run's evaluation, for its model card.")] = None,
     public: Annotated[bool, Option("--public", help="Let anyone see the repository.")] = False,
@@ -74,7 +82,7 @@ def export(
     devices: Devices = None,
     trust_code: TrustCode = False,
 ) -> None:
-    """Write vectors to a file, an index to Qdrant, or a run to ONNX, transformers or the Hugging Face hub."""
+    """Write vectors to a file, PostgreSQL or Qdrant, or a run to ONNX, transformers or the Hugging Face hub."""
     reading = {  # how to read the source, by the names of `SourceSettings`
         "images": images and str(images),
         "encoding": encoding,
@@ -97,6 +105,8 @@ def export(
         "--trust-code": trust_code,
         "--url": url,
         "--collection": collection,
+        "--allow-removal": allow_removal,
+        "--replace": replace,
         "--repo": repo,
         "--evaluation": evaluation,
         "--public": public,
@@ -120,10 +130,12 @@ def export(
 
         print(push_run(run, repo, evaluation, public))
     elif source is None:
-        choices = "a caption file, a store, a folder of photos or an index" if to == "file" else "an index"
+        choices = "a caption file, a store, a folder of photos or an index" if to == "file" else "an index or an export's folder"
         raise TernError(f"Name what to export: {choices}.")
-    elif url and collection:
+    elif url and collection and to == "qdrant":
         _to_qdrant(source, url, collection, trust_code)
+    elif url and collection:
+        _to_database(source, to, url, collection, allow_removal, replace, trust_code)
     elif out:
         _to_file(source, reading | {"fields": fields}, model, out, split, tokens, dimensions, devices, trust_code)
 
@@ -168,6 +180,18 @@ def _to_transformers(source: Path | None, model: Path | None, out: Path, given: 
     from tern.export.transformers import export_transformers
 
     export_transformers(run, out)
+
+
+def _to_database(
+    source: Path, to: str, url: str, collection: str, allow_removal: bool, replace: bool, trust_code: bool
+) -> None:
+    check_exists("SOURCE", source)
+    from tern.export.upload_api import upload
+    from tern.index.databases.connecting import database_of
+
+    if database_of(url) != to:
+        raise TernError(f"This --url goes with --to {database_of(url)}, not with --to {to}. Change one of the two.")
+    upload(source, url, collection, allow_removal=allow_removal, replace=replace, trust_code=trust_code)
 
 
 def _to_qdrant(index: Path, url: str, collection: str, trust_code: bool) -> None:

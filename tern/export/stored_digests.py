@@ -60,9 +60,6 @@ class StoredDigests:
         self._is_marked[positions[positions >= 0]] = True
         return [self._bytes[row, _HASH_BYTES:].tobytes() if row >= 0 else None for row in positions.tolist()]
 
-    def clear_marks(self) -> None:
-        self._is_marked[:] = False
-
     def unmarked(self, ids: Sequence[str]) -> list[str]:
         """Those of `ids` that were stored, and that the source lacks."""
         rows = self._positions(ids).tolist()

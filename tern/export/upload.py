@@ -22,7 +22,6 @@ from tern.index.format import INDEX, MODEL_FOLDER
 from tern.index.items import Entries, Item
 from tern.index.manifest import ModelRecord
 from tern.index.source_checks import is_large_removal
-from tern.models.formulas import pooling_of
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +49,7 @@ def upload_source(
         _check_is_ours(earlier, record, writer.name, replace_source)
         record = _following(earlier, record)
     if len(stored) and not allow_removal:
-        for ids in source.image_ids():
-            stored.mark(ids)
-        _check_removal(stored, writer, source, "Nothing was changed")
-        stored.clear_marks()
+        _check_removal(stored, writer, source)
 
     writer.prepare(_during_upload(earlier, record))
     counts = UploadCounts()
@@ -63,8 +59,6 @@ def upload_source(
         _write_changed(entries, record, stored, writer, counts)
         summary.add(entries.items)
 
-    if not allow_removal:  # photos that were listed may have turned out unreadable
-        _check_removal(stored, writer, source, "None was removed")
     for ids in _absent_ids(stored, writer):
         writer.remove(ids)
         counts.removed += len(ids)
@@ -73,19 +67,21 @@ def upload_source(
 
     changes = f"{counts.uploaded:,} uploaded, {counts.unchanged:,} unchanged, {counts.removed:,} removed"
     log.info("The collection %s holds %s: %s.", writer.name, counted(record.count, "image"), changes)
+    if source.caption_count:
+        log.info("Left out %s: a collection holds the images alone.", counted(source.caption_count, "caption"))
     return counts
 
 
 def _record_of(source: ExportSource, batch: Entries) -> CollectionRecord:
-    width, *region_width = batch.encoding.widths
-    location = source.location.resolve()
+    width, *region_width = source.widths
+    location = source.location
     model = ModelRecord(**source.identity)
     model_folder = Path(model.path)  # or a name on the hub
     return CollectionRecord(
         source=location.as_uri(),
         model=replace(model, path=str(model_folder.resolve())) if model_folder.exists() else model,
         model_copy=str(location / MODEL_FOLDER) if INDEX.holds(location) else None,
-        pooling=pooling_of(source.model.scorer),
+        pooling=source.pooling,
         width=width,
         region_width=region_width[0] if region_width else None,
         has_boxes=batch.encoding.boxes is not None,
@@ -93,7 +89,7 @@ def _record_of(source: ExportSource, batch: Entries) -> CollectionRecord:
         list_fields=sorted(source.list_fields),
         id_field=source.id_field,
         group_field=source.group_field,
-        photo_folder=str(source.photo_folder.resolve()) if source.photo_folder else None,
+        photo_folder=str(source.photo_folder) if source.photo_folder else None,
     )
 
 
@@ -174,13 +170,16 @@ def _write_changed(
     writer.write(entries, [digests[row] for row in rows], replaced_ids)
 
 
-def _check_removal(stored: StoredDigests, writer: CollectionWriter, source: ExportSource, outcome: str) -> None:
+def _check_removal(stored: StoredDigests, writer: CollectionWriter, source: ExportSource) -> None:
+    for ids in source.image_ids():
+        stored.mark(ids)
     removed = stored.unmarked_count
     if is_large_removal(removed, len(stored)):
         examples = list(islice(chain.from_iterable(_absent_ids(stored, writer)), 3))
         raise TernError(
             f"This upload would remove {removed:,} of the {len(stored):,} images in the collection {writer.name}: "
-            f"{abridge(examples, 3, removed)}. {outcome}. If {source.location} is whole, give `allow_removal=True`."
+            f"{abridge(examples, 3, removed)}. Nothing was changed. "
+            f"If {source.location} is whole, give `allow_removal=True`."
         )
 
 

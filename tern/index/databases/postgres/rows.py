@@ -1,0 +1,128 @@
+"""Turns a batch of images into rows of the table, and rows back into images."""
+
+import struct
+from collections.abc import Callable, Sequence
+from json import JSONEncoder
+from typing import Any
+
+import numpy as np
+import torch
+
+from tern.data.ragged import Ragged
+from tern.errors import TernError
+from tern.index.aliases import public_id
+from tern.index.databases.postgres.columns import UNSTORABLE, FieldColumns, storable_text, text_key, wall_clock
+from tern.index.fields import as_list
+from tern.index.items import Entries, Item
+from tern.index.quantization import dequantize, quantize
+from tern.models.encoding import Encoding
+
+# The columns that every row has, in the order of `to_rows`, with the types in which COPY is given them. Binary COPY
+# names no types, so bytes in pgvector's own layout make a halfvec, and text makes json.
+COPY_TYPES = {
+    "id": "text",
+    "file": "text",
+    "vector": "bytea",
+    "tern_regions": "bytea",
+    "tern_boxes": "bytea",
+    "tern_item": "text",
+    "tern_alias": "text",
+    "tern_digest": "bytea",
+}
+ITEM_COLUMNS = ("id", "file", "tern_item")  # what `to_item` takes
+
+_VECTOR_HEADER = struct.Struct(">HH")  # of pgvector's binary form: the width, and two unused bytes
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "text": storable_text,
+    "number": float,
+    "date": wall_clock,
+    "boolean": bool,
+}
+
+_to_json = JSONEncoder(separators=(",", ":")).encode
+
+
+def to_rows(entries: Entries, digests: Sequence[bytes], fields: Sequence[FieldColumns]) -> list[tuple[Any, ...]]:
+    """Each row has the values of `COPY_TYPES`, and then those of each field's `types`."""
+    items = entries.items
+    encoding = entries.encoding
+    _check_names(items)
+    nulls = [None] * len(items)
+    columns: list[Sequence[Any]] = [
+        [item.id for item in items],
+        [item.file for item in items],
+        _pack_vectors(encoding.vectors),
+        nulls if encoding.tokens is None else _pack_regions(encoding.tokens),
+        nulls if encoding.boxes is None else _by_image(encoding.boxes.values.numpy().astype("<f2"), encoding.boxes),
+        [_item_json(item) for item in items],
+        [alias if (alias := public_id(item.id)) != item.id else None for item in items],
+        digests,
+    ]
+    for field in fields:
+        values = [item.fields.get(field.field) for item in items]
+        columns.append(_converted(values, _CONVERSIONS[field.kind], field.is_list))
+        if field.key_name:
+            columns.append(_converted(values, text_key, field.is_list))
+    return list(zip(*columns, strict=True))
+
+
+def to_item(image_id: str, file: str | None, details: dict[str, Any]) -> Item:
+    return Item(image_id, file, **details)
+
+
+def to_encoding(
+    vectors: Sequence[bytes], regions: Sequence[bytes], boxes: Sequence[bytes], region_width: int | None
+) -> Encoding:
+    """From the values of three columns, of which the last two are empty if they were not read."""
+    halves = np.frombuffer(b"".join(vector[_VECTOR_HEADER.size :] for vector in vectors), ">f2")
+    single_vectors = torch.from_numpy(halves.astype(np.float16).reshape(len(vectors), -1)).float()
+    if not regions or region_width is None:
+        return Encoding(single_vectors)
+    layout = _region_layout(region_width)
+    packed = np.frombuffer(b"".join(regions), layout)
+    counts = np.array([len(of_image) // layout.itemsize for of_image in regions])
+    tokens = Ragged(dequantize(packed["codes"].copy(), packed["length"].copy()), counts)
+    if not boxes:
+        return Encoding(single_vectors, tokens)
+    corners = np.frombuffer(b"".join(boxes), "<f2").reshape(-1, 4).astype(np.float16)
+    return Encoding(single_vectors, tokens, tokens.with_values(torch.from_numpy(corners)))
+
+
+def _check_names(items: Sequence[Item]) -> None:
+    for item in items:
+        if UNSTORABLE.search(f"{item.id}{item.file}"):
+            raise TernError(f"The name of {item.id!a} is not UTF-8 without NUL, as PostgreSQL needs. Rename it.")
+
+
+def _pack_vectors(vectors: torch.Tensor) -> list[bytes]:
+    """[items, width] as halfvecs, which round them as a local index does."""
+    header = _VECTOR_HEADER.pack(vectors.shape[1], 0)
+    return [header + row.tobytes() for row in vectors.half().numpy().astype(">f2")]
+
+
+def _region_layout(width: int) -> np.dtype:
+    return np.dtype([("length", "<f2"), ("codes", "i1", (width,))])
+
+
+def _pack_regions(regions: Ragged) -> list[bytes]:
+    """Quantized as in a local index, so that both give the same scores."""
+    packed = np.empty(len(regions.values), _region_layout(regions.values.shape[1]))
+    packed["codes"], packed["length"] = quantize(regions.values)
+    return _by_image(packed, regions)
+
+
+def _by_image(array: np.ndarray, ragged: Ragged) -> list[bytes]:
+    return [part.tobytes() for part in np.split(array, ragged.starts[1:])]
+
+
+def _item_json(item: Item) -> str:
+    """The fields exactly as they were given, which typed columns cannot tell: 5 or 5.0, a day or its midnight."""
+    details = {"fields": item.fields, "sha256": item.sha256, "stamp": item.stamp, "is_copied": item.is_copied}
+    return _to_json({key: value for key, value in details.items() if value})
+
+
+def _converted(values: Sequence[Any], convert: Callable[[Any], Any], is_list: bool) -> list[Any]:
+    if is_list:
+        return [[convert(element) for element in as_list(value)] or None for value in values]
+    converted = {value: convert(value) for value in set(values) if value is not None}  # many fields have few values
+    return [converted.get(value) for value in values]
