@@ -140,8 +140,10 @@ def postgres():
 @pytest.fixture
 def postgres_url(postgres):
     """That of an empty database. A server that the test has stopped is started again."""
-    yield postgres.new_database()
+    url = postgres.new_database()
+    yield url
     postgres.start()
+    postgres.drop_database(url)  # far quicker now than once its files have reached the disk
 
 
 @pytest.fixture(scope="session")

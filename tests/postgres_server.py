@@ -64,9 +64,11 @@ class PostgresServer:
     def new_database(self):
         """The URL of an empty database, in which pgvector has not been created."""
         name = f"test_{next(self._database_numbers)}"
-        with psycopg.connect(self.url, autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+        self._execute(f"CREATE DATABASE {name}")
         return self.url_of(name)
+
+    def drop_database(self, url):
+        self._execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
 
     def start(self):
         """Returns once it answers. Does nothing if it is running."""
@@ -102,6 +104,10 @@ class PostgresServer:
         self._process.kill()
         self._process.wait()
         self._process = None
+
+    def _execute(self, statement):
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            connection.execute(statement)
 
     def _initialize(self):
         (self.folder / "password").write_text(PASSWORD)

@@ -130,10 +130,12 @@ def export(
 
         print(push_run(run, repo, evaluation, public))
     elif source is None:
-        choices = "a caption file, a store, a folder of photos or an index" if to == "file" else "an index or an export's folder"
+        choices = (
+            "a caption file, a store, a folder of photos or an index"
+            if to == "file"
+            else "an index or an export's folder"
+        )
         raise TernError(f"Name what to export: {choices}.")
-    elif url and collection and to == "qdrant":
-        _to_qdrant(source, url, collection, trust_code)
     elif url and collection:
         _to_database(source, to, url, collection, allow_removal, replace, trust_code)
     elif out:
@@ -192,18 +194,6 @@ def _to_database(
     if database_of(url) != to:
         raise TernError(f"This --url goes with --to {database_of(url)}, not with --to {to}. Change one of the two.")
     upload(source, url, collection, allow_removal=allow_removal, replace=replace, trust_code=trust_code)
-
-
-def _to_qdrant(index: Path, url: str, collection: str, trust_code: bool) -> None:
-    from tern.index.format import INDEX
-
-    INDEX.check(index)
-    from tern.export.qdrant_collection import QdrantCollection  # which says so if the client is not installed
-
-    with QdrantCollection(url, collection) as destination:
-        from tern.export.qdrant import export_index
-
-        export_index(index, destination, trust_code)
 
 
 def _to_file(

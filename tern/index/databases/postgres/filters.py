@@ -96,7 +96,7 @@ def _first_moment_from(key: SortKey) -> datetime | None:
     >>> _first_moment_from(b"2023-02-31").isoformat()
     '2023-03-01T00:00:00'
     """
-    position = bisect_left(_MOMENTS, key, key=lambda count: _moment(count).isoformat().encode())  # type: ignore[arg-type]
+    position = bisect_left(_MOMENTS, key, key=lambda count: _moment(count).isoformat().encode())
     return _moment(position) if position < len(_MOMENTS) else None
 
 

@@ -35,7 +35,7 @@ class Server:
         self.url = f"postgresql://{given.get('host', '')}{port}/{given.get('dbname', '')}"  # fit to be printed
         timeout = {"connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", _CONNECT_SECONDS)}
         settings = _DEFAULTS | timeout | given | {"client_encoding": "UTF8", "fallback_application_name": "tern"}
-        self._conninfo = make_conninfo(**settings)
+        self._conninfo = make_conninfo("", **settings)
 
     def connect(self) -> Connection:
         """Parameters are $1, $2 and so on, so that a % in a column's name means nothing.
