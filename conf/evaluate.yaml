@@ -29,9 +29,11 @@ data:
 out: ???  # the folder for metrics.json, report.html and queries.csv
 
 split: test  # train, val, test or all
-protocol: full  # full: every right answer counts; paired: as in papers; COCO's 1k or 5k; i2i: by a query image
+# full: every right answer counts; paired: as in papers; COCO's 1k or 5k; i2i: by a query image;
+# contrast: a photo's right caption against a wrong one, as in SugarCrepe
+protocol: full
 folds: null  # with protocol=full or paired, the mean over this many folds
-by: null  # also give the figures for each value of this field
+by: null  # also give the figures for each value of this field; under contrast, the field with the items' kinds
 save_scores: false  # also write scores.npy
 
 relevance: [rouge_l, spice]  # nDCG by these; [] for none

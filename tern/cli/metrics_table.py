@@ -36,7 +36,9 @@ def print_metrics(summary: dict[str, Any]) -> None:
     if extended:
         console.print(tables.extended_note(summary))
         console.print(_figure_table(tables.DIRECTION_LABELS.values(), extended))
-    if "reranked" in summary or summary["protocol"] == "i2i":
+    if summary["protocol"] == "contrast":
+        console.print(_figure_table(*tables.contrast_rows(summary)))
+    elif "reranked" in summary or summary["protocol"] == "i2i":
         headings, compared = tables.ranking_rows(summary)
         # Three rankings with their intervals would outgrow a terminal.
         console.print(_figure_table(headings, compared, intervals=len(headings) < 3))
@@ -58,14 +60,19 @@ def print_comparison(comparison: Comparison) -> None:
     if not console.is_terminal:
         console.width = _UNLIMITED_WIDTH
     unlimited = console.options.update_width(_UNLIMITED_WIDTH)
-    # The columns under one heading, such as "text → image", stay together.
-    groups = [
-        list(keys) for _, keys in groupby(comparison.columns, lambda key: tables.heading(key, comparison.summary)[0])
-    ]
+
+    def fits(columns: list[str]) -> bool:
+        table = _comparison_table(replace(comparison, columns=columns))
+        return console.measure(table, options=unlimited).maximum <= console.width
+
+    # The columns under one heading, such as "text → image", stay together if they fit.
+    groups = []
+    for _, keys in groupby(comparison.columns, lambda key: tables.heading(key, comparison.summary)[0]):
+        group = list(keys)
+        groups += [group] if fits(group) else [[key] for key in group]
     columns = groups[0]
     for group in groups[1:]:
-        wider = _comparison_table(replace(comparison, columns=columns + group))
-        if console.measure(wider, options=unlimited).maximum <= console.width:
+        if fits(columns + group):
             columns = columns + group
         else:
             console.print(_comparison_table(replace(comparison, columns=columns)))
@@ -80,7 +87,7 @@ def _comparison_table(comparison: Comparison) -> Table:
     for key in comparison.columns:
         group, label = tables.heading(key, comparison.summary)
         above = "" if group == previous_group else group.replace(" nDCG", "\nnDCG")
-        table.add_column(f"{above}\n{label}".strip(), justify="right")
+        table.add_column(f"{above}\n{printable(label)}".strip(), justify="right")
         previous_group = group
     for line in table_lines(comparison):
         name = Text(f"  {line.label}", "dim") if line.is_difference else Text(printable(line.label))
@@ -122,5 +129,5 @@ def _figure_table(headings: Iterable[str], rows: dict[str, list[tables.Figure]],
             cells.append(Text(figure.value))
             if shows_interval:
                 cells.append(Text(figure.interval, "dim"))
-        table.add_row(label, *cells)
+        table.add_row(Text(printable(label)), *cells)
     return table

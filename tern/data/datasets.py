@@ -45,6 +45,11 @@ def open_dataset(dataset: Any, overrides: Overrides) -> ImagesInMemory:
 
     Its fields get their roles as a table's do. Rows with the same photo become one image.
     """
+    return read_dataset(dataset, overrides)[0]
+
+
+def read_dataset(dataset: Any, overrides: Overrides) -> tuple[ImagesInMemory, Layout]:
+    """`open_dataset`, with the layout from which its rows can be read as records."""
     by_split = dict(dataset) if isinstance(dataset, Mapping) else {"": dataset}
     parts = {name: _Part(name, part, overrides) for name, part in by_split.items()}
     if not parts:
@@ -68,7 +73,7 @@ def open_dataset(dataset: Any, overrides: Overrides) -> ImagesInMemory:
     digests = np.array([listing.digests[image_id] for image_id in ids], np.uint64)
     images = ImagesInMemory(_NAME, loaded.collection, photos, digests)
     images.hashes_files = not listing.has_decoded_photos
-    return images
+    return images, loaded.layout
 
 
 class _Part:

@@ -52,9 +52,9 @@ class Comparison:
 
 
 class _SavedEvaluation:
-    """An evaluation's folder, read back."""
+    """An evaluation's folder, read back. With `reranked`, its figures are those after reranking."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, reranked: bool = False) -> None:
         self.folder = folder
         with RESULTS.opening(folder, csv.Error) as stored:
             self.summary = upgrade_summary(stored)
@@ -63,11 +63,19 @@ class _SavedEvaluation:
                     f"{folder} was written by tern {self.summary['tern']}, which kept no ranks. "
                     "Run `tern evaluate` again."
                 )
-            self.metrics = self.summary["metrics"]
+            self.metrics = (self.summary["reranked"] if reranked else self.summary)["metrics"]
+            section = self.summary["reranked"] if reranked else {}
+            self.reranker = {key: value for key, value in section.items() if key in ("reranker", "weight", "settings")}
             self.models = self.summary["origin"]["models"]
             self.data = self.summary["origin"]["data"]
-            self.samples = read_samples(folder / QUERIES, self.summary)
+            self.samples = read_samples(folder / QUERIES, self.summary, reranked=reranked)
             self.conditions = self._conditions()
+
+    def with_reranked(self) -> list["_SavedEvaluation"]:
+        """This one, and its reranked figures where the folder has what is needed to pair them."""
+        if self.summary["protocol"] == "contrast" and "reranked" in self.summary:
+            return [self, _SavedEvaluation(self.folder, reranked=True)]
+        return [self]
 
     @property
     def seed(self) -> int | None:
@@ -82,7 +90,7 @@ class _SavedEvaluation:
         settings = flattened(run["settings"])
         settings = {key: value for key, value in settings.items() if not _INCIDENTAL_SETTINGS.fullmatch(key)}
         images = self.data.get("features") or self.data["photos"]
-        ingredients = [settings, run["trained_on"], run["weights"], images, self.remark]
+        ingredients = [settings, run["trained_on"], run["weights"], images, self.remark, self.reranker]
         return json.dumps(ingredients, sort_keys=True)
 
     @property
@@ -93,6 +101,8 @@ class _SavedEvaluation:
         scored = self.summary["counts"].get("training_photos_scored")
         if scored:
             remarks.append(f"trained on {scored:,} of these photos")
+        if self.reranker:
+            remarks.append(f"reranked by {self.reranker['reranker']}, weight {self.reranker['weight']:g}")
         return f" ({'; '.join(dict.fromkeys(remarks))})" if remarks else ""
 
     def _conditions(self) -> dict[str, Any]:
@@ -106,6 +116,8 @@ class _SavedEvaluation:
             "data": f"{counts['images']:,} images and {counts['captions']:,} captions of the {summary['split']} split",
             "captions, their order or their groups (SHA-256)": self.data["captions"][:12],
         }
+        if "items" in counts:
+            conditions["data"] = f"{counts['images']:,} images and {counts['items']:,} items"
         for name in ("judgements", "ratings"):
             if name in self.data:
                 conditions[f"{name} (SHA-256)"] = self.data[name][:12]
@@ -125,7 +137,7 @@ def compare(
     `metric` lists the columns, and `name` has a name for each row. `published` adds the papers' figures.
     """
     distinct = {found.resolve(): found for folder in folders for found in _evaluations_in(folder)}
-    evaluations = [_SavedEvaluation(folder) for folder in distinct.values()]
+    evaluations = [each for folder in distinct.values() for each in _SavedEvaluation(folder).with_reranked()]
     _check_comparable(evaluations)
     groups = _group_seeds(evaluations)
     columns = _columns(evaluations, metric)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tern.data.collection import Collection
+from tern.data.contrast_items import ContrastItem, open_dataset_items, open_items
 from tern.data.datasets import open_dataset
 from tern.data.field_roles import with_default_roles, with_roles
 from tern.data.image_set import ImageSet
@@ -33,6 +34,7 @@ class EvaluatedData:
         self.path = Path(data.path or settings.index or "")
         self.images: ImageSet | None = None
         self.index: SearchedIndex | None = None
+        self.contrast_items: list[ContrastItem] = []
         self.seen_by: dict[Path, SeenPhotos | None] = {}  # the training photos of each run or index
         if settings.index:
             from tern.evaluation.models import index  # imports FAISS, which only an index needs
@@ -44,7 +46,11 @@ class EvaluatedData:
         if not settings.checkpoint:
             self.whole, _ = open_source(self.path, data.overrides, data.catalogue_table)
             return
-        if data.dataset is None:
+        if settings.protocol == "contrast" and data.dataset is None:
+            self.images, self.contrast_items = open_items(self.path, data.overrides, settings.by)
+        elif settings.protocol == "contrast":
+            self.images, self.contrast_items = open_dataset_items(data.dataset, data.overrides, settings.by)
+        elif data.dataset is None:
             self.images = open_images(self.path, data.overrides, data.catalogue_table)
         else:
             self.images = open_dataset(data.dataset, data.overrides)
@@ -55,7 +61,8 @@ class EvaluatedData:
             if isinstance(run, SavedRun):
                 self.seen_by[path] = run.seen_photos(*stores)
                 not_given = {role: name for role, name in run.roles.items() if getattr(data, role) is None}
-                self.whole = with_default_roles(self.whole, not_given)
+                if not self.contrast_items:  # each item says for itself what is right
+                    self.whole = with_default_roles(self.whole, not_given)
 
     def select(self, split: str, *, is_fixed: bool = False) -> Selection:
         """The images of a split, as `select_images` chooses them. An ensemble's seen photos are all its members'."""

@@ -59,6 +59,8 @@ def _about_texts(summary: dict[str, Any]) -> Iterator[str]:
             f"Skipped {counted(counts['skipped_pairs'], 'judged pair')} whose images are not evaluated, and with them "
             f"{counts['skipped_queries']:,} of the queries."
         )
+    if counts.get("skipped_items"):
+        yield f"Skipped {counted(counts['skipped_items'], 'item')} with a caption missing, or a photo not evaluated."
     unanswerable = counts.get("unanswerable_queries")
     if unanswerable:
         yield f"No image is graded above 0 for {unanswerable:,} of the queries. They count as 0, as in trec_eval."

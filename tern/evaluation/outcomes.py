@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 DIRECTIONS = ("t2i", "i2t")  # text to image, and image to text
+CONTRAST = "contrast/"  # the metrics of `protocol=contrast` are this, followed by the name of a kind
 RECALL_DEPTHS = (1, 5, 10)
 NDCG_DEPTH = 25
 TOP_RESULTS = 10

@@ -16,6 +16,9 @@ from tern.data.scores import Ensemble, Matrix, Scores
 from tern.data.store import Store
 from tern.errors import TernError
 from tern.evaluation.breakdown import Breakdown
+from tern.evaluation.contrast.evaluation import ContrastEvaluation, ContrastResult
+from tern.evaluation.contrast.items import EvaluatedItems, score_pairs
+from tern.evaluation.contrast.reranking import extract_arrays, rerank_items
 from tern.evaluation.cross_modal import CrossModalEvaluation, CrossModalResult
 from tern.evaluation.evaluated_data import EvaluatedData
 from tern.evaluation.image_to_image import AlternativeScores, ImageEvaluation, ImageGroundTruth, image_relevance
@@ -26,6 +29,7 @@ from tern.evaluation.models.score_file import ScoreFile
 from tern.evaluation.origin import origin_of
 from tern.evaluation.protocols import EvaluationProtocol
 from tern.evaluation.queries import Queries
+from tern.evaluation.query_table import Evaluation
 from tern.evaluation.relevance import Relevance, RelevanceOptions, relevance
 from tern.evaluation.reranking import RerankerEvaluator, ScoredSplit
 from tern.evaluation.results import check_results_folder, write_results
@@ -52,7 +56,7 @@ def run_evaluation(settings: EvaluateSettings) -> dict[str, Any] | None:
         if not evaluator.load_models(stack):
             return None
         validation = evaluator.score_validation_split()
-        evaluation = evaluator.image_to_image() if settings.protocol == "i2i" else evaluator.cross_modal()
+        evaluation = evaluator.evaluate()
     if evaluation is None:
         return None
     if settings.rerank:
@@ -70,6 +74,7 @@ class _Evaluator:
 
     models: list[EvaluatedModel]  # several are an ensemble
     task: EvaluationTask
+    device: Any  # of the checkpoints
 
     def __init__(self, settings: EvaluateSettings) -> None:
         self.settings = settings
@@ -88,8 +93,15 @@ class _Evaluator:
         if settings.judgements and settings.protocol == "i2i":
             self.image_judgements = read_pairs(settings.judgements, self.collection, _IMAGE_GRADE_RANGE)
         self.ratings = read_pairs(settings.ratings, self.collection) if settings.ratings else None
-        self.queries = _read_queries(settings, self.collection)
-        self.breakdown = Breakdown.of(settings.by, self.collection, self.queries) if settings.by else None
+        self.items = None
+        self.breakdown = None
+        if settings.protocol == "contrast":
+            assert self.data.images is not None
+            self.items = EvaluatedItems.of(self.data.contrast_items, self.selection, self.data.images)
+            self.queries = self.items.queries(len(self.collection))
+        else:
+            self.queries = _read_queries(settings, self.collection)
+            self.breakdown = Breakdown.of(settings.by, self.collection, self.queries) if settings.by else None
         self.reranker_store = self._check_reranker()
         self.is_leader = True
         self.matrix = np.empty(0)  # the model's scores, if they are to be saved or reranked
@@ -104,8 +116,8 @@ class _Evaluator:
             from tern.runtime.distributed import from_leader, is_leader
             from tern.runtime.launch import process_group
 
-            device = stack.enter_context(process_group(settings.trainer))
-            self.models = self._open_checkpoints(images, device)
+            self.device = stack.enter_context(process_group(settings.trainer))
+            self.models = self._open_checkpoints(images, self.device)
             self.is_leader = is_leader()
             # Only the first rank computes the relevances. They are too large to send, and no other rank needs them.
             relevances: dict[str, Relevance] = {}
@@ -127,6 +139,8 @@ class _Evaluator:
         settings = self.settings
         if settings.reranker is None or settings.reranker.weight is not None or not settings.checkpoint:
             return None
+        if self.items:  # the weight is tuned for ranking a gallery, and never on contrast items
+            return None
         if settings.split in ("val", "all") or sum(image.split == "val" for image in self.data.whole.images) < 2:
             return None
         val = self.data.select("val").collection.head(_VALIDATION_IMAGES)
@@ -134,7 +148,25 @@ class _Evaluator:
             return ScoredSplit(val, _image_scores(self.models, val))
         return ScoredSplit(val, _mean_of([model.text_scores(val) for model in self.models]).held().values)
 
-    def cross_modal(self) -> CrossModalEvaluation | None:
+    def evaluate(self) -> Evaluation | None:
+        if self.items:
+            return self._contrast(self.items)
+        return self._image_to_image() if self.settings.protocol == "i2i" else self._cross_modal()
+
+    def _contrast(self, items: EvaluatedItems) -> ContrastEvaluation | None:
+        def result_of(models: list[EvaluatedModel], description: dict[str, Any]) -> ContrastResult:
+            scores = _mean_of([model.query_scores(self.collection, self.queries) for model in models])
+            return ContrastResult(items, score_pairs(scores, self.queries), description)
+
+        result = result_of(self.models, {})
+        baseline = self._baseline()
+        baseline_result = result_of([baseline], _describe(baseline)) if baseline else None
+        if not self.is_leader:
+            return None
+        model = self.models[0] if len(self.models) == 1 else None
+        return ContrastEvaluation(self.task, result, baseline_result, model=model)
+
+    def _cross_modal(self) -> CrossModalEvaluation | None:
         result = self._cross_modal_result()
         baseline_result = None
         baseline = self._baseline()
@@ -145,7 +177,7 @@ class _Evaluator:
         model = self.models[0] if len(self.models) == 1 else None
         return CrossModalEvaluation(self.task, result, baseline_result, model=model)
 
-    def image_to_image(self) -> ImageEvaluation | None:
+    def _image_to_image(self) -> ImageEvaluation | None:
         self.matrix = _image_scores(self.models, self.collection)
         baseline_scores = None
         baseline = self._baseline()
@@ -163,13 +195,17 @@ class _Evaluator:
         )
         return ImageEvaluation(self.task, truth, self.matrix, baseline_scores)
 
-    def with_reranking(
-        self, evaluation: CrossModalEvaluation | ImageEvaluation, name: str, validation: ScoredSplit | None
-    ) -> CrossModalEvaluation | ImageEvaluation:
+    def with_reranking(self, evaluation: Evaluation, name: str, validation: ScoredSplit | None) -> Evaluation:
         """The evaluation, with the figures after reranking beside the model's."""
         assert self.settings.reranker is not None
         config = reranker_config(name, self.settings.reranker_settings)
         recorded = {key: value for key, value in config.items() if key not in ("_target_", "weight")}
+        if isinstance(evaluation, ContrastEvaluation):
+            context = self._rerank_context(self.collection)
+            description = {"reranker": name, "settings": recorded}
+            return replace(
+                evaluation, reranked=rerank_items(evaluation.result, self.settings.reranker, context, description)
+            )
         evaluator = RerankerEvaluator(name, self.settings.reranker, recorded, self._rerank_context)
         split = ScoredSplit(self.collection, self.matrix)
         if isinstance(evaluation, ImageEvaluation):
@@ -185,7 +221,7 @@ class _Evaluator:
             return None
         if reranker.needs_parser and self.settings.protocol != "i2i":
             find_spacy_model(self.settings.spacy_model)
-        if reranker.extractor is None:
+        if reranker.extractor is None or self.items:
             return None
         store = self.data.images if isinstance(self.data.images, Store) else Store(self.data.path)
         check_has_arrays(reranker, store.reranker_origins, store.folder)
@@ -197,6 +233,8 @@ class _Evaluator:
         arrays = None
         if reranker and reranker.extractor and store:
             arrays = store.reranker_data.arrays[reranker.extractor.name][store.rows(collection.images)]
+        elif reranker and reranker.extractor and self.data.images:
+            arrays = extract_arrays(reranker.extractor.name, self.data.images, collection, self.device)
 
         def only_model() -> EvaluatedModel:
             if len(self.models) > 1:
@@ -219,7 +257,7 @@ class _Evaluator:
         settings = self.settings
         origin = {
             "path": str(settings.data.path or settings.index or "a data set"),
-            "captions": self.collection.captions_digest,
+            "captions": self.items.digest if self.items else self.collection.captions_digest,
         }
         if settings.judgements:
             origin["judgements"] = file_origin(settings.judgements)["sha256"]
@@ -259,6 +297,8 @@ class _Evaluator:
         A relevance whose parser is not installed is left out, with a warning.
         """
         settings = self.settings
+        if self.items:
+            return {}
         if self.queries.are_judged:
             relation = self.queries.relation
             return {"judged": Relevance.from_rows("judgements", relation.shape[0], relation.weights)}

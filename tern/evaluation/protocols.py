@@ -20,6 +20,7 @@ class EvaluationProtocol:
     paired: as in papers, a caption has one right image, and ties count at their expected value.
     1k, 5k: COCO's 5,000 test images with five captions each, in five folds or in one.
     i2i: images are the queries and the results.
+    contrast: a photo's right captions must score above its wrong ones.
     """
 
     name: str = "full"

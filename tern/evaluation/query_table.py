@@ -4,13 +4,15 @@ import csv
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tern.errors import TernError
+from tern.evaluation.contrast.evaluation import ContrastEvaluation
+from tern.evaluation.contrast.item_table import item_rows, item_samples
 from tern.evaluation.cross_modal import CrossModalEvaluation
 from tern.evaluation.image_to_image import ImageEvaluation, Statistic, top_other_images
 from tern.evaluation.metrics import bootstrap
@@ -19,7 +21,9 @@ from tern.evaluation.outcomes import RECALL_DEPTHS, TOP_RESULTS, Fold, QueryOutc
 from tern.evaluation.task import EvaluationTask
 from tern.io.text import spreadsheet_text
 
-_DIGESTED_COLUMNS = "{direction},{fold},{image},{rank}\n"
+Evaluation = CrossModalEvaluation | ImageEvaluation | ContrastEvaluation
+
+_DIGESTED_COLUMNS = ("direction", "fold", "image", "rank", "metric", "reranked_rank")  # the last two are contrast's
 _FIRST_HEADINGS = ("direction", "fold", "query", "image", "text", "rank")
 
 
@@ -29,31 +33,23 @@ def is_query_table(file: Path) -> bool:
         return ",".join(_FIRST_HEADINGS).encode() in stream.read(100)
 
 
-def write_queries(evaluation: CrossModalEvaluation | ImageEvaluation, file: Path) -> str:
+def write_queries(evaluation: Evaluation, file: Path) -> str:
     """Write the table. Returns a SHA-256 of its ranks in order, with which `read_samples` detects a changed table."""
-    groups = _outcomes_by_direction_and_fold(evaluation)
-    number_headings = list(_number_columns(next(iter(groups.values()))))
-    headings = [*_FIRST_HEADINGS, *(name for name in number_headings if name.startswith("ndcg_"))]
-    for rank in range(1, TOP_RESULTS + 1):
-        headings += [f"result_{rank}", f"score_{rank}"]
-    headings += [name for name in number_headings if name not in headings]
-
+    headings, rows = _headings_and_rows(evaluation)
     digest = hashlib.sha256()
     with file.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as stream:
         table = csv.DictWriter(stream, headings)
         table.writeheader()
-        for (direction, fold), outcomes in groups.items():
-            for cells in _rows(direction, outcomes, evaluation.task):
-                row = {"direction": direction, "fold": str(fold), **cells}
-                table.writerow(row)
-                digest.update(_DIGESTED_COLUMNS.format_map(row).encode(errors="backslashreplace"))
+        for row in rows:
+            table.writerow(row)
+            digest.update(_digested(row))
     return digest.hexdigest()
 
 
-def read_samples(file: Path, summary: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def read_samples(file: Path, summary: Mapping[str, Any], *, reranked: bool = False) -> dict[str, np.ndarray]:
     """The bootstrap samples of each metric that the table holds. `summary` is the metrics.json beside it.
 
-    A damaged table raises ValueError or LookupError.
+    Only for contrast items does it hold the `reranked` outcomes too. A damaged table raises ValueError or LookupError.
     """
     groups: QueryRows = defaultdict(list)
     digest = hashlib.sha256()
@@ -62,12 +58,14 @@ def read_samples(file: Path, summary: Mapping[str, Any]) -> dict[str, np.ndarray
         headings = [name for name in table.fieldnames or () if not name.startswith(("result_", "score_", "text"))]
         for row in table:
             groups[row["direction"], row["fold"]].append({name: row[name] for name in headings})
-            digest.update(_DIGESTED_COLUMNS.format_map(row).encode())
+            digest.update(_digested(row))
     # Two models' samples are paired by the order of the rows, which a spreadsheet changes with one click.
     if digest.hexdigest() != summary["ranks_sha256"]:
         raise TernError(f"{file} was sorted, edited or cut short since it was written. Run `tern evaluate` again.")
     upgrade_query_rows(groups, summary)
 
+    if summary["protocol"] == "contrast":
+        return item_samples(groups["contrast", "1"], reranked=reranked)
     ndcgs = [name for name in headings if name.startswith("ndcg_")]
     if ("i2i", "1") in groups:
         return {f"i2i/{name}": Statistic.mean_of(_column(groups["i2i", "1"], name)).samples() for name in ndcgs}
@@ -83,6 +81,29 @@ def read_samples(file: Path, summary: Mapping[str, Any]) -> dict[str, np.ndarray
             top=TopResults(np.empty(0), np.empty(0)),
         )
     return bootstrap(list(folds.values()))
+
+
+def _digested(row: Mapping[str, str]) -> bytes:
+    line = ",".join(row[name] for name in _DIGESTED_COLUMNS if name in row)
+    return f"{line}\n".encode(errors="backslashreplace")
+
+
+def _headings_and_rows(evaluation: Evaluation) -> tuple[list[str], Iterable[dict[str, str]]]:
+    if isinstance(evaluation, ContrastEvaluation):
+        items = list(item_rows(evaluation))
+        return list(dict.fromkeys([*_FIRST_HEADINGS, *items[0]])), items
+    groups = _outcomes_by_direction_and_fold(evaluation)
+    number_headings = list(_number_columns(next(iter(groups.values()))))
+    headings = [*_FIRST_HEADINGS, *(name for name in number_headings if name.startswith("ndcg_"))]
+    for rank in range(1, TOP_RESULTS + 1):
+        headings += [f"result_{rank}", f"score_{rank}"]
+    headings += [name for name in number_headings if name not in headings]
+    rows = (
+        {"direction": direction, "fold": str(fold), **cells}
+        for (direction, fold), outcomes in groups.items()
+        for cells in _rows(direction, outcomes, evaluation.task)
+    )
+    return headings, rows
 
 
 def _outcomes_by_direction_and_fold(

@@ -12,11 +12,14 @@ import numpy as np
 
 from tern.errors import TernError
 from tern.evaluation import tables
+from tern.evaluation.contrast.evaluation import ContrastEvaluation
+from tern.evaluation.contrast.failures import failures_by_kind, failures_of_reranking, marked_words
 from tern.evaluation.cross_modal import CrossModalEvaluation
 from tern.evaluation.image_to_image import ImageEvaluation, top_other_images
 from tern.evaluation.notes import notes
 from tern.evaluation.origin import flattened
 from tern.evaluation.outcomes import NDCG_DEPTH
+from tern.evaluation.query_table import Evaluation
 from tern.evaluation.report_training import Axis, TrainingCurves
 from tern.evaluation.task import EvaluationTask
 from tern.io.photos import open_photo
@@ -63,7 +66,7 @@ class Thumbnail(NamedTuple):
     aspect: float  # width over height
 
 
-def render_report(evaluation: CrossModalEvaluation | ImageEvaluation) -> str:
+def render_report(evaluation: Evaluation) -> str:
     """The page, as HTML."""
     collection = evaluation.task.collection
     texts = evaluation.task.queries.texts
@@ -81,6 +84,17 @@ def render_report(evaluation: CrossModalEvaluation | ImageEvaluation) -> str:
         template = _TEMPLATES.get_template("report_images.html.jinja")
         return template.render(common, examples=_sample_image_queries(evaluation))
     model = evaluation.model
+    common |= {"training": TrainingCurves.of(model) if model and model.history else None, "Axis": Axis}
+    if isinstance(evaluation, ContrastEvaluation):
+        results = {"the model": evaluation.result, "reranked": evaluation.reranked}
+        return _TEMPLATES.get_template("report_contrast.html.jinja").render(
+            common,
+            items=evaluation.items,
+            results={label: result for label, result in results.items() if result},
+            failures_by_kind=failures_by_kind(evaluation),
+            failures_of_reranking=failures_of_reranking(evaluation),
+            marked_words=marked_words,
+        )
 
     @cache
     def word_matches(row: int, image: int) -> list[Any]:
@@ -94,8 +108,6 @@ def render_report(evaluation: CrossModalEvaluation | ImageEvaluation) -> str:
         common,
         published=tables.PUBLISHED.get(evaluation.summary["published"]),
         charts=_charts(evaluation),
-        training=TrainingCurves.of(model) if model and model.history else None,
-        Axis=Axis,
         examples={direction: _best_and_worst(evaluation, direction) for direction in evaluation.folds[0]},
         sample_pairs=_sample_pairs(evaluation),
         word_matches=word_matches,

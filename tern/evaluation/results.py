@@ -8,10 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from tern.errors import TernError
-from tern.evaluation.cross_modal import CrossModalEvaluation
-from tern.evaluation.image_to_image import ImageEvaluation
 from tern.evaluation.metrics_format import QUERIES, RESULTS
-from tern.evaluation.query_table import is_query_table, write_queries
+from tern.evaluation.query_table import Evaluation, is_query_table, write_queries
 from tern.evaluation.report import render_report
 from tern.io.files import replacing_file
 
@@ -36,7 +34,7 @@ def check_results_folder(out: Path, inputs: Sequence[Path] = ()) -> None:
         raise TernError(f"{out / foreign[0]} was not written by tern. Choose another folder.")
 
 
-def write_results(evaluation: CrossModalEvaluation | ImageEvaluation, out: Path, matrix: np.ndarray | None) -> None:
+def write_results(evaluation: Evaluation, out: Path, matrix: np.ndarray | None) -> None:
     """Write the files, with scores.npy if there is a `matrix`. All are complete before any replaces an old one."""
     with ExitStack() as stack:
 

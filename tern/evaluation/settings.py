@@ -51,7 +51,7 @@ class EvaluateSettings(Settings):
     data: EvaluationDataSettings
     out: Path
     split: Literal["train", "val", "test", "all"]
-    protocol: Literal["full", "paired", "1k", "5k", "i2i"]
+    protocol: Literal["full", "paired", "1k", "5k", "i2i", "contrast"]
     folds: Count | None
     save_scores: Flag
     relevance: Relevances
@@ -85,6 +85,8 @@ class EvaluateSettings(Settings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if self.protocol == "contrast":
+            self._check_contrast()
         self._check_model()
         self._check_data()
         self._check_queries()
@@ -97,6 +99,26 @@ class EvaluateSettings(Settings):
         for run in self.checkpoint:
             find_model(run)
         return self
+
+    def _check_contrast(self) -> None:
+        if not self.checkpoint or self.embeddings or self.scores or self.index:
+            raise TernError(
+                "`protocol=contrast` has to encode its captions, so give `checkpoint=RUN` and none of `embeddings`, "
+                "`scores` and `index`."
+            )
+        names = ("folds", "save_scores", "judgements", "queries", "ratings", "rouge_l_file", "spice_file")
+        given = {name: getattr(self, name) for name in names}
+        given |= {name: getattr(self.data, name) for name in ("catalogue", "group_field", "weight_field")}
+        given |= {
+            "relevance": len(set(self.relevance)) == 1,  # both, which is the default, and none mean the same here
+            "gain": self.gain != "exponential",
+            "rouge_variant": self.rouge_variant != "paper",
+            "depth": self.depth != NDCG_DEPTH,
+            "spacy_model": self.spacy_model and not self.rerank,
+        }
+        for name, is_given in given.items():
+            if is_given:
+                raise TernError(f"`{name}` does not go with `protocol=contrast`, which ranks no gallery. Leave it out.")
 
     def _check_model(self) -> None:
         given = [source for source in (self.checkpoint, self.embeddings, self.scores, self.index) if source]

@@ -2,11 +2,12 @@
 model card. It also holds the figures that papers have published."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tern.evaluation.outcomes import DIRECTIONS, RECALL_DEPTHS
+from tern.errors import counted
+from tern.evaluation.outcomes import CONTRAST, DIRECTIONS, RECALL_DEPTHS
 
 DIRECTION_LABELS = {"t2i": "text → image", "i2t": "image → text"}
 RELEVANCE_LABELS = {"rouge_l": "ROUGE-L", "spice": "SPICE"}
@@ -57,6 +58,10 @@ TERMS: dict[str | tuple[str, ...], tuple[str, str]] = {
     ),
     "cxc": ("CxC", "R@K when the pairs that people rated as matching in Crisscrossed Captions count as right too."),
 }
+_CONTRAST_TERMS = {
+    "accuracy": "the share of items whose right captions all score above the wrong ones. A tie is wrong.",
+    "mean": "the plain mean over the kinds, however many items each has.",
+}
 
 # Text to image on COCO's test split: R@1, then nDCG@25 by ROUGE-L and by SPICE (Messina et al., 2020 and 2021).
 PUBLISHED_KEYS = ("t2i/r1", "t2i/ndcg_rouge_l", "t2i/ndcg_spice")
@@ -91,14 +96,14 @@ def number(key: str, value: float | None, sign: str = "") -> str:
     if value is None:
         return ""
     is_fraction = key.rpartition("/")[2].startswith("ndcg") or key.endswith(("/map", "/mrr", "/spearman"))
-    decimals = 3 if is_fraction else 1
+    decimals = 3 if is_fraction and not key.startswith(CONTRAST) else 1  # a kind may have any name
     return f"{value:{sign}z.{decimals}f}"
 
 
 def main_columns(present: Collection[str]) -> list[str]:
     """The `present` metrics that a short table shows. Without an rsum, it also shows judged nDCG, mAP and MRR."""
     columns = PAPER_COLUMNS if "rsum" in present else PAPER_COLUMNS + _SEARCH_COLUMNS
-    return [key for key in columns if key in present]
+    return [key for key in columns if key in present] + [key for key in present if key.startswith(CONTRAST)]
 
 
 def directions(summary: dict[str, Any]) -> list[str]:
@@ -116,12 +121,14 @@ def direction_labels(summary: dict[str, Any]) -> list[str]:
 
 
 def unit(key: str) -> str:
-    is_percentage = re.fullmatch(r"r\d+|(eccv|cxc)_.*", key.rpartition("/")[2])
+    is_percentage = key.startswith(CONTRAST) or re.fullmatch(r"r\d+|(eccv|cxc)_.*", key.rpartition("/")[2])
     return "%" if is_percentage else ""
 
 
 def heading(key: str, summary: dict[str, Any]) -> tuple[str, str]:
     """The heading of a column's group, and the column's short name within that group."""
+    if key.startswith(CONTRAST):
+        return "accuracy", key.removeprefix(CONTRAST)
     direction, _, name = key.rpartition("/")
     if name.startswith("ndcg_"):
         kind = name.removeprefix("ndcg_")
@@ -159,16 +166,33 @@ def gain_rows(summary: dict[str, Any]) -> tuple[list[str], dict[str, list[Figure
     for key in main_columns(baseline["gains"]):
         before = baseline["metrics"][key]
         after = summary["metrics"][key]
-        interval = " to ".join(number(key, bound, "+") for bound in baseline["gains"][key])
         rows[" ".join(heading(key, summary)).strip()] = [
             Figure(number(key, before) + unit(key), ""),
             Figure(number(key, after) + unit(key), ""),
-            Figure(number(key, after - before, "+"), interval),
+            _gain(key, after - before, baseline["gains"][key]),
         ]
     run = summary["origin"]["models"][0]
     # Weights from step 0, or from a run that was stopped, are labelled by their step.
     is_fully_trained = run.get("step") != 0 and not run.get("stopped")
     return ["as it came", "trained" if is_fully_trained else f"at step {run['step']}", "gain"], rows
+
+
+def _gain(key: str, difference: float, bounds: Sequence[float]) -> Figure:
+    return Figure(number(key, difference, "+"), " to ".join(number(key, bound, "+") for bound in bounds))
+
+
+def contrast_rows(summary: dict[str, Any]) -> tuple[list[str], dict[str, list[Figure]]]:
+    """Column headings, and each kind's accuracy; with a reranker, also after reranking, with the paired gain."""
+    reranked = summary.get("reranked")
+    rows = {}
+    for key, accuracy in summary["metrics"].items():
+        kind = key.removeprefix(CONTRAST)
+        items = summary["kinds"].get(kind)  # None for the mean
+        rows[kind] = [Figure(f"{items:,}" if items else "", ""), figure(summary, key)]
+        if reranked:
+            gain = _gain(key, reranked["metrics"][key] - accuracy, reranked["gains"][key])
+            rows[kind] += [Figure(figure(reranked, key).value, ""), gain]
+    return ["items", "the model", "reranked", "gain"] if reranked else ["items", "accuracy"], rows
 
 
 def breakdown_rows(summary: dict[str, Any]) -> tuple[list[str], dict[str, list[str]]]:
@@ -197,6 +221,8 @@ def _short_heading(key: str, summary: dict[str, Any]) -> str:
 
 def terms(summary: dict[str, Any]) -> dict[str, str]:
     """A glossary of the metrics that the summary has."""
+    if summary["protocol"] == "contrast":
+        return _CONTRAST_TERMS
     names = [key.rpartition("/")[2] for key in summary["metrics"]]
     return dict(line for start, line in TERMS.items() if any(name.startswith(start) for name in names))
 
@@ -240,4 +266,6 @@ def headline(summary: dict[str, Any]) -> str:
     split = "all the data" if summary["split"] == "all" else f"{summary['split']} split"
     judged = counts.get("judged_queries")
     texts = f"{judged:,} judged queries" if judged else f"{counts['captions']:,} captions"
+    if "items" in counts:
+        texts = counted(counts["items"], "item")
     return f"{split}, protocol {summary['protocol']}: {counts['images']:,} images, {texts}{folds}"

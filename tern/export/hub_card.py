@@ -124,6 +124,8 @@ def _figures(summary: dict[str, Any]) -> Iterator[str]:
     directions = tables.direction_labels(summary)
     if summary["protocol"] == "i2i":
         yield _figure_table(*tables.ranking_rows(summary))
+    elif summary["protocol"] == "contrast":
+        yield _figure_table(*tables.contrast_rows(summary))
     else:
         yield _figure_table(directions, tables.metric_rows(summary))
     if "rsum" in summary["metrics"]:

@@ -79,6 +79,13 @@ def detect(source: Path, overrides: Overrides = NO_OVERRIDES) -> Layout:
     return layout
 
 
+def record_files(folder: Path) -> list[Path]:
+    """The tables and JSON files directly in the folder, or else one level down, for reading each as its own source."""
+    suffixes = _JSON_SUFFIXES + _TABLE_SUFFIXES + WORKBOOK_SUFFIXES + PARQUET_SUFFIXES
+    with reporting_os_errors(folder):
+        return _files_near_the_top(folder, lambda file: file.suffix.lower() in suffixes and file.is_file())
+
+
 @contextmanager
 def _cycle_collector_paused() -> Iterator[None]:
     """Pause the garbage collector, which would repeatedly scan the growing heap of records for cycles in vain."""

@@ -35,6 +35,12 @@ PRODUCT_TITLE_NAMES = ("title", "producttitle", "productname", "name", "descript
 CAPTION_NAMES = ("caption", "text", "sentence", "comment", "description", "raw")
 CATALOGUE_CAPTION_NAMES = ("caption", "sentence")  # in a catalogue, the other names are ordinary fields
 TITLE_NAMES = ("title", "txt", "alttext", "query", "searchterm", "searchquery")  # captions only if nothing else is
+# Only in contrast items do these names mean a caption.
+RIGHT_CAPTION_NAMES = ("rightcaption", "positivecaption", "poscaption", "truecaption", "right", "positive")
+WRONG_CAPTION_NAMES = (
+    *("negativecaption", "wrongcaption", "negcaption", "falsecaption", "negativetext", "hardnegative"),
+    *("negative", "wrong", "foil"),
+)
 
 
 @lru_cache(maxsize=1024)

@@ -14,6 +14,7 @@ class Contents(Enum):
     CAPTIONED_PHOTOS = auto()
     CATALOGUE = auto()  # photos with fields, which need no captions
     PAIRS_BY_ID = auto()  # texts with the ids of a catalogue's items, such as a click log
+    CONTRAST_ITEMS = auto()  # a photo with right and wrong captions in each record
     PHOTOS = auto()  # a folder of photos; any captions in it are ignored
 
 

@@ -13,7 +13,9 @@ from tern.data.layout.field_names import (
     IMAGE_ID_NAMES,
     PHOTO_NAMES,
     PRODUCT_ID_NAMES,
+    RIGHT_CAPTION_NAMES,
     TITLE_NAMES,
+    WRONG_CAPTION_NAMES,
     has_image,
     is_photo_or_url,
     is_url,
@@ -124,7 +126,7 @@ class _Fields:
 
 
 def _choose_roles(fields: _Fields, overrides: Overrides, search: PhotoSearch, packed_fields: Iterable[str]) -> Roles:
-    negatives = fields.chosen("negative", overrides.negative_field) if overrides.negative_field else []
+    negatives = _negatives(fields, overrides)
     negative_labels = {selector.label for selector in negatives}
     captions = [selector for selector in _captions(fields, overrides) if selector.label not in negative_labels]
     image_id, photo = _id_and_photo(fields, overrides, captions, search)
@@ -134,6 +136,8 @@ def _choose_roles(fields: _Fields, overrides: Overrides, search: PhotoSearch, pa
         lacking.append("image")
     if not (captions or overrides.is_catalogue):
         lacking.append("caption")
+    if overrides.contents is Contents.CONTRAST_ITEMS and not negatives:
+        lacking.append("negative")
     if lacking:
         raise fields.refusal(f"cannot tell which field is the {' and which the '.join(lacking)}", *lacking)
     if len(captions) > 1 and not overrides.caption_field and re.search(r"\d$", overrides.image_field or ""):
@@ -174,12 +178,23 @@ def _choose_roles(fields: _Fields, overrides: Overrides, search: PhotoSearch, pa
     )
 
 
+def _negatives(fields: _Fields, overrides: Overrides) -> list[Selector]:
+    """The chosen fields. Only contrast items, which must have negatives, are searched for them by name."""
+    if overrides.negative_field:
+        return fields.chosen("negative", overrides.negative_field)
+    if overrides.contents is not Contents.CONTRAST_ITEMS:
+        return []
+    return [Selector((name,)) for name in fields.names if singular_name(name) in WRONG_CAPTION_NAMES]
+
+
 def _captions(fields: _Fields, overrides: Overrides) -> list[Selector]:
     """The chosen fields, or those named like a caption: `captions` and `caption_2` count as `caption`."""
     if overrides.caption_field:
         return fields.chosen("caption", overrides.caption_field)
     singulars = {singular_name(name) for name in fields.names}
     present = [word for word in CAPTION_NAMES if word in singulars]
+    if overrides.contents is Contents.CONTRAST_ITEMS:
+        present += [word for word in RIGHT_CAPTION_NAMES if word in singulars]
     present = present or [word for word in TITLE_NAMES if word in singulars]
     if overrides.is_catalogue:
         present = [word for word in present if word in CATALOGUE_CAPTION_NAMES]
@@ -212,6 +227,8 @@ def _id_and_photo(
             photo = _with_further_photos(fields, photo)
     if overrides.id_field:
         return fields.chosen("id", overrides.id_field)[0], photo or image_id
+    if photo and overrides.contents is Contents.CONTRAST_ITEMS:  # SugarCrepe's keys number the items, not the photos
+        return None, photo
     return image_id, photo
 
 

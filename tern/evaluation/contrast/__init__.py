@@ -1,0 +1,1 @@
+"""`protocol=contrast`: whether a photo's right captions score above its wrong ones."""
