@@ -62,7 +62,7 @@ def upload_source(
     for ids in _absent_ids(stored, writer):
         writer.remove(ids)
         counts.removed += len(ids)
-    record = replace(record, is_finished=True, count=counts.uploaded + counts.unchanged, state=uuid.uuid4().hex)
+    record = replace(record, count=counts.uploaded + counts.unchanged, state=uuid.uuid4().hex)
     writer.finish(replace(record, summaries=summary.field_summaries(), sample_ids=summary.sample_ids))
 
     changes = f"{counts.uploaded:,} uploaded, {counts.unchanged:,} unchanged, {counts.removed:,} removed"
@@ -134,8 +134,7 @@ def _during_upload(earlier: CollectionRecord | None, record: CollectionRecord) -
         record,
         fields=earlier.fields | record.fields,
         list_fields=sorted([*record.list_fields, *dropped_lists]),
-        is_finished=earlier.is_finished,
-        state=uuid.uuid4().hex,
+        state=earlier.state,
         count=earlier.count,
         sample_ids=earlier.sample_ids,
         summaries=[summary for summary in earlier.summaries if record.fields.get(summary.name) == summary.kind],

@@ -30,8 +30,7 @@ class CollectionRecord:
     group_field: str | None = None
     photo_folder: str | None = None  # absolute; what an image's `file` is relative to
     # These are as the last upload that finished left them.
-    is_finished: bool = False  # False until the first upload has finished
-    state: str | None = None  # a token that differs after every upload that changed something
+    state: str | None = None  # a token that differs after every upload; None until the first has finished
     count: int = 0  # of the images
     summaries: list[FieldSummary] = field(default_factory=list)  # of each field that some image has
     sample_ids: list[str] = field(default_factory=list)  # the `SAMPLE_SIZE` ids with the lowest `id_hashes`

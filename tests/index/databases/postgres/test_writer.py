@@ -294,7 +294,7 @@ def test_a_server_killed_in_mid_upload_loses_and_doubles_nothing(is_update, post
             upload(source_of(items, has_regions=True, before_batch=hold_up_and_kill), postgres_url)
     postgres.start()
     assert list(collection.items()) == items[:40] + old_items[40:]
-    assert collection.read_record().is_finished == is_update
+    assert (collection.read_record().state is not None) == is_update
 
     assert upload(source_of(items, has_regions=True), postgres_url) == (60, 40, 0)
     postgres.kill()  # what an upload has reported must last
