@@ -19,6 +19,10 @@ class CandidateQuery:
 
     vector: np.ndarray  # float32 [width], to compare by inner product. A weighted sum if the query has several parts
     text: str | None  # as the user wrote it, if the query has one
+    # For a query that is one text, to a model that scores words. A source that can give the model's score itself may
+    # return only the `top` candidates by that score, since the search keeps no others.
+    words: np.ndarray | None = None  # float32 [words, width]
+    top: int | None = None
 
 
 @runtime_checkable

@@ -1,7 +1,7 @@
 """Two-stage ranking for one encoded query: take candidates by a single vector, then rescore them with the model."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -60,7 +60,8 @@ class ModelRanker:
         """As `top`, but only each id's score."""
         # The number of candidates grows in proportion to `count`, so that the last result is as reliable as the tenth.
         candidates_per_part = candidates_for_top_ten(self.model) * max(count, 10) // 10
-        ids = self.candidates.best_ids(self._candidate_query, candidates_per_part * len(self.parts), conditions)
+        query = replace(self._candidate_query, top=count)
+        ids = self.candidates.best_ids(query, candidates_per_part * len(self.parts), conditions)
         if not isinstance(ids, Collection) or isinstance(ids, str) or not all(isinstance(each, str) for each in ids):
             name = type(self.candidates).__name__
             raise TernError(f"{name}.best_ids must return a list of ids, as strings; got {ids!r:.80}.")
@@ -86,7 +87,9 @@ class ModelRanker:
         """Several parts become one vector, sum(weight * vector / std), to mirror how their scores are combined."""
         vectors = np.concatenate([part.encoding.vectors.numpy() for part in self.parts])  # [parts, width]
         if len(self.parts) == 1:
-            return CandidateQuery(np.ascontiguousarray(vectors[0]), self.text)
+            (part,) = self.parts
+            words = part.encoding.tokens.values.numpy() if part.kind == "text" and part.encoding.tokens else None
+            return CandidateQuery(np.ascontiguousarray(vectors[0]), self.text, words)
         stds = (self.gallery.sample.vectors.numpy() @ vectors.T).std(0).clip(min=_MIN_STD)
         weights = np.array([part.weight for part in self.parts])
         return CandidateQuery(((weights / stds) @ vectors).astype(np.float32), self.text)

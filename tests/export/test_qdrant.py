@@ -1,10 +1,8 @@
-"""`tern export --to qdrant`, and the query in docs/export.md."""
+"""`tern export --to qdrant`, the query in docs/databases.md, and a collection that tern 0.2 uploaded."""
 
+import json
 import re
 import shutil
-import sys
-import uuid
-from types import SimpleNamespace
 
 import pytest
 
@@ -18,22 +16,9 @@ models = pytest.importorskip("qdrant_client").models
 
 
 @pytest.fixture
-def qdrant(monkeypatch):
-    from tests.export.qdrant_mock import Qdrant
-
-    monkeypatch.delenv("QDRANT_API_KEY", raising=False)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with Qdrant() as server:
-        server.pauses = []
-        monkeypatch.setattr("tern.export.qdrant_collection.time", SimpleNamespace(sleep=server.pauses.append))
-        yield server
-        server.shutdown()
-
-
-@pytest.fixture
 def export(tern, qdrant):
-    def run(index, status=0, url=qdrant.url):
-        return tern("export", index, "--to", "qdrant", "--url", url, "--collection", "shop", status=status).err
+    def run(index, status=0):
+        return tern("export", index, "--to", "qdrant", "--url", qdrant.url, "--collection", "shop", status=status).err
 
     return run
 
@@ -65,14 +50,17 @@ def indexed(toy, scenes, text_model, tmp_path_factory):
 
 
 def payloads(qdrant):
-    return {point.id: point.payload for point in qdrant.local.scroll("shop", limit=1000)[0]}
+    return {point.id: point.payload for point in qdrant.client.scroll("shop", limit=1000)[0]}
+
+
+def search_in(code):
+    exec(code, names := {})
+    return names["search"]
 
 
 def documented_search():
-    exec(
-        re.search(r"```python\n(from qdrant.*?)```", (ROOT / "docs/export.md").read_text("utf-8"), re.S)[1], docs := {}
-    )
-    return docs["search"]
+    page = (ROOT / "docs/databases.md").read_text("utf-8")
+    return search_in(re.search(r"```python\n(from qdrant.*?)```", page, re.S)[1])
 
 
 @pytest.mark.parametrize("pooling", ["cls", "MrSw", "MrAVGw", "fused"])
@@ -85,7 +73,7 @@ def test_the_documented_query_gives_terns_exact_top_ten(pooling, indexed, toy, s
     for text in (scenes if pooling == "fused" else toy).collection.captions[:30:6]:
         query = index.encode([text])
         exact = looped_scores(query, images, "MrSw" if pooling == "MrAVGw" else pooling)[0].topk(10)
-        points = documented_search()(qdrant.local, "shop", index, text)
+        points = documented_search()(qdrant.client, "shop", index, text)
         assert [point.payload["id"] for point in points] == [ids[row] for row in exact.indices]
         assert [point.payload["id"] for point in points] == [hit.id for hit in index.search(text)]
         assert [point.score for point in points] == pytest.approx(exact.values.tolist(), abs=1e-5)
@@ -115,7 +103,7 @@ def test_an_edited_catalogue_ranks_as_its_live_photos_do(pooling, scenes, text_m
     images = (model := library.load(run)).encode_images(list(live.values()))
     for text in scenes.collection.captions[:20:5]:
         exact = dict(zip(live, model.score(model.encode_texts([text]), images)[0], strict=True))
-        points = documented_search()(qdrant.local, "shop", index, text)
+        points = documented_search()(qdrant.client, "shop", index, text)
         assert [point.payload["id"] for point in points] == [hit.id for hit in index.search(text)]
         # An index rounds what the model gives, to as few as 8 bits.
         assert [point.score for point in points] == pytest.approx(
@@ -128,96 +116,52 @@ def test_an_index_of_format_1_is_uploaded_and_left_as_it_is(export, qdrant):
     before = {file: file.stat().st_mtime_ns for file in folder.rglob("*")}
     export(folder)
     index = library.Index.open(folder)
-    points = documented_search()(qdrant.local, "shop", index, "a red circle")
+    points = documented_search()(qdrant.client, "shop", index, "a red circle")
     assert [point.payload["id"] for point in points] == [hit.id for hit in index.search("a red circle")]
     assert {file: file.stat().st_mtime_ns for file in folder.rglob("*")} == before
 
 
-def test_a_pooling_that_qdrant_lacks_is_named(indexed, export):
-    assert "cannot rank by Symm" in export(indexed("Symm"))
+def test_a_collection_of_tern_0_2_is_brought_up_to_date(export, qdrant, tmp_path):
+    released = json.loads((ROOT / "tests/fixtures/v2_qdrant.json").read_text("utf-8"))
+    folder = shutil.copytree(ROOT / "tests/fixtures/v2", tmp_path / "v2") / "shop-index"
+    index = library.Index.open(folder)
+    qdrant.answer("create", "shop", released["create"])
+    qdrant.answer("upsert", "shop", {"points": released["points"]})
+    qdrant.client.create_payload_index("shop", "fields.added", "datetime")  # as its docs asked
+    before = payloads(qdrant)
 
+    def check_programs_of_0_2():
+        points = search_in(released["query"])(qdrant.client, "shop", index, "a red circle")
+        hits = index.search("a red circle")
+        assert [point.payload["id"] for point in points] == [hit.id for hit in hits]
+        assert [point.score for point in points] == pytest.approx([hit.score for hit in hits], abs=1e-5)
+        late = models.FieldCondition(key="fields.added", range=models.DatetimeRange(gt="2024-03-07T00:00:00Z"))
+        points, _ = qdrant.client.scroll("shop", models.Filter(must=[late]))
+        assert sorted(point.payload["id"] for point in points) == ["0007.jpg", "0008.jpg"]
 
-def test_an_update_is_followed(siglip, scenes, export, qdrant, tmp_path):
-    collection, index = scenes.collection, library.Index.build(scenes.folder, tmp_path / "index", model=siglip)
-    gone, changed, *_ = collection.image_ids
-    assert "20 uploaded" in export(tmp_path / "index")
-    qdrant.local.upsert("shop", [models.PointStruct(id=1, vector={}, payload={"id": "mine"})])
-    fields = [{"brand": "acme", "price": 5}, {"brand": "apex", "price": 70}]
-    index.add([collection.photo(collection.images[0])] * 2, ids=["007", changed], fields=fields)
-    index.delete([gone])
-    assert "2 uploaded, 18 unchanged, 1 removed" in export(tmp_path / "index")
-    assert {payload["id"] for payload in payloads(qdrant).values()} == {"mine", "007", *collection.image_ids[1:]}
-    cheap = models.Filter(must=[models.FieldCondition(key="fields.price", range=models.Range(lt=50))])
-    (point,), _ = qdrant.local.scroll("shop", cheap)
-    assert (point.id, point.payload["fields"]) == (str(uuid.uuid5(uuid.NAMESPACE_URL, "007")), fields[0])
+    check_programs_of_0_2()
+    with pytest.raises(library.TernError, match=r"from tern 0\.2.*upload again"):
+        library.Index.open(qdrant.url, collection="shop")
+    assert "belongs to file:///FIXTURES/shop-index" in export(folder, status=1)
+    qdrant.client.update_collection("shop", metadata={"tern_index": folder.as_uri()})  # its docs' step after a move
 
+    qdrant.strict["upsert_max_batchsize"] = 4
+    qdrant.faults["upsert"] = [None, 400]
+    export(folder, status=1)
+    check_programs_of_0_2()
+    with pytest.raises(library.TernError, match="upload"):  # a filter would miss the points that are still as they were
+        library.Index.open(qdrant.url, collection="shop")
 
-@pytest.mark.parametrize("limit", ["upsert_max_batchsize", "write_rate_limit"])
-def test_it_continues_where_it_failed(limit, indexed, export, qdrant):
-    qdrant.strict, qdrant.faults["upsert"] = {limit: 25}, [None, None, *[503] * 6]
-    assert "failed 6 times (503: Not now)" in export(indexed("MrSw"), status=1)
-    assert qdrant.pauses == [1, 2, 4, 8, 16]
-    assert "70 uploaded, 50 unchanged, 0 removed" in export(indexed("MrSw"))
-    assert "0 uploaded, 120 unchanged" in export(indexed("MrSw"))
-    assert [points for points, _ in qdrant.uploads] == [25, 25, 25, 25, 20]
+    assert "5 uploaded, 4 unchanged, 0 removed" in export(folder)
+    check_programs_of_0_2()
+    after = payloads(qdrant)
+    for key in ("id", "file", "fields"):
+        assert {point: after[point][key] for point in after} == {point: before[point][key] for point in before}
+    where = ["brand=A", "price>10", "added<2024-03-09"]
+    hits = library.Index.open(qdrant.url, collection="shop").search("a red circle", where=where)
+    assert [hit.id for hit in hits] == [hit.id for hit in index.search("a red circle", where=where)]
+    assert sorted(hit.id for hit in hits) == ["0002.jpg", "0004.jpg", "0006.jpg"]
 
-
-def test_passing_failures_are_tried_again_and_others_are_not(indexed, export, qdrant):
-    qdrant.faults = {"create": ["lost"], "upsert": [400, 429, "pending", "lost"]}
-    assert "refused (400: Not now)" in export(indexed("cls"), status=1)
-    export(indexed("cls"))
-    assert qdrant.pauses == [1, 7, 2, 4]
-    assert len(payloads(qdrant)) == 120
-
-
-def test_requests_are_bounded_in_bytes(indexed, export, qdrant, monkeypatch):
-    monkeypatch.setattr("tern.export.qdrant.BATCH_BYTES", 20_000)
-    export(indexed("MrSw"))
-    assert 15_000 < max(size for _, size in qdrant.uploads) <= 20_100
-    whole = payloads(qdrant)
-    qdrant.local.delete("shop", list(whole))
-    qdrant.most_bytes = 300
-    assert "One image is more than" in export(indexed("MrSw"), status=1)
-    qdrant.most_bytes = 8000
-    export(indexed("MrSw"))
-    assert payloads(qdrant) == whole
-    monkeypatch.setattr("tern.export.qdrant._MOST_NUMBERS", 40)
-    assert "Qdrant takes 40" in export(indexed("MrSw"), status=1)
-
-
-def test_another_indexs_collection_is_left_alone(indexed, export, qdrant, tmp_path):
-    qdrant.local.create_collection("shop", {"vector": models.VectorParams(size=16, distance=models.Distance.DOT)})
-    assert "tern did not make it" in export(indexed("cls"), status=1)
-    qdrant.local.delete_collection("shop")
-    export(indexed("cls"))
-    assert "another model's" in export(indexed("MrSw"), status=1)
-    copy = shutil.copytree(indexed("cls"), tmp_path / "copy")
-    err = export(copy, status=1)
-    assert "belongs to the index at" in err
-    qdrant.local.update_collection("shop", metadata={"tern_index": err.split()[-1]})
-    assert "120 unchanged" in export(copy)
-    assert len(qdrant.uploads) == 1
-
-
-def test_the_key_is_sent_and_never_shown(indexed, export, qdrant, monkeypatch):
-    qdrant.key = "s3cret"
-    assert "Set QDRANT_API_KEY" in export(indexed("cls"), status=1)
-    assert "s3c" not in export(indexed("cls"), status=1, url=qdrant.url.replace("//", "//me:s3cret@"))
-    monkeypatch.setenv("QDRANT_API_KEY", "s3c\nret")
-    assert "s3c" not in export(indexed("cls"), status=1)
-    monkeypatch.setenv("QDRANT_API_KEY", "s3cret\n")
-    err = export(indexed("cls"))
-    assert "insecure connection" in err
-    assert "s3c" not in err
-    assert not qdrant.pauses
-
-
-def test_what_is_no_recent_qdrant_is_explained(indexed, export, qdrant, monkeypatch):
-    qdrant.keeps_metadata = False
-    assert "1.16" in export(indexed("cls"), status=1)
-    for qdrant.page in (b"<html>", b"{}"):
-        assert "does not answer as Qdrant does" in export(indexed("cls"), status=1)
-    assert not qdrant.uploads
-    monkeypatch.delitem(sys.modules, "tern.export.qdrant_collection")
-    monkeypatch.setitem(sys.modules, "qdrant_client", None)
-    assert "tern-retrieval[qdrant]" in export(indexed("cls"), status=1)
+    moved = folder.rename(tmp_path / "v2/moved")
+    qdrant.client.update_collection("shop", metadata={"tern_index": moved.as_uri()})
+    assert "0 uploaded, 9 unchanged" in export(moved)

@@ -1,19 +1,15 @@
 """Writes a search's conditions as SQL, which holds for exactly the rows whose items they accept."""
 
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from datetime import datetime, timedelta
 from typing import Any
 
 from psycopg.sql import SQL, Composable, Identifier
 
 from tern.index.conditions import Condition, FieldCondition, IdCondition
 from tern.index.databases.errors import NotInDatabase
+from tern.index.databases.moments import first_moment_from
 from tern.index.databases.postgres.columns import UNSTORABLE, FieldColumns, storable_text, text_key
 from tern.index.fields import SortKey
-
-_MICROSECOND = timedelta(microseconds=1)
-_MOMENTS = range((datetime.max - datetime.min) // _MICROSECOND + 1)
 
 
 class Where:
@@ -62,7 +58,7 @@ class Where:
 
     def _between(self, field: FieldColumns, low: SortKey, high: SortKey) -> Composable:
         """For dates, whose range is one of ISO texts."""
-        start, end = _first_moment_from(low), _first_moment_from(high)
+        start, end = first_moment_from(low), first_moment_from(high)
         if start is None:
             return SQL("false")
         test = SQL("{} >= {}").format(_value(field), self._parameter(start, "timestamp"))
@@ -88,17 +84,3 @@ def _for_any_value(field: FieldColumns, test: Composable) -> Composable:
     if not field.is_list:
         return test
     return SQL("EXISTS (SELECT FROM unnest({}) AS tern_value WHERE {})").format(Identifier(field.name), test)
-
-
-def _first_moment_from(key: SortKey) -> datetime | None:
-    """The first moment whose ISO text sorts at `key` or after it, if any does. The key need not be a valid date.
-
-    >>> _first_moment_from(b"2023-02-31").isoformat()
-    '2023-03-01T00:00:00'
-    """
-    position = bisect_left(_MOMENTS, key, key=lambda count: _moment(count).isoformat().encode())
-    return _moment(position) if position < len(_MOMENTS) else None
-
-
-def _moment(microseconds: int) -> datetime:
-    return datetime.min + microseconds * _MICROSECOND

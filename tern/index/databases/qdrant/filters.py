@@ -1,22 +1,18 @@
 """Translates a search's conditions into a filter of Qdrant's, on the keys of `filter_keys`."""
 
-import bisect
 import sys
 from collections.abc import Sequence
-from datetime import datetime, timedelta
 from typing import Any
 
 from qdrant_client import models
 
 from tern.index.conditions import Condition, FieldCondition, IdCondition
 from tern.index.databases.errors import NotInDatabase
+from tern.index.databases.moments import first_moment_from
 from tern.index.databases.qdrant.filter_keys import filter_key, folded_keyword, keyword, number
 from tern.index.databases.qdrant.points import point_ids
-from tern.index.fields import SortKey
 
 _BOUNDS = {"=": ("gte", "lte"), "!=": ("gte", "lte"), "<": ("lt",), "<=": ("lte",), ">": ("gt",), ">=": ("gte",)}
-_MICROSECOND = timedelta(microseconds=1)  # the finest step of a date, in Python as in Qdrant
-_MOMENTS = range((datetime.max - datetime.min) // _MICROSECOND + 1)
 
 
 def qdrant_filter(conditions: Sequence[Condition]) -> models.Filter | None:
@@ -71,14 +67,5 @@ def _number_ranges(condition: FieldCondition) -> list[models.Range]:
 
 
 def _date_ranges(condition: FieldCondition) -> list[models.DatetimeRange]:
-    spans = [(_moments_before(low), _moments_before(high)) for low, high in condition.key_ranges()]
-    return [models.DatetimeRange(gte=_moment(start), lte=_moment(end - 1)) for start, end in spans if start < end]
-
-
-def _moments_before(bound: SortKey) -> int:
-    """How many moments sort before this bound as ISO text. It need not be a date: `2024-05` and `2024-02-31` occur."""
-    return bisect.bisect_left(_MOMENTS, bound, key=lambda position: _moment(position).isoformat().encode())
-
-
-def _moment(position: int) -> datetime:
-    return datetime.min + position * _MICROSECOND
+    spans = [(first_moment_from(low), first_moment_from(high)) for low, high in condition.key_ranges()]
+    return [models.DatetimeRange(gte=start, lt=end) for start, end in spans if start is not None and start != end]
