@@ -1,19 +1,17 @@
 """Tells which images a collection lacks, has in another form, or should no longer have, in 25 bytes an image."""
 
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from json import JSONEncoder
 
 import numpy as np
+import xxhash
 
 from tern.data.ragged import Ragged
 from tern.index.databases.writer import DIGEST_BYTES
 from tern.index.items import Entries
+from tern.io.quick_json import to_json
 
 _HASH_BYTES = 16  # of an id: among a billion, two hashes of 8 bytes would often be equal
 _ROW_BYTES = _HASH_BYTES + DIGEST_BYTES
-
-_to_json = JSONEncoder(sort_keys=True).encode
 
 
 def image_digests(entries: Entries, retypings: Mapping[str, int]) -> list[bytes]:
@@ -24,13 +22,16 @@ def image_digests(entries: Entries, retypings: Mapping[str, int]) -> list[bytes]
     encoding = entries.encoding
     arrays = [list(np.ascontiguousarray(encoding.vectors.numpy()))]
     arrays += [_by_image(ragged) for ragged in (encoding.tokens, encoding.boxes) if ragged is not None]
+    sorted_retypings = sorted(retypings)  # a database may give the record's keys back in another order
     digests = []
     for item, *item_arrays in zip(entries.items, *arrays, strict=True):
-        retyped = {name: times for name, times in retypings.items() if name in item.fields}
-        digest = hashlib.sha256(_to_json([item, retyped]).encode())
+        digest = xxhash.xxh3_64(to_json(tuple(item)))
+        for name in sorted_retypings:
+            if name in item.fields:
+                digest.update(to_json([name, retypings[name]]))
         for array in item_arrays:
             digest.update(array)
-        digests.append(digest.digest()[:DIGEST_BYTES])
+        digests.append(digest.digest())
     return digests
 
 
@@ -76,7 +77,7 @@ class StoredDigests:
 
 
 def _id_hash(image_id: str) -> bytes:
-    return hashlib.blake2b(image_id.encode(errors="surrogatepass"), digest_size=_HASH_BYTES).digest()
+    return xxhash.xxh3_128_digest(image_id.encode(errors="surrogatepass"))
 
 
 def _by_image(ragged: Ragged) -> list[np.ndarray]:

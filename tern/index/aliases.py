@@ -4,13 +4,13 @@ An alias is the hash by which the index looks an id up, so it needs no table and
 """
 
 import re
-from pathlib import PureWindowsPath
 
 from tern.index.gallery import Gallery
 from tern.index.segment_files import id_hashes
 from tern.io.photo_files import is_photo_name
 
 _ALIAS = re.compile(r"photo-[0-9a-f]{16}")
+_ABSOLUTE = re.compile(r"([A-Za-z]:)?[/\\]|file:")  # the start of a path, on any system
 
 
 def public_id(image_id: str) -> str:
@@ -18,8 +18,7 @@ def public_id(image_id: str) -> str:
     >>> [public_id(image_id)[:6] for image_id in ("/home/ann/1.jpg", "C:/Ann/1.jpg", "ann/1.jpg", "/shoes/17")]
     ['photo-', 'photo-', 'ann/1.', '/shoes']
     """
-    is_absolute = bool(PureWindowsPath(image_id).root) or image_id.startswith("file:")  # either kind of slash counts
-    if not (is_absolute and is_photo_name(image_id)):
+    if not (_ABSOLUTE.match(image_id) and is_photo_name(image_id)):
         return image_id
     return f"photo-{int(id_hashes([image_id])[0]):016x}"
 

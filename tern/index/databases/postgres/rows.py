@@ -1,8 +1,6 @@
 """Turns a batch of images into rows of the table, and rows back into images."""
 
-import struct
 from collections.abc import Callable, Sequence
-from json import JSONEncoder
 from typing import Any
 
 import numpy as np
@@ -15,31 +13,30 @@ from tern.index.databases.postgres.columns import UNSTORABLE, FieldColumns, stor
 from tern.index.fields import as_list
 from tern.index.items import Entries, Item
 from tern.index.quantization import dequantize, quantize
+from tern.io.quick_json import to_json
 from tern.models.encoding import Encoding
 
 # The columns that every row has, in the order of `to_rows`, with the types in which COPY is given them. Binary COPY
-# names no types, so bytes in pgvector's own layout make a halfvec, and text makes json.
+# names no types, so bytes in pgvector's own layout make a halfvec, and UTF-8 makes json.
 COPY_TYPES = {
     "id": "text",
     "file": "text",
     "vector": "bytea",
     "tern_regions": "bytea",
     "tern_boxes": "bytea",
-    "tern_item": "text",
+    "tern_item": "bytea",
     "tern_alias": "text",
     "tern_digest": "bytea",
 }
 ITEM_COLUMNS = ("id", "file", "tern_item")  # what `to_item` takes
 
-_VECTOR_HEADER = struct.Struct(">HH")  # of pgvector's binary form: the width, and two unused bytes
+_HEADER_WORDS = 2  # a halfvec is big-endian words of 16 bits: its width, an unused one, and its numbers
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "text": storable_text,
     "number": float,
     "date": wall_clock,
     "boolean": bool,
 }
-
-_to_json = JSONEncoder(separators=(",", ":")).encode
 
 
 def to_rows(entries: Entries, digests: Sequence[bytes], fields: Sequence[FieldColumns]) -> list[tuple[Any, ...]]:
@@ -74,8 +71,8 @@ def to_encoding(
     vectors: Sequence[bytes], regions: Sequence[bytes], boxes: Sequence[bytes], region_width: int | None
 ) -> Encoding:
     """From the values of three columns, of which the last two are empty if they were not read."""
-    halves = np.frombuffer(b"".join(vector[_VECTOR_HEADER.size :] for vector in vectors), ">f2")
-    single_vectors = torch.from_numpy(halves.astype(np.float16).reshape(len(vectors), -1)).float()
+    halves = np.frombuffer(b"".join(vectors), ">f2").reshape(len(vectors), -1)[:, _HEADER_WORDS:]
+    single_vectors = torch.from_numpy(halves.astype(np.float16)).float()
     if not regions or region_width is None:
         return Encoding(single_vectors)
     layout = _region_layout(region_width)
@@ -96,8 +93,11 @@ def _check_names(items: Sequence[Item]) -> None:
 
 def _pack_vectors(vectors: torch.Tensor) -> list[bytes]:
     """[items, width] as halfvecs, which round them as a local index does."""
-    header = _VECTOR_HEADER.pack(vectors.shape[1], 0)
-    return [header + row.tobytes() for row in vectors.half().numpy().astype(">f2")]
+    count, width = vectors.shape
+    packed = np.zeros((count, _HEADER_WORDS + width), ">u2")
+    packed[:, 0] = width
+    packed[:, _HEADER_WORDS:] = vectors.half().numpy().view(np.uint16)
+    return packed.view(f"V{packed.strides[0]}").ravel().tolist()
 
 
 def _region_layout(width: int) -> np.dtype:
@@ -115,10 +115,10 @@ def _by_image(array: np.ndarray, ragged: Ragged) -> list[bytes]:
     return [part.tobytes() for part in np.split(array, ragged.starts[1:])]
 
 
-def _item_json(item: Item) -> str:
+def _item_json(item: Item) -> bytes:
     """The fields exactly as they were given, which typed columns cannot tell: 5 or 5.0, a day or its midnight."""
     details = {"fields": item.fields, "sha256": item.sha256, "stamp": item.stamp, "is_copied": item.is_copied}
-    return _to_json({key: value for key, value in details.items() if value})
+    return to_json({key: value for key, value in details.items() if value})
 
 
 def _converted(values: Sequence[Any], convert: Callable[[Any], Any], is_list: bool) -> list[Any]:

@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from typing import Any
 
 import psycopg
 from psycopg.sql import SQL, Composed, Identifier
 
-from tern.index.databases.postgres.columns import field_columns, text_key
+from tern.index.databases.postgres.columns import FieldColumns, field_columns, text_key
 from tern.index.databases.postgres.indexing import build_indexes
 from tern.index.databases.postgres.pgvector import check_width, set_up_pgvector
 from tern.index.databases.postgres.rows import COPY_TYPES, to_rows
@@ -20,9 +19,11 @@ from tern.index.items import Entries
 
 log = logging.getLogger(__name__)
 
+_NUMBERS_PER_TRANSACTION = 1 << 24  # of vectors and regions: about a second of work, which a kill would lose
+
 
 class PostgresWriter:
-    """A `CollectionWriter`. Each batch is one transaction, which a thread sends while the caller prepares the next."""
+    """A `CollectionWriter`. Its COPY stays open after a batch, so the server works while the caller reads the next."""
 
     def __init__(self, url: str, name: str) -> None:
         self.name = name
@@ -30,8 +31,9 @@ class PostgresWriter:
         self._server = Server(url)
         self._connection = self._server.connect()
         self._record: CollectionRecord | None = None  # as it is in the database
-        self._sender = ThreadPoolExecutor(1)
-        self._sending: Future[None] | None = None
+        self._transaction = ExitStack()
+        self._copy: psycopg.Copy | None = None
+        self._copied_numbers = 0
 
     def read_record(self) -> CollectionRecord | None:
         """Waits for any other upload to this collection. The lock is the connection's, so a kill frees it."""
@@ -55,50 +57,58 @@ class PostgresWriter:
             self._save(record)
 
     def write(self, entries: Entries, digests: Sequence[bytes], replaced_ids: Sequence[str]) -> None:
-        assert self._record is not None
-        fields = list(field_columns(self._record).values())
-        types = COPY_TYPES | {name: sql_type for field in fields for name, sql_type in field.types.items()}
-        rows = to_rows(entries, digests, fields)
-        self._wait_until_sent()
-        self._sending = self._sender.submit(self._send, rows, types, replaced_ids)
+        rows = to_rows(entries, digests, self._fields)
+        if replaced_ids or self._copied_numbers >= _NUMBERS_PER_TRANSACTION:
+            self._commit()
+        with self._explaining_errors():
+            self._copy = self._copy or self._start_copy(replaced_ids)
+            for row in rows:
+                self._copy.write_row(row)
+        encoding = entries.encoding
+        self._copied_numbers += encoding.vectors.numel() + (encoding.tokens.values.numel() if encoding.tokens else 0)
 
     def remove(self, ids: Sequence[str]) -> None:
-        self._wait_until_sent()
+        self._commit()
         with self._explaining_errors():
             self._delete(ids)
 
     def finish(self, record: CollectionRecord) -> None:
-        self._wait_until_sent()
+        self._commit()
         with self._explaining_errors():
             build_indexes(self._connection, self._tables, record)
             self._save(record)
 
     def close(self) -> None:
-        if self._sending is not None and not self._sending.done():  # after an error, or Ctrl-C
-            with suppress(psycopg.Error):
-                self._connection.cancel_safe(timeout=5)
-        self._sender.shutdown()
-        self._connection.close()
+        """A transaction is still open only after an error or Ctrl-C, and is rolled back."""
+        with closing(self._connection), suppress(psycopg.Rollback, psycopg.Error), self._transaction:
+            raise psycopg.Rollback
 
-    def _send(self, rows: Sequence[tuple[Any, ...]], types: dict[str, str], replaced_ids: Sequence[str]) -> None:
+    @property
+    def _fields(self) -> list[FieldColumns]:
+        return list(field_columns(self._record).values()) if self._record else []
+
+    def _start_copy(self, replaced_ids: Sequence[str]) -> psycopg.Copy:
+        """The old rows go in the same transaction, so a search finds either them or the new ones."""
+        types = COPY_TYPES | {name: sql_type for field in self._fields for name, sql_type in field.types.items()}
         columns = SQL(", ").join(map(Identifier, types))
         statement = SQL("COPY {} ({}) FROM STDIN (FORMAT binary)").format(self._tables.images, columns)
-        with self._explaining_errors(), self._connection.transaction():
-            # A batch that a crash loses is sent again by the next upload. Saving the record waits for all of them.
-            self._connection.execute("SET LOCAL synchronous_commit = off")
-            if replaced_ids:
-                self._delete(replaced_ids)
-            with self._connection.cursor().copy(statement) as copy:
-                copy.set_types(list(types.values()))
-                for row in rows:
-                    copy.write_row(row)
+        self._transaction.enter_context(self._connection.transaction())
+        # Rows that a crash loses are sent again by the next upload. Saving the record waits for all of them.
+        self._connection.execute("SET LOCAL synchronous_commit = off")
+        if replaced_ids:
+            self._delete(replaced_ids)
+        copy = self._transaction.enter_context(self._connection.cursor().copy(statement))
+        copy.set_types(list(types.values()))
+        return copy
 
-    def _wait_until_sent(self) -> None:
-        if self._sending is not None:
-            self._sending.result()
+    def _commit(self) -> None:
+        self._copy = None
+        self._copied_numbers = 0
+        with self._explaining_errors():
+            self._transaction.close()
 
     def _fetch(self, query: Composed, parameters: Sequence[Any]) -> list[tuple[Any, ...]]:
-        self._wait_until_sent()
+        self._commit()
         with self._explaining_errors():
             return self._connection.execute(query, parameters, binary=True).fetchall()
 

@@ -2,7 +2,7 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
@@ -114,14 +114,17 @@ def test_fields_may_change_their_types_and_go(postgres_url, collection, sql):
 
 
 @pytest.mark.parametrize("stopped_one_has_lists", [True, False])
-def test_a_retyping_that_was_stopped_and_then_undone_loses_nothing(stopped_one_has_lists, postgres_url, collection):
+def test_a_retyping_that_was_stopped_and_then_undone_loses_nothing(
+    stopped_one_has_lists, postgres_url, collection, monkeypatch
+):
     def stop(number):
-        if number == 1:
+        if number == 2:
             raise KeyboardInterrupt
 
     items = with_fields(shop_items(60), added=lambda n: "2024-05-31")
     upload(source_of(items), postgres_url)
     change = {"list_fields": {"added"}} if stopped_one_has_lists else {"kinds": {"added": "date"}}
+    monkeypatch.setattr("tern.index.databases.postgres.writer._NUMBERS_PER_TRANSACTION", 1)
     with pytest.raises(KeyboardInterrupt):
         upload(source_of(items, before_batch=stop, **change), postgres_url)
     upload(source_of(items), postgres_url)
@@ -268,30 +271,34 @@ def test_a_second_upload_waits_for_the_first(postgres_url, sql, collection, capl
 
 
 @pytest.mark.parametrize("is_update", [False, True])
-def test_a_server_killed_in_mid_upload_loses_and_doubles_nothing(is_update, postgres, postgres_url, sql, collection):
+def test_a_server_killed_in_mid_upload_loses_and_doubles_nothing(
+    is_update, postgres, postgres_url, sql, collection, monkeypatch
+):
     """The third batch is held up halfway, by another transaction's claim on one of its ids, and then comes the kill."""
     items = shop_items(100)
     old_items = with_fields(items[:50], price=lambda n: -1) if is_update else []
     if is_update:
         upload(source_of(old_items, has_regions=True), postgres_url)
 
-    with ExitStack() as stack:
+    def kill_when_held_up():
+        wait_for_blocked_query(sql)
+        copies = sql("SELECT command FROM pg_stat_progress_copy")
+        sql("CHECKPOINT")  # so that the half-written batch is on the disk too
+        postgres.kill()
+        return copies
 
-        def hold_up_and_kill(number):
-            if number == 1:
-                blocker = stack.enter_context(closing(psycopg.connect(postgres_url)))
-                blocker.execute(
-                    "INSERT INTO shop (id, vector, tern_item, tern_digest) "
-                    "VALUES ('00055', '[1,0,0,0,0,0,0,0]', '{}', '')"
-                )
-            if number == 3:
-                wait_for_blocked_query(sql)
-                assert sql("SELECT tuples_processed <= 20 FROM pg_stat_progress_copy") == [(True,)]
-                sql("CHECKPOINT")  # so that the half-written batch is on the disk too
-                postgres.kill()
+    def claim_an_id(number):
+        if number == 1:
+            blocker.execute(
+                "INSERT INTO shop (id, vector, tern_item, tern_digest) VALUES ('00055', '[1,0,0,0,0,0,0,0]', '{}', '')"
+            )
 
+    monkeypatch.setattr("tern.index.databases.postgres.writer._NUMBERS_PER_TRANSACTION", 1)
+    with closing(psycopg.connect(postgres_url)) as blocker, ThreadPoolExecutor(1) as pool:
+        killing = pool.submit(kill_when_held_up)
         with pytest.raises(DatabaseDown, match="run this again: it continues"):
-            upload(source_of(items, has_regions=True, before_batch=hold_up_and_kill), postgres_url)
+            upload(source_of(items, has_regions=True, before_batch=claim_an_id), postgres_url)
+    assert killing.result() == [("COPY FROM",)]
     postgres.start()
     assert list(collection.items()) == items[:40] + old_items[40:]
     assert (collection.read_record().state is not None) == is_update
