@@ -16,6 +16,7 @@ from tern.data.ragged import Ragged
 from tern.data.reranker_data import RerankerData
 from tern.errors import TernError
 from tern.index.items import Entries, Item
+from tern.index.quantization import dequantize, quantize
 from tern.io.arrays import ArrayWriter, map_array, release_pages, spans
 from tern.models.encoding import Encoding
 
@@ -80,9 +81,7 @@ class SegmentFiles:
             return Encoding(vectors)
         starts, ends = self._bounds(rows, _TOKEN)
         token_rows = spans(starts, ends - starts)
-        codes = torch.from_numpy(self._codes.take(token_rows, axis=0)).float()
-        scales = torch.from_numpy(self._lengths.take(token_rows)).float() / codes.norm(dim=1).clamp(min=1)
-        tokens = Ragged(codes.mul_(scales[:, None]), ends - starts)
+        tokens = Ragged(dequantize(self._codes.take(token_rows, axis=0), self._lengths.take(token_rows)), ends - starts)
         if with_boxes and self._boxes is not None:
             return Encoding(vectors, tokens, tokens.with_values(torch.from_numpy(self._boxes[token_rows])))
         return Encoding(vectors, tokens)
@@ -132,7 +131,9 @@ class SegmentWriter:
         self._lines.writelines(lines)
         self._arrays.append("vectors", encoding.vectors.half().numpy())
         if encoding.tokens is not None:
-            self._append_quantized(encoding.tokens.values)
+            codes, lengths = quantize(encoding.tokens.values)
+            self._arrays.append("codes", codes)
+            self._arrays.append("lengths", lengths)
         if encoding.boxes is not None:
             self._arrays.append("boxes", encoding.boxes.values.half().numpy())
         for name, array in entries.reranker_data.files().items():
@@ -144,12 +145,6 @@ class SegmentWriter:
         self._lines.flush()
         os.fsync(self._lines.fileno())
         self._arrays.commit()
-
-    def _append_quantized(self, tokens: torch.Tensor) -> None:
-        """Absmax quantization of [tokens, width] to int8. Each token's norm is saved, to restore its scale."""
-        scales = 127 / tokens.abs().amax(1, keepdim=True).clamp(min=1e-12)
-        self._arrays.append("codes", (tokens * scales).round_().to(torch.int8).numpy())
-        self._arrays.append("lengths", tokens.norm(dim=1).half().numpy())
 
 
 def open_draft(folder: Path, has_tokens: bool) -> SegmentFiles | None:
