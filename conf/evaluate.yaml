@@ -11,7 +11,8 @@ embeddings: null  # any model's vectors, as .npz or .parquet
 pooling: null  # for their words and regions: MrSw, MwSr, Symm or MrAVGw; cls for the single vectors
 scores: null  # any model's [captions, images] matrix, or its transpose, as .npy
 scores_rows: null  # for a square one: captions or images
-index: null  # what this index answers, in place of a model and data
+index: null  # what this index answers, in place of a model and data; or a database's URL
+collection: null  # in that database. Then checkpoint says where its model lies, and data.path gives captions
 dimensions: null  # score by only the first so many of each vector
 data:
   path: null  # a caption file, a data set's folder or a store

@@ -28,6 +28,7 @@ from tern.cli.options import (
     WeightField,
     WithGraphs,
 )
+from tern.cli.passwords import without_passwords
 from tern.cli.terminal import log, reporting
 from tern.errors import TernError, check_choice, check_exists
 from tern.io.unicode import printable
@@ -51,7 +52,11 @@ def run_script(name: str) -> None:
 def _run_hydra_program(name: str, arguments: list[str]) -> None:
     from tern.cli.hydra_program import run_program
 
-    run_program(name, getattr(programs, name), arguments)
+    if name == "train":  # it takes no database, and a logger's URL must reach the logger whole
+        run_program(name, programs.train, arguments)
+        return
+    with without_passwords(arguments) as printable_arguments:
+        run_program(name, programs.evaluate, printable_arguments)
 
 
 def _print_version(wanted: bool) -> None:

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tern.cli.passwords import with_password
 from tern.cli.terminal import log
 from tern.errors import Interrupted
 from tern.io.unicode import printable
@@ -90,7 +91,10 @@ def evaluate(config: Any, _: list[str]) -> None:
     from tern.evaluation.settings import EvaluateSettings
     from tern.runtime.composition import resolved
 
-    settings = EvaluateSettings.of(resolved(config))
+    values = resolved(config)
+    if isinstance(values["index"], str):
+        values["index"] = with_password(values["index"])
+    settings = EvaluateSettings.of(values)
 
     from tern.cli.metrics_table import print_metrics
     from tern.evaluation.pipeline import run_evaluation

@@ -17,6 +17,7 @@ from tern.data.sources import open_images, open_source
 from tern.data.store import Store
 from tern.evaluation.selection import Selection, select_images
 from tern.evaluation.settings import EvaluateSettings
+from tern.index.location import IndexLocation
 from tern.models.run import SavedRun, find_model
 
 if TYPE_CHECKING:
@@ -31,17 +32,18 @@ class EvaluatedData:
 
     def __init__(self, settings: EvaluateSettings) -> None:
         data = settings.data
-        self.path = Path(data.path or settings.index or "")
+        self.path = Path(data.path or "")
         self.images: ImageSet | None = None
         self.index: SearchedIndex | None = None
         self.contrast_items: list[ContrastItem] = []
-        self.seen_by: dict[Path, SeenPhotos | None] = {}  # the training photos of each run or index
-        if settings.index:
+        self.seen_by: dict[IndexLocation, SeenPhotos | None] = {}  # the training photos of each run or index
+        if location := settings.index_location:
             from tern.evaluation.models import index  # imports FAISS, which only an index needs
 
-            self.index = index.SearchedIndex(settings.index, settings.depth, settings.trust_code)
-            self.whole = with_roles(self.index.collection(), data.group_field, None)
-            self.seen_by[settings.index] = self.index.seen
+            captioned = open_source(self.path, data.overrides, data.catalogue_table)[0] if data.path else None
+            self.index = index.SearchedIndex(location, settings.depth, settings.trust_code)
+            self.whole = with_roles(self.index.collection(captioned), data.group_field, None)
+            self.seen_by[location] = self.index.seen
             return
         if not settings.checkpoint:
             self.whole, _ = open_source(self.path, data.overrides, data.catalogue_table)

@@ -256,7 +256,7 @@ class _Evaluator:
         """The data's path and digests, by which `tern compare` tells whether two evaluations are of the same data."""
         settings = self.settings
         origin = {
-            "path": str(settings.data.path or settings.index or "a data set"),
+            "path": str(settings.data.path or settings.index_location or "a data set"),
             "captions": self.items.digest if self.items else self.collection.captions_digest,
         }
         if settings.judgements:

@@ -1,14 +1,17 @@
 """The settings of `tern evaluate`. conf/evaluate.yaml explains each one and holds the defaults."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from tern.data.settings import SourceSettings
 from tern.errors import TernError, check_exists
 from tern.evaluation.outcomes import NDCG_DEPTH
+from tern.index.location import CollectionAddress, IndexLocation, locate_index
+from tern.io.urls import is_url
 from tern.models.run import find_model
 from tern.rerank.base import Reranker
 from tern.rerank.reranking import load_reranker
@@ -42,7 +45,8 @@ class EvaluateSettings(Settings):
     checkpoint: Paths
     embeddings: Paths
     scores: Paths = ()
-    index: Path | None = None
+    index: str | None = Field(None, repr=False)  # a folder, or a database's URL, which may hold a password
+    collection: str | None = None
     dimensions: Count | None = None
     scores_rows: Literal["captions", "images"] | None = None
     pooling: Pooling | None = None
@@ -80,6 +84,14 @@ class EvaluateSettings(Settings):
         return {key: value for key, value in self.graph.items() if value is not None}
 
     @cached_property
+    def index_location(self) -> IndexLocation | None:
+        """With a collection, `checkpoint` only says where its model lies."""
+        if not self.index:
+            return None
+        location = locate_index(self.index, self.collection, self.checkpoint[0] if self.checkpoint else None)
+        return replace(location, model_argument="checkpoint") if isinstance(location, CollectionAddress) else location
+
+    @cached_property
     def reranker(self) -> Reranker | None:
         return None if self.rerank is None else load_reranker(self.rerank, self.reranker_settings)
 
@@ -91,8 +103,10 @@ class EvaluateSettings(Settings):
         self._check_data()
         self._check_queries()
         self._check_reranker()
-        for name in ("rouge_l_file", "spice_file", "judgements", "queries", "ratings", "index"):
+        for name in ("rouge_l_file", "spice_file", "judgements", "queries", "ratings"):
             check_exists(name, getattr(self, name))
+        if not is_url(self.index):
+            check_exists("index", self.index)
         for name in ("embeddings", "scores"):
             for file in getattr(self, name):
                 check_exists(name, file)
@@ -122,6 +136,10 @@ class EvaluateSettings(Settings):
 
     def _check_model(self) -> None:
         given = [source for source in (self.checkpoint, self.embeddings, self.scores, self.index) if source]
+        if is_url(self.index) and len(self.checkpoint) == 1:
+            given.remove(self.checkpoint)
+        if self.collection and not self.index:
+            raise TernError("`collection` goes with `index=URL`, a database's. Give that too, or leave it out.")
         if len(given) != 1:
             raise TernError(
                 "Give either `checkpoint=RUN` or `embeddings=FILE.npz` or `scores=FILE.npy` or `index=INDEX`."
@@ -139,7 +157,10 @@ class EvaluateSettings(Settings):
 
     def _check_data(self) -> None:
         data = self.data
-        if self.index:
+        if is_url(self.index):
+            if not (data.path or self.judgements):
+                raise TernError("A collection holds no captions. Give `judgements=FILE`, or captions with `path=DATA`.")
+        elif self.index:
             for key, value in data:
                 if value and key != "group_field":
                     raise TernError(f"An index holds its own data. Leave out `{key}`.")

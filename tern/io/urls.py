@@ -6,7 +6,9 @@ from pathlib import PurePath
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _FROM_SECRET_PARAMETER = re.compile(r"[?&][\w%-]*(pass|key|token|secret|%)[\w%-]*=.*", re.IGNORECASE | re.DOTALL)
 # Up to the last @, unless the first lies in a parameter, as in ?user=ann@example.com.
-_USER_AND_PASSWORD = re.compile(r"(?<=://)(?![^@]*\?\w+=).*@", re.DOTALL)
+_USER_AND_PASSWORD = re.compile(r"(?<=://)(?![^@:/]*(:\d*)?/[^@]*\?\w+=).*@", re.DOTALL)
+# What follows a colon, and is no port, is a password whose @ and host were left out.
+_FROM_BAD_PORT = re.compile(r"^(\w[^:]*://[^/:\[]*):(?!\d+([/,?]|$)).*", re.DOTALL)
 
 
 def is_url(location: object) -> bool:
@@ -36,5 +38,9 @@ def printable_url(url: str) -> str:
     'postgresql://db:5432/shop?sslmode=require'
     >>> printable_url("postgresql://db/shop?user=ann@example.com&password=p@ss&word")
     'postgresql://db/shop?user=ann@example.com'
+    >>> printable_url("postgresql://ann:p?user=x@db"), printable_url("postgresql://ann:secret/shop")
+    ('postgresql://db', 'postgresql://ann')
     """
-    return _USER_AND_PASSWORD.sub("", _FROM_SECRET_PARAMETER.sub("", url), count=1)
+    url = _FROM_SECRET_PARAMETER.sub("", url)
+    url = _USER_AND_PASSWORD.sub("", url, count=1)
+    return _FROM_BAD_PORT.sub(r"\1", url)

@@ -26,6 +26,7 @@ _LIST_KEYS = _MODEL_KEYS | {"data.path"}
 # Keys whose value is a path or a field's name, and so may hold any character.
 _QUOTED_KEYS = _LIST_KEYS | {
     "by",
+    "collection",
     "data.caption_field",
     "data.catalogue",
     "data.group_field",

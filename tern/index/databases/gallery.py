@@ -29,7 +29,7 @@ class CollectionGallery(Gallery):
         return self._record.count
 
     def __iter__(self) -> Iterator[Item]:
-        return self._database.items()
+        return iter(sorted(self._database.items(), key=lambda item: item.id))
 
     def known_ids(self, ids: Sequence[str]) -> list[str]:
         entries = self._read(ids, with_tokens=False)
@@ -52,7 +52,9 @@ class CollectionGallery(Gallery):
     def sample(self) -> Encoding:
         """The same images as a local index takes, unless the record names none that are still there."""
         gallery = self.for_one_search()
-        ids = gallery.known_ids(self._record.sample_ids) or [item.id for item in islice(self, SAMPLE_SIZE)]
+        ids = gallery.known_ids(self._record.sample_ids) or [
+            item.id for item in islice(self._database.items(), SAMPLE_SIZE)
+        ]
         return gallery.encoding(ids)
 
     @property
