@@ -24,7 +24,10 @@ class EdgeCollection:
         self.indexes = {}  # each payload index's type, by its key
         folder.mkdir(parents=True)
         vectors = {name: _vector_params(params) for name, params in self.vectors.items()}
-        self.shard = edge.EdgeShard.create(str(folder), edge.EdgeConfig(vectors, wal_enabled=False))
+        optimizers = edge.EdgeOptimizersConfig(indexing_threshold=1)  # in KB; only `shard.optimize()` builds a graph
+        self.shard = edge.EdgeShard.create(
+            str(folder), edge.EdgeConfig(vectors, optimizers=optimizers, wal_enabled=False)
+        )
 
     def close(self):
         self.shard.flush()

@@ -1,6 +1,7 @@
 """Reading a collection in Qdrant. The images are made up, and need no model."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from tern.index.databases.connecting import open_collection
 from tern.index.databases.errors import DatabaseDown, DatabaseError
 from tern.index.items import Item
 from tests.export.made_up_source import encoding_of, source_of, upload
+from tests.support import looped_scores
 
 models = pytest.importorskip("qdrant_client").models
 
@@ -45,6 +47,20 @@ def test_images_come_back_as_they_were_uploaded(collection):
     assert (without_regions.tokens, without_regions.boxes) == (None, None)
     assert collection.entries(["absent"], with_tokens=True) is None
     assert collection.entries([], with_tokens=True) is None
+
+
+@pytest.mark.parametrize("pooling", ["MrSw", "fused", "Symm"])
+def test_qdrant_ranks_a_shortlist_where_it_has_the_models_score(pooling, qdrant):
+    upload(source_of(ITEMS, has_regions=True, pooling=pooling), qdrant.url)
+    qdrant.collections["shop"].shard.optimize()
+    qdrant.strict["max_query_limit"] = 30
+    text = encoding_of(["query"], has_regions=True)
+    shortlist = BEST_FIRST[:40]
+    best = looped_scores(text, encoding_of(shortlist, has_regions=True), pooling)[0].topk(10).indices
+    with closing(open_collection(qdrant.url, "shop")) as collection:
+        collection.read_record()
+        ids = collection.best_ids(replace(QUERY, words=text.tokens.values.numpy(), top=10), 40, [])
+    assert ids == (shortlist if pooling == "Symm" else [shortlist[row] for row in best])
 
 
 def test_an_alias_finds_its_id(collection):

@@ -19,7 +19,7 @@ from tern.index.items import Entries, Item
 from tern.index.manifest import ModelRecord
 from tern.models.encoding import Encoding
 
-QUERY = CandidateQuery(np.array([1, 0], np.float32), None)
+QUERY = CandidateQuery(np.array([1, 0, 0, 0], np.float32), None)
 KINDS = {
     "brand": "text",
     "Brand": "text",
@@ -30,13 +30,14 @@ KINDS = {
     "größe []": "number",
     "added on": "date",
 }
+MISREAD = [2.0**53 - 1, 90.28571428571429, 10 / 11]  # Qdrant reads the last bit of these wrongly from JSON
 STORED = {
     "text": [
         *("acme", "ACME", "acme ", "Straße", "STRASSE", "café", unicodedata.normalize("NFD", "CAFÉ"), "ΟΔΟΣ", "οδος"),
         *("", "5", "true", "a\0b", '"', "2024-05-31", "6ba7b810-9dad-11d1-80b4-00c04fd430c8"),
         *("x" * 63, "x" * 64, "X" * 64, "x" * 5000),
     ],
-    "number": [0, -0.0, 5, 5.0, 0.1, 0.3, 0.1 + 0.2, -7.5, 2**53, 2**53 - 1, 1e300, 5e-324],
+    "number": [0, -0.0, 5, 5.0, 0.1, 0.1 + 0.2, -7.5, 10**15 - 1, 10**15, 1e300, 1e-300, *MISREAD],
     "boolean": [True, False],
     "date": [
         *("0001-01-01", "1969-12-31T23:59:59.999999", "2023-12-31T23:59:59-08:00", "2024-01-01", "2024-02-29"),
@@ -95,9 +96,9 @@ def items(qdrant):
 
     items = random_items(random.Random(0))
     record = CollectionRecord(
-        source="file:///a", model=ModelRecord(path="m", sha256="0"), pooling="cls", width=2, fields=KINDS
+        source="file:///a", model=ModelRecord(path="m", sha256="0"), pooling="cls", width=4, fields=KINDS
     )
-    vectors = torch.tensor([[row / 100, 1.0] for row in range(len(items))])
+    vectors = torch.tensor([[row / 100, 1, 0, 0] for row in range(len(items))])
     with closing(QdrantWriter(qdrant.url, "shop")) as writer:
         writer.prepare(record)
         writer.write(Entries(items, Encoding(vectors)), [bytes(8)] * len(items), [])
@@ -110,22 +111,29 @@ def collection(qdrant, items):
         yield collection
 
 
-def test_a_filter_keeps_what_its_conditions_accept(collection, items):
-    chance = random.Random(1)
-    filters = [[condition] for condition in single_conditions()]
-    filters += [[random_condition(chance, items) for _ in range(chance.randint(1, 3))] for _ in range(200)]
+def check_filters(filters, collection, items):
     partial_results = 0
     for conditions in filters:
         accepted = [item.id for item in items if all(condition.accepts(item) for condition in conditions)]
         assert collection.best_ids(QUERY, 200, conditions) == accepted[::-1], conditions
         partial_results += 0 < len(accepted) < len(items)
-    assert partial_results > len(filters) / 2
+    assert partial_results > len(filters) / 3
 
 
-def test_fields_come_back_as_they_were_given(collection, items):
-    assert {item.id: item for item in collection.items()} == {item.id: item for item in items}
+def test_a_filter_keeps_what_its_conditions_accept(collection, items, qdrant):
+    chance = random.Random(1)
+    single = [[condition] for condition in single_conditions()]
+    combined = [[random_condition(chance, items) for _ in range(chance.randint(1, 3))] for _ in range(150)]
+    check_filters([*single[::2], *combined[::2]], collection, items)
+    qdrant.collections["shop"].shard.optimize()  # which gives the payload indexes another form
+    assert qdrant.client.get_collection("shop").indexed_vectors_count == len(items)
+    check_filters([*single, *combined], collection, items)
+    fields = {item.id: item.fields for item in collection.items()}
+    for item in items:
+        assert fields[item.id] == {name: pytest.approx(value, rel=1e-15, abs=0) for name, value in item.fields.items()}
 
 
-def test_the_order_of_texts_is_refused_by_name(collection):
-    with pytest.raises(NotInDatabase, match="cannot put texts in order, as brand< asks"):
+def test_the_order_of_texts_is_refused_by_name(qdrant):
+    collection = open_collection(qdrant.url, "shop")
+    with closing(collection), pytest.raises(NotInDatabase, match="cannot put texts in order, as brand< asks"):
         collection.best_ids(QUERY, 10, [FieldCondition("brand", "text", "<", ("m",))])

@@ -35,10 +35,6 @@ def is_utf8(text: str) -> bool:
     return re.search("[\ud800-\udfff]", text) is None
 
 
-def number(value: float) -> float:
-    return value + 0.0  # also turns -0.0 into 0.0, which Qdrant's index would tell apart
-
-
 def _wall_clock(date: str) -> str:
     return datetime.fromisoformat(date).replace(tzinfo=None).isoformat()
 
@@ -49,7 +45,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "folded": folded_keyword,
     "text": keyword,
     "date": _wall_clock,
-    "number": number,
+    "number": float,
     "boolean": bool,
 }
 # Exact text is only ever excluded, so it needs no links of its own in the graph.

@@ -1,6 +1,6 @@
 """Translates a search's conditions into a filter of Qdrant's, on the keys of `filter_keys`."""
 
-import sys
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +9,13 @@ from qdrant_client import models
 from tern.index.conditions import Condition, FieldCondition, IdCondition
 from tern.index.databases.errors import NotInDatabase
 from tern.index.databases.moments import first_moment_from
-from tern.index.databases.qdrant.filter_keys import filter_key, folded_keyword, keyword, number
+from tern.index.databases.qdrant.filter_keys import filter_key, folded_keyword, keyword
 from tern.index.databases.qdrant.points import point_ids
 
-_BOUNDS = {"=": ("gte", "lte"), "!=": ("gte", "lte"), "<": ("lt",), "<=": ("lte",), ">": ("gt",), ">=": ("gte",)}
+# Qdrant's JSON parser gets the last bit of about one in eight long decimals wrong, each time that it reads a payload.
+# So numbers count as equal within this many steps from one float to the next.
+_FLOAT_STEPS = 4
+_LARGEST_BOUND = 1e308  # JSON has no infinity, which 1e999 is read as
 
 
 def qdrant_filter(conditions: Sequence[Condition]) -> models.Filter | None:
@@ -41,7 +44,8 @@ def _alternatives(condition: FieldCondition) -> list[models.Condition]:
     if condition.kind == "date":
         return [models.FieldCondition(key=key, range=dates) for dates in _date_ranges(condition)]
     if condition.kind == "number":
-        return [models.FieldCondition(key=key, range=numbers) for numbers in _number_ranges(condition)]
+        ranges = [_number_range(condition.operator, float(value)) for value in condition.values]
+        return [models.FieldCondition(key=key, range=numbers) for numbers in ranges]
     if condition.kind == "boolean":
         passing = [value for value in (False, True) if _is_in_range(float(value), condition)]
         return [models.FieldCondition(key=key, match=models.MatchValue(value=value)) for value in passing]
@@ -58,12 +62,12 @@ def _is_in_range(key: Any, condition: FieldCondition) -> bool:
     return any(low <= key < high for low, high in condition.key_ranges())
 
 
-def _number_ranges(condition: FieldCondition) -> list[models.Range]:
-    ranges = []
-    for value in condition.values:
-        finite = min(max(float(value), -sys.float_info.max), sys.float_info.max)  # JSON has no infinity, for 1e999
-        ranges.append(models.Range(**dict.fromkeys(_BOUNDS[condition.operator], number(finite))))
-    return ranges
+def _number_range(operator: str, value: float) -> models.Range:
+    value = min(max(value, -_LARGEST_BOUND), _LARGEST_BOUND)
+    margin = _FLOAT_STEPS * math.ulp(value)
+    low, high = value - margin, value + margin
+    bounds = {"<": {"lt": low}, "<=": {"lte": high}, ">": {"gt": high}, ">=": {"gte": low}}
+    return models.Range(**bounds.get(operator, {"gte": low, "lte": high}))
 
 
 def _date_ranges(condition: FieldCondition) -> list[models.DatetimeRange]:
