@@ -64,12 +64,13 @@ def documented_search():
 
 
 @pytest.mark.parametrize("pooling", ["cls", "MrSw", "MrAVGw", "fused"])
-def test_the_documented_query_gives_terns_exact_top_ten(pooling, indexed, toy, scenes, export, qdrant):
+def test_tern_and_the_documented_query_give_the_exact_top_ten(pooling, indexed, toy, scenes, export, qdrant):
     folder = indexed(pooling)
     assert "warning" not in export(folder)
     index, entries = library.Index.open(folder), list(IndexSnapshot(folder).images.batches())
     ids = [item.id for batch in entries for item in batch.items]
     images = Encoding.cat([batch.encoding for batch in entries])
+    collection = library.Index.open(qdrant.url, collection="shop")
     for text in (scenes if pooling == "fused" else toy).collection.captions[:30:6]:
         query = index.encode([text])
         exact = looped_scores(query, images, "MrSw" if pooling == "MrAVGw" else pooling)[0].topk(10)
@@ -77,6 +78,8 @@ def test_the_documented_query_gives_terns_exact_top_ten(pooling, indexed, toy, s
         assert [point.payload["id"] for point in points] == [ids[row] for row in exact.indices]
         assert [point.payload["id"] for point in points] == [hit.id for hit in index.search(text)]
         assert [point.score for point in points] == pytest.approx(exact.values.tolist(), abs=1e-5)
+        assert [hit.id for hit in collection.search(text)] == [ids[row] for row in exact.indices]
+    assert {len(request["ids"]) for request in qdrant.sent("retrieve")} == {10}  # not the whole shortlist
 
 
 @pytest.mark.parametrize("pooling", ["cls", "MrSw"])

@@ -130,7 +130,9 @@ def test_a_filter_keeps_what_its_conditions_accept(collection, items, qdrant):
     check_filters([*single, *combined], collection, items)
     fields = {item.id: item.fields for item in collection.items()}
     for item in items:
-        assert fields[item.id] == {name: pytest.approx(value, rel=1e-15, abs=0) for name, value in item.fields.items()}
+        numbers = {name: value for name, value in item.fields.items() if KINDS[name] == "number"}
+        nearly = {name: pytest.approx(value, rel=1e-15, abs=0) for name, value in numbers.items()}
+        assert fields[item.id] == item.fields | nearly
 
 
 def test_the_order_of_texts_is_refused_by_name(qdrant):
