@@ -42,7 +42,7 @@ class CollectionSnapshot(Snapshot):
         self._is_readable = True
         record = self._connection.database.read_record()
         self._record: CollectionRecord = record
-        if not record.is_finished:
+        if record.state is None:
             raise DatabaseError(f"The upload of {address} is not finished. Run `tern export` again; it continues.")
         if earlier is not None and earlier._has_model_of(record):
             self.model = earlier.model
@@ -66,7 +66,7 @@ class CollectionSnapshot(Snapshot):
             self._is_readable = False
             raise
         # Another model's vectors, under the same name, would give this model's queries meaningless results.
-        self._is_readable = record.is_finished and self._has_model_of(record)
+        self._is_readable = record.state is not None and self._has_model_of(record)
         return record == self._record
 
     def why_unreadable(self) -> str | None:
