@@ -26,7 +26,7 @@ def without_passwords(arguments: list[str]) -> Iterator[list[str]]:
             continue
         key = match[0] if (match := _KEY.match(argument)) else ""
         values = {printable_url(value): value for value in _swept_values(argument.removeprefix(key))}
-        whole_urls |= values
+        whole_urls |= {printable: whole for printable, whole in values.items() if is_url(whole)}
         printable_arguments.append(key + ",".join(values))
     os.environ[_VARIABLE] = json.dumps(whole_urls)
     try:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from tern.cli.argument_names import as_typed
 from tern.errors import TernError, describe_error
 from tern.io.unicode import printable, printable_line
+from tern.io.urls import without_mangled_urls
 from tern.runtime.placement import is_follower, read_placement
 
 log = logging.getLogger("tern")
@@ -26,7 +27,7 @@ class _ConsoleHandler(logging.Handler):
         # In a warning of one line, any line break has come with a name.
         is_one_line = record.levelno == logging.WARNING and "\n" not in str(record.msg)
         escape = printable_line if is_one_line else printable
-        console.print(prefix + escape(as_typed(record.getMessage())))
+        console.print(prefix + escape(as_typed(without_mangled_urls(record.getMessage()))))
 
 
 @contextmanager

@@ -20,8 +20,7 @@ _CACHED_IDS = 16_384
 class SegmentGallery(Gallery):
     """An immutable view of the images or of the captions. Iterating gives each `Item`. Threads may share it.
 
-    A dict of all ids would take seconds to build whenever an index is opened, and without one a lookup scans all id
-    hashes. So the gallery caches the rows of the ids that it recently returned or found, which running searches need.
+    It caches the rows of the ids that it recently returned or found, since a running search asks for them again.
     """
 
     def __init__(self, name: str, segments: SegmentList) -> None:

@@ -4,6 +4,7 @@ import re
 from pathlib import PurePath
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_MANGLED_URL = re.compile(r"\b(postgres(?:ql)?):/[^/\s]\S*")
 _FROM_SECRET_PARAMETER = re.compile(r"[?&][\w%-]*(pass|key|token|secret|%)[\w%-]*=.*", re.IGNORECASE | re.DOTALL)
 # Up to the last @, unless the first lies in a parameter, as in ?user=ann@example.com.
 _USER_AND_PASSWORD = re.compile(r"(?<=://)(?![^@:/]*(:\d*)?/[^@]*\?\w+=).*@", re.DOTALL)
@@ -27,6 +28,15 @@ def was_url(path: PurePath) -> bool:
     (True, False)
     """
     return path.parts[:1] in [("postgresql:",), ("postgres:",), ("http:",), ("https:",)]
+
+
+def without_mangled_urls(message: str) -> str:
+    """A message about a path shows it whole. This cuts short one that was made of a PostgreSQL URL.
+
+    >>> without_mangled_urls("postgresql:/ann:secret@db/shop does not exist.")
+    'postgresql://... does not exist.'
+    """
+    return _MANGLED_URL.sub(r"\1://...", message)
 
 
 def printable_url(url: str) -> str:

@@ -37,14 +37,17 @@ class LiveIndex:
         self._warm_models: WeakSet[DualEncoder] = WeakSet()
         self._opening_error: str | None = None  # why the index cannot be read
         self.photo_model_error: str | None = None  # why the model for photos cannot be loaded
+        self._last_check = 0.0  # when it began
         self._next_try = 0.0
         _warm_texts(self.searcher)
 
     def newest(self, *, wait: bool = False) -> Searcher:
         """The current searcher. Without `wait`, it may be the old one if another thread is slow to open the new one."""
+        arrival = time.monotonic()
         if self._opening_lock.acquire(timeout=-1 if wait else _MAX_WAIT_SECONDS):
             try:
-                if wait or time.monotonic() >= self._next_try:
+                # Requests that queued up share one check, which for a database is a round trip.
+                if wait or (self._last_check <= arrival and time.monotonic() >= self._next_try):
                     self._refresh()
             finally:
                 self._opening_lock.release()
@@ -74,7 +77,7 @@ class LiveIndex:
             return True
 
     def _refresh(self) -> None:
-        start = time.monotonic()
+        start = self._last_check = time.monotonic()
         try:
             newer = self.searcher.refreshed()
             if newer.model is not self.searcher.model:

@@ -52,9 +52,9 @@ class CollectionGallery(Gallery):
     def sample(self) -> Encoding:
         """The same images as a local index takes, unless the record names none that are still there."""
         gallery = self.for_one_search()
-        ids = gallery.known_ids(self._record.sample_ids) or [
-            item.id for item in islice(self._database.items(), SAMPLE_SIZE)
-        ]
+        ids = gallery.known_ids(self._record.sample_ids)
+        if not ids:
+            ids = [item.id for item in islice(self._database.items(), SAMPLE_SIZE)]
         return gallery.encoding(ids)
 
     @property
