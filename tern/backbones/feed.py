@@ -6,12 +6,14 @@ Each photo is decoded once, for all backbones, and only their preprocessed input
 neither the photos' size nor their number. A small job starts no worker and no thread.
 """
 
+import copy
 import math
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain, tee
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
@@ -104,9 +106,23 @@ class PhotoFeed:
         self, batches: Sequence[Sequence[Key]], photo_of: Callable[[Key], Photo], hashed: bool = False
     ) -> Generator[PhotoBatch[Key], None, None]:
         """The photos, in batches that the caller has chosen. Close the generator to stop the workers early."""
-        keys = [key for batch in batches for key in batch]
-        ahead = 2 * max(map(len, batches), default=0)
-        with closing(self._pending_photos(lambda key: fetch(photo_of(key)), keys, hashed, ahead)) as pending:
+        workers = count_workers(sum(map(len, batches)))
+        return self.stream(batches, photo_of, hashed, workers=workers, largest_batch=max(map(len, batches), default=0))
+
+    def stream(
+        self,
+        batches: Iterable[Sequence[Key]],
+        photo_of: Callable[[Key], Photo],
+        hashed: bool,
+        *,
+        workers: int,
+        largest_batch: int,
+    ) -> Generator[PhotoBatch[Key], None, None]:
+        """Like `read`, for batches that are not known beforehand. They are taken a few before they are yielded."""
+        batches, upcoming = tee(batches)
+        keys = chain.from_iterable(upcoming)
+        pending = self._pending_photos(lambda key: fetch(photo_of(key)), keys, hashed, workers, 2 * largest_batch)
+        with closing(pending):
             for batch in batches:
                 readable: list[Key] = []
                 photos: list[PreprocessedPhoto] = []
@@ -116,16 +132,21 @@ class PhotoFeed:
                     try:
                         photos.append(wait_for_photo())
                         readable.append(key)
-                    except TernError as error:  # store a new error, since this one's traceback holds the photo's pixels
-                        failures[key] = TernError(str(error))
+                    except TernError as error:  # store a copy, since this one's traceback holds the photo's pixels
+                        failures[key] = copy.copy(error)
                 digests = [photo.sha256 for photo in photos]
                 yield PhotoBatch(readable, Photos(photos, self.precision), failures, digests)
 
     def _pending_photos(
-        self, fetch_one: Callable[[Key], PhotoFile | Image.Image], keys: Sequence[Key], hashed: bool, ahead: int
+        self,
+        fetch_one: Callable[[Key], PhotoFile | Image.Image],
+        keys: Iterable[Key],
+        hashed: bool,
+        worker_count: int,
+        ahead: int,
     ) -> Generator[Callable[[], PreprocessedPhoto], None, None]:
         """For each key, a function that returns its preprocessed photo, or raises the error from loading it."""
-        workers = [PhotoWorker() for _ in range(count_workers(len(keys)))]
+        workers = [PhotoWorker() for _ in range(worker_count)]
         if not workers:
 
             def load_here(key: Key) -> PreprocessedPhoto:

@@ -2,10 +2,11 @@
 
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
+from tern.cli.export_vectors import VectorOptions, export_vectors
 from tern.cli.options import (
     CaptionField,
     Catalogue,
@@ -14,15 +15,16 @@ from tern.cli.options import (
     Encoding,
     FieldKinds,
     GroupField,
-    IdField,
     ImageField,
     Images,
+    Precision,
     SplitField,
     TrustCode,
     WeightField,
 )
 from tern.errors import TernError, check_choice, check_exists
 
+_VECTOR_OPTIONS = ("--model", "--tokens", "--no-tokens", "--no-captions", "--precision", "--dimensions", "--devices")
 _SOURCE_OPTIONS = (
     *("--images", "--encoding", "--image-field", "--caption-field", "--split-field"),
     *("--group-field", "--weight-field", "--catalogue", "--id-field", "--field"),
@@ -30,10 +32,7 @@ _SOURCE_OPTIONS = (
 _UPLOAD_OPTIONS = (("--url", "--collection"), ("--allow-removal", "--replace", "--trust-code"))
 # For each --to, the options that it needs, and those that it also takes.
 _OPTIONS = {
-    "file": (
-        ("--out",),
-        ("--model", "--tokens", "--split", "--dimensions", "--devices", "--trust-code", *_SOURCE_OPTIONS),
-    ),
+    "file": (("--out",), (*_VECTOR_OPTIONS, "--split", "--replace", "--trust-code", *_SOURCE_OPTIONS)),
     "postgres": _UPLOAD_OPTIONS,
     "qdrant": _UPLOAD_OPTIONS,
     "hub": (("--repo",), ("--model", "--evaluation", "--public")),
@@ -42,15 +41,21 @@ _OPTIONS = {
 
 def export(
     source: Annotated[
-        Path | None, Argument(help="A caption file, a store, a folder of photos or an index; to export a model, a run.")
+        Path | None, Argument(help="Photos, a table, shards, a store, an index or an export; for a model, a run.")
     ] = None,
     model: Annotated[
         Path | None, Option(metavar="RUN", help="A run, or siglip2, or a CLIP or SigLIP model. An index has its own.")
     ] = None,
-    out: Annotated[Path | None, Option(metavar="FILE", help="A .npz or a .parquet file.")] = None,
-    tokens: Annotated[bool, Option("--tokens", help="Add the region and word vectors, and their pooling.")] = False,
+    out: Annotated[
+        str | None, Option(metavar="DIR/|FILE", help="A folder for any number of photos, or a .npz or a .parquet file.")
+    ] = None,
+    tokens: Annotated[
+        bool | None,
+        Option("--tokens/--no-tokens", help="Add the region and word vectors. A folder has them by default."),
+    ] = None,
+    no_captions: Annotated[bool, Option("--no-captions", help="Encode no captions for a folder.")] = False,
     split: Annotated[
-        str | None, Option(help="Of a store or a data set: train, val, test or all. By default test.")
+        str | None, Option(help="train, val, test or all. By default test for a file, and all for a folder.")
     ] = None,
     images: Images = None,
     encoding: Encoding = None,
@@ -60,7 +65,9 @@ def export(
     group_field: GroupField = None,
     weight_field: WeightField = None,
     catalogue: Catalogue = None,
-    id_field: IdField = None,
+    id_field: Annotated[
+        str | None, Option(metavar="NAME", help="The field with each photo's id; for a file, in the --catalogue.")
+    ] = None,
     fields: FieldKinds = None,
     onnx: Annotated[Path | None, Option(metavar="DIR", help="Write the model's encoders there, for ONNX.")] = None,
     transformers: Annotated[
@@ -74,10 +81,11 @@ def export(
     allow_removal: Annotated[
         bool, Option("--allow-removal", help="Let over a fifth of the collection's images go.")
     ] = False,
-    replace: Annotated[bool, Option("--replace", help="Give the collection another source.")] = False,
+    replace: Annotated[bool, Option("--replace", help="Give the folder or the collection another source.")] = False,
     repo: Annotated[str | None, Option(metavar="USER/NAME", help="The repository on the Hugging Face hub.")] = None,
     evaluation: Annotated[Path | None, Option(metavar="DIR", help="The run's evaluation, for its model card.")] = None,
     public: Annotated[bool, Option("--public", help="Let anyone see the repository.")] = False,
+    precision: Precision = None,
     dimensions: Dimensions = None,
     devices: Devices = None,
     trust_code: TrustCode = False,
@@ -100,6 +108,9 @@ def export(
         "--model": model,
         "--out": out,
         "--tokens": tokens,
+        "--no-tokens": tokens is False,
+        "--no-captions": no_captions,
+        "--precision": precision,
         "--split": split,
         "--devices": devices,
         "--trust-code": trust_code,
@@ -139,7 +150,19 @@ def export(
     elif url and collection:
         _to_database(source, to, url, collection, allow_removal, replace, trust_code)
     elif out:
-        _to_file(source, reading | {"fields": fields}, model, out, split, tokens, dimensions, devices, trust_code)
+        options = VectorOptions(
+            reading=reading | {"fields": fields},
+            model=model,
+            split=split,
+            tokens=tokens,
+            no_captions=no_captions,
+            precision=precision,
+            dimensions=dimensions,
+            devices=devices,
+            replace=replace,
+            trust_code=trust_code,
+        )
+        export_vectors(source, out, options)
 
 
 def _check_options(to: str, given: list[str]) -> None:
@@ -194,60 +217,3 @@ def _to_database(
     if database_of(url) != to:
         raise TernError(f"This --url goes with --to {database_of(url)}, not with --to {to}. Change one of the two.")
     upload(source, url, collection, allow_removal=allow_removal, replace=replace, trust_code=trust_code)
-
-
-def _to_file(
-    source: Path,
-    reading: dict[str, Any],
-    model: Path | None,
-    out: Path,
-    split: str | None,
-    tokens: bool,
-    dimensions: int | None,
-    devices: int | None,
-    trust_code: bool,
-) -> None:
-    from tern.data.settings import SourceSettings
-    from tern.data.sources import is_photo_folder, open_images
-    from tern.data.store import STORE
-    from tern.index.format import INDEX
-    from tern.models.run import find_model
-
-    if out.suffix not in (".npz", ".parquet"):
-        raise TernError(f"--out takes the name of a .npz file or a .parquet file; got {out}.")
-    check_choice("split", split or "test", ("train", "val", "test", "all"))
-    # By the manifest's name too, so that a damaged one is reported as that.
-    kinds = [kind for kind in (STORE, INDEX) if kind.holds(source) or (source / f"{kind.kind}.json").is_file()]
-    kind = kinds[0] if kinds else None
-    check_exists("SOURCE", source)
-    if kind:
-        kind.check(source)
-    settings = SourceSettings.of(reading)
-    settings.check_paths()
-    has_source_options = any(reading.values()) or split not in (None, "all")
-    if kind is INDEX:
-        if has_source_options:
-            raise TernError("An index is exported whole. Leave out --split, --images and the names of fields.")
-        if model or devices or dimensions:
-            raise TernError(
-                "An index holds its model and its vectors already. Leave out --model, --devices and --dimensions."
-            )
-    elif model is None:
-        raise TernError(f"Give the model that is to encode {source}, as --model RUN or --model siglip2.")
-    else:
-        find_model(model)
-    is_photos = kind is None and not has_source_options and is_photo_folder(source)
-    images = None if kind is INDEX or is_photos else open_images(source, settings.overrides, settings.catalogue_table)
-
-    from tern.export.embeddings import export_embeddings
-    from tern.export.sources import from_index, from_photos, from_split
-    from tern.runtime.launch import on_devices
-
-    if model is None:
-        export_embeddings(from_index(source, trust_code), out, tokens)
-        return
-    with on_devices(devices) as device:
-        if images is not None:
-            export_embeddings(from_split(images, split or "test", model, device, trust_code, dimensions), out, tokens)
-        else:
-            export_embeddings(from_photos(source, model, device, trust_code, dimensions), out, tokens)

@@ -74,26 +74,30 @@ def read_catalogue(
         earlier_kinds=earlier_kinds,
         keeps_folders=keeps_folders,
     )
-    layout = detect(source, overrides)
+    return catalogue_of(detect(source, overrides))
+
+
+def catalogue_of(layout: Layout) -> Catalogue:
+    """Read a catalogue whose layout is known."""
     collection, rows, skipped = read_untyped(layout)
     _check_is_text(chain.from_iterable(rows.values()), layout.field_types)
     splits = []
     for image in collection.images:
         if image.split:
-            splits.append(FieldValues(str(source), {"split": image.split}, Notation.CELLS))
+            splits.append(FieldValues(str(layout.source), {"split": image.split}, Notation.CELLS))
             rows[image.id].append(splits[-1])
-    loaded = LoadedSource(layout, collection, skipped, joined_types=detect_types(splits, fields, {}))
+    loaded = LoadedSource(layout, collection, skipped, joined_types=detect_types(splits, layout.overrides.fields, {}))
     types = loaded.field_types
     values = merged_values(rows, types, warns=True)
     for image_fields in values.values():
-        image_fields.update({name: _composed(value) for name, value in image_fields.items()})
+        image_fields.update({name: composed(value) for name, value in image_fields.items()})
     return Catalogue(loaded, values, kinds_in(values.values(), types))
 
 
-def _composed(value: Any) -> Any:
+def composed(value: Any) -> Any:
     """Accents as a keyboard types them (NFC), so that a Mac's spelling makes no second value of a field."""
     if isinstance(value, list):
-        return list(map(_composed, value))
+        return list(map(composed, value))
     return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
 
 
@@ -109,7 +113,7 @@ def _check_is_text(rows: Iterable[FieldValues], types: Mapping[str, FieldType]) 
 
 def read_untyped(layout: Layout) -> UntypedCatalogue:
     skipped: SkippedNames = {}
-    listed = list_images(_records_with_images(layout, skipped), layout, skipped, with_role_fields=True)
+    listed = list_images(records_with_images(layout, skipped), layout, skipped, with_role_fields=True)
     skipped.pop(EMPTY_CAPTIONS, None)  # a catalogue needs no captions, so an empty one is not worth a warning
     if not listed:
         raise nothing_left(layout.source, "image", skipped)
@@ -117,7 +121,7 @@ def read_untyped(layout: Layout) -> UntypedCatalogue:
     return UntypedCatalogue(collection, {image.id: image.image_fields for image in listed}, skipped)
 
 
-def _records_with_images(layout: Layout, skipped: SkippedNames) -> Iterator[Record]:
+def records_with_images(layout: Layout, skipped: SkippedNames) -> Iterator[Record]:
     has_ids = any(container.roles.image_id for container in layout.containers)
     reason = "rows without an id" if has_ids else "rows that name no photo"
     for record in read(layout, skipped):

@@ -3,21 +3,37 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tern.data.export_record import ExportRecord
 from tern.errors import TernError, abridge
 
 TOKEN_OF = {"image": "region", "caption": "word"}  # names the token arrays, such as `regions` and `region_counts`
 ROWS_AT_ONCE = 2048
 
 
+@dataclass(frozen=True)
+class EmbeddingRows:
+    """Consecutive images or captions of a file, with all that it holds of them."""
+
+    ids: list[str]
+    vectors: np.ndarray  # [rows, width], of unit length
+    texts: dict[str, list[str | None]] = field(default_factory=dict)  # its other columns of text, such as `file`
+    fields: list[dict[str, Any]] | None = None
+    tokens: np.ndarray | None = None  # [regions or words, width]: every row's, end to end
+    token_counts: np.ndarray | None = None  # [rows]
+    boxes: np.ndarray | None = None  # [regions, 4]
+
+
 class EmbeddingsFile(ABC):
     """An open file of embeddings. The methods' `kind` is "image" or "caption"."""
 
     path: Path
+    record: ExportRecord | None = None  # None for a .npz, and for Parquet from another tool or from tern 0.2
 
     @abstractmethod
     def setting(self, name: str) -> Any:
@@ -68,10 +84,17 @@ class EmbeddingsFile(ABC):
         for block in self._blocks(kind):
             block_ids = ids[start : start + len(block)]
             start += len(block)
-            vectors = block.astype(np.float64)
-            norms = np.linalg.norm(vectors, axis=1, keepdims=True)
-            broken = np.flatnonzero(~np.isfinite(norms) | (norms == 0))
-            if broken.size:
-                name = block_ids[broken[0]]
-                raise TernError(f"In {self.path}, the vector of {kind} {name} is all zero, NaN or infinite.")
-            yield block_ids, vectors / norms
+            yield block_ids, self._normalised(kind, block_ids, block.astype(np.float64))
+
+    def rows(self, kind: str, *, with_tokens: bool = True) -> Iterator[EmbeddingRows]:
+        """All the items, a block at a time. Only a file with a `record` gives more than ids and vectors."""
+        for ids, vectors in self.unit_blocks(kind):
+            yield EmbeddingRows(ids, vectors)
+
+    def _normalised(self, kind: str, ids: list[str], vectors: np.ndarray) -> np.ndarray:
+        """`vectors` is [rows, width]."""
+        norms = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
+        broken = np.flatnonzero(~np.isfinite(norms) | (norms == 0))
+        if broken.size:
+            raise TernError(f"In {self.path}, the vector of {kind} {ids[broken[0]]} is all zero, NaN or infinite.")
+        return vectors / norms[:, None]

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tern.errors import TernError, counted
+from tern.errors import counted
 from tern.export.npz import NpzWriter
-from tern.export.parquet import ParquetWriter
+from tern.export.parquet import ParquetPair, check_finite
 from tern.export.sample import Sample
 from tern.export.sources import ExportSource
 from tern.index.items import Entries, item_digests
@@ -22,8 +22,6 @@ log = logging.getLogger(__name__)
 
 def export_embeddings(source: ExportSource, out: Path, tokens: bool) -> None:
     """`tokens` adds each image's regions and each caption's words. Every rank encodes a shard, and rank 0 writes."""
-    if tokens and len(source.widths) == 1:
-        raise TernError("This model ranks by single vectors, and has no regions or words. Leave out `tokens`.")
     with ExitStack() as stack:
         export = _FileExport(source, out, tokens, stack)
         from_leader(export.open)
@@ -41,29 +39,25 @@ class _FileExport:
         self.out = out
         self.tokens = tokens
         self.stack = stack
+        self.record = source.record(tokens)
         self.pooling = source.pooling  # the score's formula; "cls" is any cosine of single vectors
         self.counts = Counter[str]()  # of the images and of the captions written
         self.sample = Sample(source.group_field)
-        self.writer: NpzWriter | ParquetWriter | None = None
+        self.writer: NpzWriter | ParquetPair | None = None
 
     def open(self) -> None:
-        settings: dict[str, Any] = {"model_sha256": self.source.identity["sha256"]}
+        if self.out.suffix == ".parquet":
+            self.writer = ParquetPair(self.out, self.record, self.stack)
+            return
+        settings: dict[str, Any] = {"model_sha256": self.record.model_sha256}
         if self.tokens:
-            # With `floor_regions`, a region's cosine with its best word counts as at least 0.
-            settings |= {"pooling": self.pooling, "floor_regions": int(self.source.floor_regions)}
-        if self.out.suffix == ".npz":
-            self.writer = NpzWriter(self.out, settings, self.tokens, self.stack)
-        else:
-            self.writer = ParquetWriter(self.out, {"pooling": "cls"} | settings, self.tokens, self.stack, self.source)
+            settings |= {"pooling": self.record.pooling, "floor_regions": self.record.floor_regions}
+        self.writer = NpzWriter(self.out, settings, self.tokens, self.stack)
 
     def add(self, kind: str, entries: Entries) -> None:
-        tensors = [entries.encoding.vectors]
-        if entries.encoding.tokens:
-            tensors.append(entries.encoding.tokens.values)
-        if not all(tensor.isfinite().all() for tensor in tensors):
-            raise TernError(f"The model gives vectors that are not finite, near {entries.items[0].id}.")
+        check_finite(entries)  # on every rank, so that all stop
         if self.writer:
-            self.writer.add(kind, entries)
+            self.writer.add(kind, self.source.with_portable_files(entries))
             self.sample.add(kind, entries)
             self.counts[kind] += len(entries.items)
 

@@ -7,7 +7,7 @@ import torch
 
 from tern.backbones.pretrained import DEFAULT_MODEL
 from tern.data.collection import CaptionedImage, Collection
-from tern.data.embeddings import open_embeddings
+from tern.data.embeddings import EmbeddingsFile, open_embeddings
 from tern.data.field_roles import with_default_roles
 from tern.data.kinds.reading import kinds_in
 from tern.errors import TernError
@@ -88,14 +88,28 @@ def _load_model(
         model = load_model_copy(out, earlier, device, options.trust_code)
         model.cut_to(options.dimensions)
         return model, earlier.model
-    if run is None and listing.kind == "embeddings" and not open_embeddings(listing.path).setting("model_sha256"):
-        raise TernError(f"{listing.path} does not say which model made its vectors. Give that model with `model`.")
-    run = run or Path(DEFAULT_MODEL)
     dimensions = options.dimensions
+    if listing.kind == "embeddings":
+        file = open_embeddings(listing.path)
+        run = run or _exporting_model(file)
+        dimensions = dimensions or file.setting("dimensions")
+    run = run or Path(DEFAULT_MODEL)
     if dimensions is None and earlier is not None:
         dimensions = earlier.model.dimensions
     model = load_model(run, device, trust_code=options.trust_code, dimensions=dimensions)
     return model, ModelRecord(**model_identity(run, model))
+
+
+def _exporting_model(file: EmbeddingsFile) -> Path | None:
+    """The model that made the file's vectors. None if only its hash is known, which may be the default model's."""
+    if not file.setting("model_sha256"):
+        raise TernError(f"{file.path} does not say which model made its vectors. Give that model with `model`.")
+    if file.record is None:
+        return None
+    folder = file.record.model_folder
+    if folder and not folder.exists():
+        raise TernError(f"{file.path} was exported by the model {folder}, which is not there. Give it with `model`.")
+    return file.record.model_path
 
 
 def _open_source(

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tern.data.export_folder import is_export_folder
 from tern.data.kinds.choices import check_are_fields, choices_by_field
 from tern.data.kinds.field_type import FieldType
 from tern.data.kinds.reading import Fields
@@ -108,7 +109,7 @@ def list_source(path: Path, index: Path | None, options: IndexOptions) -> Listin
     """`index` is the one to update, or None in a dry run without one."""
     refuse_urls(path, index)
     if not path.exists():
-        raise TernError(f"{path} does not exist. Give a folder of photos, a table, a store or an exported file.")
+        raise TernError(f"{path} does not exist. Give a folder of photos, a table, a store or an export.")
     if INDEX.holds(path) or (path / SPARE_MANIFEST_FILE).is_file():
         return Listing("index", path, options)
     manifest = read_manifest_if_any(index) if index else None
@@ -141,7 +142,7 @@ def _list(
             raise TernError(
                 f"{path} is no table, so `images`, `encoding` and fields' names have no effect. Leave them out."
             )
-        return _list_store(path, options, chosen) if is_store else Listing("embeddings", path, options)
+        return _list_store(path, options, chosen) if is_store else _list_embeddings(path, options)
     if path.is_dir() and not options.describes_table:
         listing = _list_folder(path, options, manifest)
         if listing is not None:
@@ -201,6 +202,16 @@ def _list_store(folder: Path, options: IndexOptions, chosen: dict[str, str]) -> 
     return Listing("store", folder, options, store=store, store_fields=fields, field_types=types | chosen_types)
 
 
+def _list_embeddings(path: Path, options: IndexOptions) -> Listing:
+    from tern.data.embeddings import open_embeddings
+
+    record = open_embeddings(path).record
+    kinds = record.field_kinds if record else {}
+    if exported := list(choices_by_field(options.fields, kinds)):
+        raise TernError(f"{path} has settled the kind of {abridge(exported)}. Give `fields` to `tern export` instead.")
+    return Listing("embeddings", path, options, field_types={name: FieldType(kind) for name, kind in kinds.items()})
+
+
 def _list_table(
     path: Path, options: IndexOptions, chosen: dict[str, str], manifest: Manifest | None, keeps_folders: bool
 ) -> Listing:
@@ -247,9 +258,9 @@ def _has_real_folders(catalogue: "Catalogue") -> bool:
 
 
 def _holds_vectors(path: Path) -> bool:
-    """Whether it is a file of exported embeddings."""
+    """Whether it is a file or a folder of exported embeddings."""
     if not path.is_file():
-        return False
+        return is_export_folder(path)
     if path.suffix == ".parquet":
         from tern.data.embeddings_parquet import METADATA_KEY
         from tern.io.packed import open_parquet, reading_container

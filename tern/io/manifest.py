@@ -29,6 +29,8 @@ class FolderFormat:
     version: int
     made_by: str  # the command that makes one, for messages
     contents: tuple[str, ...] = ()  # patterns of the names in it, besides the manifest
+    manifest_name: str | None = None  # if it is not `<kind>.json`
+    noun: str | None = None  # what messages call it, if not by its kind
 
     def holds(self, folder: Path) -> bool:
         """Whether `folder` is of this kind, in any version."""
@@ -52,7 +54,7 @@ class FolderFormat:
                 "Restore that file, or remove the folder, or choose a new one."
             )
         if folder.exists() and not self.holds(folder) and (folder.is_file() or contents_of(folder)):
-            raise TernError(f"{folder} exists and is not a tern {self.kind}. Choose a new or empty folder.")
+            raise TernError(f"{folder} exists and is not a tern {self._noun}. Choose a new or empty folder.")
 
     def check_disposable(self, folder: Path) -> None:
         """Refuse, besides, to replace a folder of this kind that someone has put other things in."""
@@ -62,7 +64,7 @@ class FolderFormat:
         foreign = [name for name in names if not any(fnmatch(name, pattern) for pattern in ours)]
         if foreign:
             raise TernError(
-                f"Replacing the {self.kind} {folder} would remove {abridge(foreign)}. "
+                f"Replacing the {self._noun} {folder} would remove {abridge(foreign)}. "
                 "Move that out, or choose a new folder."
             )
 
@@ -89,13 +91,13 @@ class FolderFormat:
         """
         restore_folder(folder)
         if not self._path(folder).is_file():
-            problem = f"has no {self.kind}.json" if folder.exists() else "does not exist"
-            raise TernError(f"{folder} is not a tern {self.kind}: it {problem}. Make one with {self.made_by}.")
+            problem = f"has no {self._path(folder).name}" if folder.exists() else "does not exist"
+            raise TernError(f"{folder} is not a tern {self._noun}: it {problem}. Make one with {self.made_by}.")
         try:
             fields = self._fields(folder)
             if fields["version"] > self.version:
                 raise TernError(
-                    f"{folder} is a version {fields['version']} {self.kind}, and this tern reads up to "
+                    f"{folder} is a version {fields['version']} {self._noun}, and this tern reads up to "
                     f"version {self.version}. Upgrade tern."
                 )
             yield fields
@@ -104,11 +106,15 @@ class FolderFormat:
         except _DAMAGE_ERRORS + _NPY_HEADER_ERRORS + damage_errors as error:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             raise TernError(
-                f"The {self.kind} {folder} is damaged ({cause}). Restore it, or remake it with {self.made_by}."
+                f"The {self._noun} {folder} is damaged ({cause}). Restore it, or remake it with {self.made_by}."
             ) from error
 
+    @property
+    def _noun(self) -> str:
+        return self.noun or self.kind
+
     def _path(self, folder: Path) -> Path:
-        return folder / f"{self.kind}.json"
+        return folder / (self.manifest_name or f"{self.kind}.json")
 
     def _fields(self, folder: Path) -> Any:
         return json.loads(self._path(folder).read_text(encoding="utf-8"))

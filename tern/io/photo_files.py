@@ -90,21 +90,27 @@ def strict_stamp_of(status: os.stat_result) -> str:
 
 def walk_photos(folder: Path) -> FolderContents:
     """A folder's photos, which may be none. Raises TernError only if the folder itself cannot be listed."""
-    stamps: dict[str, str] = {}
     others: list[str] = []
     unreachable: dict[str, str] = {}
+    stamps = {file: strict_stamp_of(status) for file, status in each_photo(folder, others, unreachable)}
+    stamps = {file: stamps[file] for file in sorted(stamps)}
+    return FolderContents(stamps, passed_over(others, ()), dict(sorted(unreachable.items())))
+
+
+def each_photo(folder: Path, others: list[str], unreachable: dict[str, str]) -> Iterator[tuple[str, os.stat_result]]:
+    """A folder's photos one by one, in no order. `others` and `unreachable` get the files that cannot be used."""
     suffixes = tuple(PHOTO_SUFFIXES)  # the quick test, since an update with no change is little but this loop
     for file, entry in _walk(folder, None, unreachable):
         try:
             status = entry.stat()
             if stat.S_ISREG(status.st_mode) and (file.lower().endswith(suffixes) or _is_photo(folder, file)):
-                stamps[file] = strict_stamp_of(status)
+                yield file, status
                 continue
             if stat.S_ISREG(status.st_mode) and _suffix(file) not in _SIDECAR_SUFFIXES:
                 os.close(os.open(entry.path, os.O_RDONLY))  # it may be a photo that we cannot look into
             if _suffix(file) in PHOTO_SUFFIXES:
                 unreachable[file] = "Not a regular file"
-            else:
+            elif _suffix(file) not in _SIDECAR_SUFFIXES:
                 others.append(file)
         except FileNotFoundError:
             if entry.is_symlink():  # or else it was deleted just now
@@ -113,8 +119,6 @@ def walk_photos(folder: Path) -> FolderContents:
             unreachable[file] = error.strerror or str(error)
     if "" in unreachable:
         raise TernError(f"Cannot list the photos in {folder}: {unreachable['']}.")
-    stamps = {file: stamps[file] for file in sorted(stamps)}
-    return FolderContents(stamps, passed_over(others, ()), dict(sorted(unreachable.items())))
 
 
 def visible_files(folder: Path, depth: int | None = None) -> list[str]:

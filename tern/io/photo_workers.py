@@ -26,6 +26,10 @@ _OVERSAMPLING = 1.5
 _SMALL_SIDE = 320  # scaling so small a photo down would save nothing
 
 
+class DecoderCrashed(TernError):
+    """A worker ended while it decoded a photo, which need not be the photo's fault."""
+
+
 class InputSize(NamedTuple):
     """A network's input resolution. With `squeeze`, it resizes a photo to this by that filter, whatever its shape."""
 
@@ -106,7 +110,8 @@ class PhotoWorker:
             response = _ask(process, (photo, sizes, hashed))
         except (EOFError, OSError, pickle.UnpicklingError):
             self.close()
-            raise TernError(f"{photo.name} is not a readable photo (its decoder crashed, or was killed).") from None
+            message = f"{photo.name} is not a readable photo (its decoder crashed, or was killed)."
+            raise DecoderCrashed(message) from None
         if isinstance(response, TernError):
             raise response
         return cast(DecodedPhoto, response)

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
@@ -37,6 +37,7 @@ _PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
 _MEMORY_ADVICE = "Share the GPU with nothing else, take one with more memory, or set CUDA_VISIBLE_DEVICES= for the CPU."
 
 _block_numbers = itertools.count()  # a script may call `process_group` many times
+_counter_numbers = itertools.count()
 
 
 @contextmanager
@@ -88,6 +89,23 @@ def hand_over_to_ranks(hardware: Hardware) -> None:
 def local_ranks() -> int:
     """How many ranks of the process group run on this node."""
     return read_placement().local_world_size if dist.is_initialized() else 1
+
+
+def shared_counter() -> Callable[[int], int]:
+    """A function that adds to a count of all the ranks, and returns the sum so far. It waits for no other rank.
+
+    Every rank must make its counters in the same order.
+    """
+    if dist.is_initialized():
+        return partial(_store().add, f"counter {next(_counter_numbers)}")
+    total = 0
+
+    def add(amount: int) -> int:
+        nonlocal total
+        total += amount
+        return total
+
+    return add
 
 
 def is_first_to_fail() -> bool:

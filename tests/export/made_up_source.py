@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from tern.data.field_columns import choose_columns
 from tern.data.ragged import Ragged
 from tern.export.sources import ExportSource
 from tern.export.upload import upload_source
@@ -63,8 +64,7 @@ def source_of(items, kinds=None, *, width=8, has_regions=False, batch_size=20, b
         "caption_count": 0,
         "photo_folder": None,
         "path": lambda item: None,
-        "field_kinds": kinds,
-        "list_fields": {name for item in items for name, value in item.fields.items() if isinstance(value, list)},
+        "columns": choose_columns((item.fields for item in items), kinds),
     }
     return ExportSource(**attributes | changes)
 

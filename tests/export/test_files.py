@@ -61,8 +61,9 @@ def test_exported_tokens_give_the_runs_own_metrics(pooling, runs, toy, scenes, t
     store = scenes if pooling == "fused" else toy
     assert len(set(captions := store.collection.split("test").captions)) < len(captions)
     metrics, scores = evaluate(store, f"checkpoint={runs[pooling]}")
-    for file in ("all.npz", "all.parquet"):
-        err = tern("export", store.folder, "--model", runs[pooling], "--out", file, "--tokens").err
+    for file in ("all/", "all.npz", "all.parquet"):
+        command = ["export", store.folder, "--model", runs[pooling], "--split", "test"]
+        err = tern(*command, "--out", file, "--tokens").err
         found, found_scores = evaluate(store, f"embeddings={file}")
         assert found == metrics
         np.testing.assert_allclose(found_scores, scores, atol=1e-5)
@@ -141,9 +142,9 @@ def test_an_indexs_fields_leave_with_it(siglip, scenes, tern):
     index.add([scenes.collection.photo(scenes.collection.images[0])], ids=["007"], fields=[{"brand": "é", "price": 5}])
     index.delete(scenes.collection.image_ids[:1])
     tern("export", "index", "--out", "v.parquet")
-    fields = {row["id"]: json.loads(row["fields"]) for row in pq.read_table("v.parquet").to_pylist()}
+    fields = {row["id"]: (row["brand"], row["price"]) for row in pq.read_table("v.parquet").to_pylist()}
     assert set(fields) == {"007", *scenes.collection.image_ids[1:]}
-    assert fields["007"] == {"brand": "é", "price": 5}
+    assert fields["007"] == ("é", 5)
     images, captions = (pq.read_table(file).to_pydict() for file in ("v.parquet", "v.captions.parquet"))
     assert set(captions["image_id"]) == set(scenes.collection.image_ids[1:])
     np.testing.assert_allclose(images["vector"], library.load(siglip).encode_images(images["path"]).vectors, atol=2e-3)
@@ -199,14 +200,17 @@ def test_parquet_that_holds_no_matrix_is_refused(vectors):
         (". --model run", "needs --out"),
         ("--out v.npz", "Name what to export"),
         (". --out v.npz", "--model RUN"),
-        (". --out v.npz --id-field sku", "--id-field names a field of --catalogue"),
-        (". --url http://127.0.0.1 --collection c", "--url goes with --to qdrant"),
+        (". --out v.npz --model siglip2 --id-field sku", "--id-field names a field of --catalogue"),
+        (". --out v.csv", "--out takes a folder"),
+        (". --out v.npz --no-captions", "are for a folder"),
+        (". --out ../", "a folder that holds it"),
+        (". --url http://127.0.0.1 --collection c", "--url goes with --to postgres or qdrant"),
         (". --to qdrant", "needs --url and --collection"),
         (". --to qdrant --url http://127.0.0.1 --collection c --tokens", "--tokens goes with --to file"),
         (". --to qdrant --url http://127.0.0.1 --collection c", "not a tern index"),
         ("run --to hub --repo a/b --out v.npz", "--out goes with --to file"),
         ("run --to hub --repo a/b --model other", "Name the run once"),
-        ("run --to milvus", "file, qdrant, hub"),
+        ("run --to milvus", "file, postgres, qdrant, hub"),
     ],
 )
 def test_options_that_do_not_belong_together_are_refused(arguments, message, tern):

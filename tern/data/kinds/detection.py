@@ -20,15 +20,15 @@ from tern.data.kinds.numbers import (
 )
 from tern.errors import TernError, abridge
 
-_CONVENTIONS = {"boolean": ("",), "number": NUMBER_CONVENTIONS, "date": DATE_CONVENTIONS}
-_LIST_SEPARATORS = "|;,\n"  # the first that a column holds is its separator
+CONVENTIONS_BY_KIND = {"boolean": ("",), "number": NUMBER_CONVENTIONS, "date": DATE_CONVENTIONS}
+LIST_SEPARATORS = "|;,\n"  # the first that a column holds is its separator
 _SAMPLE_SIZE = 40  # distinct values, by which a column that fits no type is judged to be nearly numbers or dates
 _RECENT_SERIAL_DAYS = (36_526, 51_136)  # the years 2000 to 2039, as a spreadsheet counts them
 _CODE_NAME = re.compile(
     r"(?:^|[\W_])(?i:id|sku|zip|ean|upc|gtin|isbn|asin|mpn|key|no|ref|model|uid)s?$"
     r"|[a-z]I[Dd]s?$|(?i:code|phone|number)s?$"
 )
-_GROUPS_OF_DIGITS = re.compile(r"[0-9]+([ ,][0-9]+)+|[0-9]+(\.[0-9]{3}){2,}")
+GROUPS_OF_DIGITS = re.compile(r"[0-9]+([ ,][0-9]+)+|[0-9]+(\.[0-9]{3}){2,}")
 
 Places = dict[str, str]  # the file and line where each distinct text first occurs
 
@@ -104,7 +104,7 @@ def _type_of(name: str, column: _Column, choice: Choice | None, earlier: Choice 
 
 def _list_type(name: str, column: _Column, separator: str, earlier: Choice | None) -> FieldType:
     """The items' kind is found as that of any column is."""
-    present = [mark for mark in _LIST_SEPARATORS if any(mark in text for text in column.strings)]
+    present = [mark for mark in LIST_SEPARATORS if any(mark in text for text in column.strings)]
     separator = separator or next(iter(present), ",")
     splitter = FieldType("text", separator=separator)
     items: Places = {}
@@ -130,8 +130,8 @@ class _Detector:
     def detect(self) -> FieldType:
         if not self.texts or self._holds_codes():
             return TEXT
-        for kind in _CONVENTIONS:
-            readings = self._readings(_candidates(Choice(kind), is_chosen=False))
+        for kind in CONVENTIONS_BY_KIND:
+            readings = self._readings(candidate_types(Choice(kind), is_chosen=False))
             if not readings:
                 continue
             if reason := self._mixed_units(readings[0]):
@@ -144,7 +144,7 @@ class _Detector:
 
     def required(self, choice: Choice, earlier_convention: str, *, is_chosen: bool) -> FieldType:
         """The type of this kind that fits. Refuses a column that fits none, or two that disagree."""
-        candidates = _candidates(choice, is_chosen)
+        candidates = candidate_types(choice, is_chosen)
         readings = self._readings(candidates)
         subject = self.name if is_chosen else f"{self.name}, which is a {choice.kind} in the index"
         if not readings:
@@ -227,7 +227,7 @@ class _Detector:
         """
         if not self.column.strings or not _CODE_NAME.search(self.name):
             return False
-        if any(_GROUPS_OF_DIGITS.fullmatch(text) for text in self.texts):
+        if any(GROUPS_OF_DIGITS.fullmatch(text) for text in self.texts):
             return True
         return not self.column.has_cells and all(text.isdecimal() for text in self.texts)
 
@@ -262,8 +262,8 @@ class _Detector:
         """Says why, if at least half of the values look like numbers or dates."""
         sample = self.texts[:_SAMPLE_SIZE]
         for kind in ("date", "number"):
-            candidates = _candidates(Choice(kind), is_chosen=False)
-            loose_candidates = _candidates(Choice(kind), is_chosen=kind == "number")
+            candidates = candidate_types(Choice(kind), is_chosen=False)
+            loose_candidates = candidate_types(Choice(kind), is_chosen=kind == "number")
             looks_so = sum(any(loose.parse(text) is not None for loose in loose_candidates) for text in sample)
             if 2 * looks_so < len(sample):
                 continue
@@ -318,8 +318,8 @@ class _Detector:
         return f"{str(text)!r:.60} ({where})"
 
 
-def _candidates(choice: Choice, is_chosen: bool) -> list[FieldType]:
-    conventions = [choice.format] if choice.format else _CONVENTIONS[choice.kind]
+def candidate_types(choice: Choice, is_chosen: bool) -> list[FieldType]:
+    conventions = [choice.format] if choice.format else CONVENTIONS_BY_KIND[choice.kind]
     return [FieldType(choice.kind, convention, is_chosen=is_chosen) for convention in conventions]
 
 

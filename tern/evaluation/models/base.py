@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tern.data.collection import Collection
+from tern.data.export_folder import MANIFEST_FILE
 from tern.data.relation import text_key
 from tern.data.scores import ChosenRows, Scores
 from tern.errors import TernError, abridge
@@ -75,6 +76,6 @@ class EvaluatedModel:
 
 
 def file_origin(file: Path) -> dict[str, Any]:
-    """A file's path and SHA-256."""
-    with file.open("rb") as stream:
+    """A file's path and SHA-256. That of an export's folder is its manifest's, which has a hash of each part."""
+    with (file / MANIFEST_FILE if file.is_dir() else file).open("rb") as stream:
         return {"path": str(file), "sha256": hashlib.file_digest(stream, "sha256").hexdigest()}

@@ -1,0 +1,147 @@
+"""Cuts a listing into parts, names each by a hash of what it will hold, and leaves out those that are written."""
+
+import hashlib
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tern.data.export_folder import KEY_DIGITS, PartRecord
+from tern.data.export_record import ExportRecord
+from tern.errors import TernError, counted
+from tern.export.folder.blocks import BLOCK_SIZE, ExportListing
+from tern.export.folder.repeated_ids import COPY, COPY_OF_ROW, RENAMED, RepeatedIds
+
+log = logging.getLogger(__name__)
+
+_PARTS_PER_RANK = 16  # at least, so that the ranks end at about the same time
+_SMALLEST_SPAN = 64
+_LARGEST_SPAN_ON_CPU = 2048  # about ten minutes' work, which is the most that a kill can lose
+
+
+class Part(NamedTuple):
+    """The rows from `start` to `stop` of one block of the listing."""
+
+    key: str
+    block: int
+    start: int
+    stop: int
+    span: int  # the length of its block's parts, but for the last
+    originals: dict[int, str]  # by row of the block: the id of the photo that it copies, where that is not its own
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What every rank needs in order to encode."""
+
+    listing: ExportListing
+    record: ExportRecord
+    keys: Sequence[str]  # of all parts, in order
+    to_write: Sequence[Part]
+    repeated_ids: RepeatedIds | None  # for shards
+    with_captions: bool
+
+
+def choose_span(photos: int, ranks: int, on_gpu: bool) -> int:
+    """How many photos a part has.
+
+    >>> choose_span(100, 1, False), choose_span(100_000, 8, True), choose_span(10**9, 64, True)
+    (64, 512, 16384)
+    """
+    even_share = max(photos // (ranks * _PARTS_PER_RANK), _SMALLEST_SPAN)
+    return min(2 ** (even_share.bit_length() - 1), BLOCK_SIZE if on_gpu else _LARGEST_SPAN_ON_CPU)
+
+
+def plan_parts(
+    listing: ExportListing,
+    record: ExportRecord,
+    written: Mapping[str, PartRecord],
+    draft: Path,
+    *,
+    span: int,
+    with_captions: bool,
+    id_field: str | None,
+) -> Plan:
+    """A block with `written` parts is cut as it was before, so that those fit on any number of ranks."""
+    repeated_ids = None
+    if listing.is_packed:
+        repeated_ids = RepeatedIds(listing.blocks, draft / "repeated-ids")
+        repeated_ids.find()
+        _report_repeated(repeated_ids, id_field)
+    conventions = [
+        (name, kind.convention, kind.separator, kind.is_chosen) for name, kind in listing.field_types.items()
+    ]
+    vectors = (record.model_sha256, record.dimensions, record.widths, record.precision)
+    settings = ascii([vectors, record.columns, conventions, with_captions]).encode()
+
+    earlier_spans = sorted({part.span for part in written.values() if part.span})
+    keys: list[str] = []
+    to_write: list[Part] = []
+    for block in range(len(listing.blocks)):
+        cutter = _BlockCutter(listing, block, repeated_ids, settings)
+        earlier_cuts = (list(cutter.parts(earlier)) for earlier in earlier_spans)
+        parts = next((cut for cut in earlier_cuts if any(part.key in written for part in cut)), None)
+        parts = parts or list(cutter.parts(span))
+        keys += [part.key for part in parts]
+        to_write += [part for part in parts if part.key not in written]
+    return Plan(
+        listing=listing,
+        record=record,
+        keys=keys,
+        to_write=to_write,
+        repeated_ids=repeated_ids,
+        with_captions=with_captions,
+    )
+
+
+class _BlockCutter:
+    def __init__(self, listing: ExportListing, block: int, repeated_ids: RepeatedIds | None, settings: bytes) -> None:
+        """`settings` stands for all that decides a part's files, but its rows."""
+        self._block = block
+        self._settings = settings
+        self._row_hashes = listing.blocks[block].hashes()["row"]
+        self._verdicts = np.zeros(len(self._row_hashes), np.uint8)
+        self._originals: dict[int, str] = {}
+        if repeated_ids:
+            verdicts = repeated_ids.verdicts(block)
+            self._verdicts = np.minimum(verdicts, COPY_OF_ROW).astype(np.uint8)
+            for row in np.flatnonzero(verdicts >= COPY_OF_ROW).tolist():
+                self._originals[row] = str(repeated_ids.photo(int(verdicts[row]) - COPY_OF_ROW).file)
+
+    def parts(self, span: int) -> Iterator[Part]:
+        for start in range(0, len(self._row_hashes), span):
+            stop = min(start + span, len(self._row_hashes))
+            originals = {row: image_id for row, image_id in self._originals.items() if start <= row < stop}
+            digest = hashlib.sha256(self._settings + ascii(list(originals.values())).encode())
+            digest.update(self._row_hashes[start:stop].tobytes() + self._verdicts[start:stop].tobytes())
+            yield Part(digest.hexdigest()[:KEY_DIGITS], self._block, start, stop, span, originals)
+
+
+def _report_repeated(repeated_ids: RepeatedIds, id_field: str | None) -> None:
+    """Ids that the user chose are not replaced, so a repeated one is refused."""
+    renamed_count = copy_count = 0
+    example = None
+    for block, start in enumerate(repeated_ids.starts[:-1]):
+        verdicts = repeated_ids.verdicts(block)
+        renamed = np.flatnonzero(verdicts == RENAMED)
+        renamed_count += len(renamed)
+        copy_count += int(np.sum(verdicts >= COPY))
+        if len(renamed) and example is None:
+            example = repeated_ids.photo(start + int(renamed[0]))
+    if example and id_field:
+        raise TernError(
+            f"The id {example.id} is that of {example.file} and of another photo before it. Give each photo its own "
+            f"{id_field}, or leave out `id_field`."
+        )
+    if example:
+        log.warning(
+            "%s with the id of another photo in an earlier shard got their places as ids, such as %s for %s.",
+            counted(renamed_count, "photo"),
+            example.file,
+            example.id,
+        )
+    if copy_count:
+        log.info("Of %s that an earlier shard has too, only the captions are kept.", counted(copy_count, "photo"))
