@@ -17,6 +17,7 @@ from tern.data.layout.photo_root import PhotoRoot
 from tern.data.listed_images import SkippedNames, nothing_left
 from tern.data.loaded_source import LoadedSource
 from tern.data.photos import MISSING, missing_photos
+from tern.data.relation import text_key
 from tern.data.sources import is_store
 from tern.data.summary import format_summary, warn_of_skipped
 from tern.errors import TernError, abridge
@@ -121,11 +122,13 @@ def _items(records: list[Record], kind_field: str | None, default_kind: str) -> 
     names = list(dict.fromkeys(name for row in rows for name in row))
     if kind_field or _KIND_FIELD in map(plain_name, names):
         kind_field = find_field(names, kind_field or _KIND_FIELD, "to take the items' kinds from")
+    spellings: dict[str, str] = {}  # Swap and swap are one kind, or else it would count twice in the mean
     items = []
     for record, row in zip(records, rows, strict=True):
+        kind = str(row.get(kind_field, "")) if kind_field else default_kind
         item = ContrastItem(
             where=record.where,
-            kind=str(row.get(kind_field, "")) if kind_field else default_kind,
+            kind=spellings.setdefault(text_key(kind), kind),
             image_id=record.image_id,
             split=record.split,
             right=tuple(caption for caption in record.captions if caption),

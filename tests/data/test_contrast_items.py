@@ -64,6 +64,11 @@ def test_a_table_names_its_kinds_and_they_stay_as_written(header, options):
     assert read("items.csv", **options) == [("1.10", "red", ("a, b",), ("c",)), ("1.1", "blue", ("d",), ("e",))]
 
 
+def test_letter_case_makes_no_second_kind():
+    Path("items.csv").write_text("image,caption,negative,kind\nred.png,a,b,swap\nred.png,a,c,Swap \n")
+    assert [kind for kind, *_ in read("items.csv")] == ["swap", "swap"]
+
+
 def test_photos_inside_parquet_or_a_data_set_are_found():
     rows = [
         {"image": {"bytes": Path(f"photos/val2017/{name}.png").read_bytes(), "path": "0.png"}, "caption": name}

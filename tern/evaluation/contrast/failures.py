@@ -34,12 +34,17 @@ def failures_of_reranking(evaluation: ContrastEvaluation) -> Failures | None:
 def marked_words(text: str, other: str) -> list[tuple[str, bool]]:
     """The words of `text`, each with whether `other` lacks it in that place.
 
-    >>> marked_words("A red cat.", "a blue cat")
+    >>> marked_words("A red cat.", "a cat")
     [('A', False), ('red', True), ('cat.', False)]
+    >>> [word for word, differs in marked_words("black hat, white shirt", "white hat, black shirt") if differs]
+    ['black', 'white']
     """
     words, other_words = ([word.casefold().strip(punctuation) for word in each.split()] for each in (text, other))
     blocks = SequenceMatcher(None, words, other_words).get_matching_blocks()
     shared = {place for start, _, size in blocks for place in range(start, start + size)}
+    if len(words) == len(other_words):  # two swapped words are easier to see as such than as one moved stretch
+        in_same_place = {place for place, word in enumerate(words) if word == other_words[place]}
+        shared = max(in_same_place, shared, key=len)
     return [(word, place not in shared) for place, word in enumerate(text.split())]
 
 
