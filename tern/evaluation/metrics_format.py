@@ -13,6 +13,11 @@ QUERIES = "queries.csv"
 QueryRows = dict[tuple[str, str], list[dict[str, str]]]
 
 
+def alone_key(reranker: str) -> str:
+    """The section of metrics.json with a reranker's figures without the model. No other section's key ends so."""
+    return "graph" if reranker == "graph" else f"{reranker}_alone"  # the first is as version 1 has it
+
+
 def upgrade_summary(summary: Mapping[str, Any]) -> dict[str, Any]:
     """The contents of metrics.json, upgraded to the current version of the format.
 

@@ -13,6 +13,7 @@ from tern.data.scores import Matrix
 from tern.evaluation.image_to_image import AlternativeScores, ImageGroundTruth, image_relevance, query_ndcgs
 from tern.evaluation.judgements import JudgedPairs
 from tern.evaluation.metrics import mean_metrics, rank_folds
+from tern.evaluation.metrics_format import alone_key
 from tern.evaluation.outcomes import RECALL_DEPTHS
 from tern.evaluation.relevance import relevance
 from tern.rerank.base import RERANK_DEPTH, RerankContext, Reranker, RerankQuery
@@ -69,7 +70,7 @@ class RerankerEvaluator:
     def for_images(
         self, split: ScoredSplit, validation: ScoredSplit | None, truth: ImageGroundTruth
     ) -> dict[str, AlternativeScores]:
-        """Two sets of scores for image queries: the reranker's alone, under its name, and the `reranked` ones.
+        """Two sets of scores for image queries: the reranker's alone, and the `reranked` ones.
 
         The weight is tuned for nDCG with ROUGE-L relevance.
         """
@@ -90,7 +91,7 @@ class RerankerEvaluator:
         alone = self.scores_alone(split.collection, needed)
         reranked = self.image_bonuses(split).scores_at(weight)
         return {
-            self.name: AlternativeScores(alone, self.settings),
+            alone_key(self.name): AlternativeScores(alone, self.settings),
             "reranked": AlternativeScores(reranked, description, pair_scores=split.scores + weight * alone),
         }
 

@@ -18,10 +18,6 @@ from tern.rerank.reranking import load_reranker
 from tern.runtime.settings import Count, Flag, Hardware, Relevances, Settings
 
 Pooling = Literal["cls", "MrSw", "MwSr", "Symm", "MrAVGw", "fused"]
-_KEYS_OF_METRICS_JSON = (
-    *("format", "version", "tern", "protocol", "split", "group_field", "counts", "model", "relevance", "ndcg"),
-    *("metrics", "intervals", "pretrained", "reranked", "published", "origin"),
-)
 
 
 def _as_list(given: object) -> object:
@@ -200,6 +196,4 @@ class EvaluateSettings(Settings):
             return
         if self.reranker.ranks_alone:
             raise TernError(f"`rerank={self.rerank}` takes the model's place, so it has nothing to rerank.")
-        if self.protocol == "i2i" and self.rerank in _KEYS_OF_METRICS_JSON:  # its figures go under its name
-            raise TernError(f"metrics.json already has a section {self.rerank!r}. Give the reranker another name.")
         self.reranker.check_query(is_text=self.protocol != "i2i")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tern.errors import counted
+from tern.evaluation.metrics_format import alone_key
 from tern.evaluation.outcomes import CONTRAST, DIRECTIONS, RECALL_DEPTHS
 
 DIRECTION_LABELS = {"t2i": "text → image", "i2t": "image → text"}
@@ -232,8 +233,7 @@ def ranking_labels(summary: dict[str, Any]) -> dict[str, str]:
     if "reranked" not in summary:
         return {}
     reranker = summary["reranked"].get("reranker")
-    # Under `protocol=i2i`, the reranker's figures without the model are in a top-level section named after it.
-    labels = {reranker: f"{reranker} alone"} if summary["protocol"] == "i2i" else {}
+    labels = {alone_key(reranker): f"{reranker} alone"} if summary["protocol"] == "i2i" else {}
     return labels | {"reranked": "reranked"}
 
 

@@ -102,12 +102,6 @@ def test_scores_of_a_whole_gallery_are_checked_too(monkeypatch):
         Index.build("photos", "index").search(like="red.png", rerank="short")
 
 
-def test_a_name_that_would_replace_a_section_of_the_results_is_refused(tern):
-    shutil.copy("conf/rerank/short.yaml", "conf/rerank/metrics.yaml")
-    settings = ["checkpoint=siglip2", "data.path=captions.csv", "protocol=i2i", "rerank=metrics", "out=out"]
-    assert "Give the reranker another name" in tern("evaluate", *settings, status=1).err
-
-
 def test_it_is_evaluated_from_a_store_which_hands_its_arrays_to_an_index(tern):
     tern("prepare", "captions.csv", "--reranker", "colour", "--out", "store")
     np.save("wrong.npy", 1 - np.eye(4))  # a model that ranks each right image last
@@ -116,9 +110,11 @@ def test_it_is_evaluated_from_a_store_which_hands_its_arrays_to_an_index(tern):
     assert (summary["reranked"]["reranker"], summary["reranked"]["weight"]) == ("colour", 100)
 
     Path("ratings.csv").write_text("".join(f"red,{name},{4 - n}\n" for n, name in enumerate(COLOURS) if n))
-    summary = evaluate(tern, "scores=wrong.npy", "protocol=i2i", "ratings=ratings.csv", "relevance=[]", "rerank=colour")
+    shutil.copy("conf/rerank/colour.yaml", "conf/rerank/metrics.yaml")  # no name replaces a section of the results
+    by_images = ["protocol=i2i", "ratings=ratings.csv", "relevance=[]"]
+    summary = evaluate(tern, "scores=wrong.npy", *by_images, "rerank=metrics")
     assert summary["metrics"]["i2i/spearman"] == 0
-    assert summary["colour"]["metrics"]["i2i/spearman"] == pytest.approx(1)
+    assert summary["metrics_alone"]["metrics"]["i2i/spearman"] == pytest.approx(1)
     assert summary["reranked"]["metrics"]["i2i/spearman"] == pytest.approx(1)
 
     hits = Index.build("store", "index").search("red", rerank="colour")
