@@ -1,7 +1,6 @@
-"""What Attribute-Graphs add to SigLIP 2, from image to image and from text to image.
+"""What Attribute-Graphs add to SigLIP 2 from image to image.
 
-Usage: python benchmarks/graph_quality.py images STORE RATINGS.csv [--true STORE]
-       python benchmarks/graph_quality.py texts STORE
+Usage: python benchmarks/graph_quality.py STORE RATINGS.csv [--true STORE]
 
 The stores are made by `tern prepare --graphs`, and by `--boxes` for `--true`. Each weight is cross-validated: it is
 chosen on four fifths of the query images and applied to the other fifth.
@@ -14,17 +13,16 @@ from pathlib import Path
 import numpy as np
 import torch
 from measure import print_table
-from scipy.stats import sem, spearmanr
+from scipy.stats import spearmanr
 
 from tern.data.collection import Collection
 from tern.data.store import Store
 from tern.evaluation.image_to_image import ImageGroundTruth, image_relevance
 from tern.evaluation.judgements import read_pairs
-from tern.evaluation.metrics import evaluate
-from tern.evaluation.relevance import METRICS, relevance
-from tern.evaluation.reranking import IMAGE_WEIGHTS, TEXT_WEIGHTS, RerankerEvaluator, ScoredSplit, top_candidates
+from tern.evaluation.relevance import relevance
+from tern.evaluation.reranking import IMAGE_WEIGHTS, RerankerEvaluator, top_candidates
 from tern.models.dual_encoder import DualEncoder
-from tern.models.inference import score_collection, score_images
+from tern.models.inference import score_images
 from tern.models.saving import load_model
 from tern.rerank.base import RerankContext
 from tern.rerank.graph.nodes import Graphs
@@ -32,7 +30,7 @@ from tern.rerank.graph.reranker import GraphReranker
 from tern.rerank.graph.settings import ABLATIONS
 from tern.rerank.reranking import load_reranker
 
-FOLDS, CAPTIONS_EACH = 5, 2
+FOLDS = 5
 IMAGE_WEIGHT = GraphReranker.default_image_weight
 
 
@@ -110,48 +108,15 @@ def images(store: Store, model: DualEncoder, ratings: Path, true: Path | None) -
     print_table(["graph", "alone: Spearman", "nDCG@25", "blended: Spearman", "nDCG@25"], rows)
 
 
-def texts(store: Store, model: DualEncoder) -> None:
-    collection = store.collection.first_captions(CAPTIONS_EACH)
-    scores, owners = score_collection(model, store, collection), collection.caption_images
-    relevances = {name: relevance(name, collection).matrix for name in METRICS}
-    keys = ["r1", "r5", "r10", *(f"ndcg_{name}" for name in METRICS)]
-
-    def cells(reranked: np.ndarray) -> list[str]:
-        metrics = evaluate(reranked, owners, relevance=relevances)
-        return [*(f"{metrics[f't2i/{key}']:.{4 if 'ndcg' in key else 2}f}" for key in keys), change(reranked)]
-
-    def found(reranked: np.ndarray) -> np.ndarray:
-        """[captions]: each one's part in R@1 + R@5 + R@10."""
-        ranks = (reranked >= reranked[np.arange(len(reranked)), owners, None]).sum(1)
-        return 100.0 * (ranks[:, None] <= (1, 5, 10)).sum(1)
-
-    def recalls(reranked: np.ndarray, queries: np.ndarray) -> float:
-        return found(reranked)[queries].sum()
-
-    def change(reranked: np.ndarray) -> str:
-        by_image = np.bincount(owners, found(reranked) - found(scores)) / np.bincount(owners)
-        return f"{by_image.mean():+.2f} ± {1.96 * sem(by_image):.2f}"
-
-    at = evaluator(store).text_bonuses(ScoredSplit(collection, scores)).scores_at
-    weights = cross_validated(at, TEXT_WEIGHTS, owners, recalls)
-    chosen = [weights[owners % FOLDS == fold][0].item() for fold in range(FOLDS)]
-    rows = [["SigLIP 2", "", *cells(scores)], ["caption's graph", f"{chosen} by fold", *cells(at(weights[:, None]))]]
-    print_table(["reranked by", "weight", *keys, "change in the recalls' sum, 95%"], rows)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["images", "texts"])
     parser.add_argument("store", type=Path)
-    parser.add_argument("ratings", type=Path, nargs="?")
+    parser.add_argument("ratings", type=Path)
     parser.add_argument("--true", type=Path)
     arguments = parser.parse_args()
     store = Store(arguments.store)
     model = load_model(Path(store.spec.extractor), torch.device("cpu"))
-    if arguments.task == "images":
-        images(store, model, arguments.ratings, arguments.true)
-    else:
-        texts(store, model)
+    images(store, model, arguments.ratings, arguments.true)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,3 @@
-# Matches a text's noun phrases with regions: see docs/phrases.md.
-_target_: tern.rerank.phrases.PhraseReranker
-weight: 1.0  # of the phrases' mean cosine beside the model's score
+# Matches a text's noun phrases with regions, and checks its numbers and relations: see docs/phrases.md.
+_target_: tern.rerank.text.reranker.TextReranker
+weight: null  # of the bonus beside the model's score; by default 1

@@ -45,7 +45,7 @@ def search(
     offset: Annotated[int, Option(min=0, help="Leave out so many of the best.")] = 0,
     min_score: Annotated[float | None, Option(help="Leave out those that score less.")] = None,
     rerank: Annotated[
-        str | None, Option(metavar="NAME", help="A reranker in conf/rerank/, such as graph or graph-only.")
+        str | None, Option(metavar="NAME", help="A reranker in conf/rerank/, such as phrases, graph or graph-only.")
     ] = None,
     graph: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="A setting of the reranker; may be repeated.")

@@ -23,7 +23,7 @@ def print_results(
         if batched:
             print(printable_line(str(label)))
         for hit in hits:
-            print(f"{hit.score:8.3f}  {printable_line(_describe(hit, text_fields))}")
+            print(f"{hit.score:8.3f}  {printable_line(_describe(hit, text_fields) + _describe_phrases(hit))}")
 
 
 def print_groups(groups: list[list["Hit"]], text_fields: Sequence[str], *, as_json: bool) -> None:
@@ -46,6 +46,15 @@ def _describe(hit: "Hit", text_fields: Sequence[str]) -> str:
         return str(hit.path) if path_shows_id else f"{hit.id}  {hit.path}"
     title = ", ".join(labels_of(hit.fields.get(text_fields[0])))
     return f"{hit.id}  {' '.join(title.split())}" if title else hit.id
+
+
+def _describe_phrases(hit: "Hit") -> str:
+    """Each phrase that the hit was reranked by, with its box where it has one."""
+    described = ""
+    for match in hit.phrases:
+        box = ",".join(f"{edge:.2f}" for edge in match["box"] or [])
+        described += f"  [{match['phrase']}: {box or 'no box'}]"
+    return described
 
 
 def _as_json(hit: "Hit") -> dict[str, Any]:

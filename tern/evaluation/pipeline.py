@@ -102,6 +102,9 @@ class _Evaluator:
         else:
             self.queries = _read_queries(settings, self.collection)
             self.breakdown = Breakdown.of(settings.by, self.collection, self.queries) if settings.by else None
+        # Whether the reranker gets regions. They come from the model, and an ensemble's would not be comparable.
+        uses_regions = settings.reranker is not None and settings.reranker.uses_regions and settings.protocol != "i2i"
+        self.has_regions = uses_regions and len(settings.checkpoint) == 1
         self.reranker_store = self._check_reranker()
         self.is_leader = True
         self.matrix = np.empty(0)  # the model's scores, if they are to be saved or reranked
@@ -138,6 +141,8 @@ class _Evaluator:
         """The val split with the model's scores, if a reranker's weight is to be tuned and can be."""
         settings = self.settings
         if settings.reranker is None or settings.reranker.weight is not None or not settings.checkpoint:
+            return None
+        if settings.protocol != "i2i" and not settings.reranker.tunes_text_weight:
             return None
         if self.items:  # the weight is tuned for ranking a gallery, and never on contrast items
             return None
@@ -221,8 +226,13 @@ class _Evaluator:
             return None
         if reranker.needs_parser and self.settings.protocol != "i2i":
             find_spacy_model(self.settings.spacy_model)
+        if reranker.needs_regions and not self.has_regions:
+            raise TernError(f"`rerank={self.settings.rerank}` needs one model's regions. Give one `checkpoint=RUN`.")
         if reranker.extractor is None or self.items:
             return None
+        if self.has_regions:  # so its arrays are optional
+            images = self.data.images
+            return images if isinstance(images, Store) and reranker.extractor.name in images.reranker_origins else None
         store = self.data.images if isinstance(self.data.images, Store) else Store(self.data.path)
         check_has_arrays(reranker, store.reranker_origins, store.folder)
         return store
@@ -233,7 +243,8 @@ class _Evaluator:
         arrays = None
         if reranker and reranker.extractor and store:
             arrays = store.reranker_data.arrays[reranker.extractor.name][store.rows(collection.images)]
-        elif reranker and reranker.extractor and self.data.images:
+        elif reranker and reranker.extractor and self.items and not reranker.needs_regions:
+            assert self.data.images is not None
             arrays = extract_arrays(reranker.extractor.name, self.data.images, collection, self.device)
 
         def only_model() -> EvaluatedModel:
@@ -249,6 +260,7 @@ class _Evaluator:
             encode_images=lambda rows: all_images()[rows],
             encode_texts=lambda texts: only_model().encode_texts(texts),
             spacy_model=self.settings.spacy_model,
+            has_regions=self.has_regions,
             score_scale=self.models[0].score_scale,
         )
 
@@ -275,7 +287,7 @@ class _Evaluator:
         models: list[EvaluatedModel] = []
         for path in settings.checkpoint:
             network = load_model(path, device, trust_code=settings.trust_code, dimensions=settings.dimensions)
-            if settings.reranker and settings.reranker.needs_regions:
+            if self.has_regions:
                 network = network.with_regions()
             model = CheckpointModel(path, network, images, keeps_encodings=settings.reranker is not None)
             if network.run:

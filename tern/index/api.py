@@ -67,6 +67,7 @@ class Index:
         recall: float | None = None,
         rerankers: Sequence[str] = (),
         graphs: bool = False,
+        regions: bool = False,
         precision: str | None = None,
         dimensions: int | None = None,
         replace: bool = False,
@@ -90,6 +91,7 @@ class Index:
             recall: the fraction of the exact shortlist that an approximate one is tuned to find. By default 0.95.
             rerankers: the names of the rerankers whose data is stored for each photo.
             graphs: short for `rerankers=["graph"]`.
+            regions: keep the vector of each region, for `rerank="phrases"`.
             precision: for encoding photos: auto (bf16 on a GPU, else fp32), fp32, bf16, fp16 or int8.
             dimensions: truncate each vector to this many dimensions (Matryoshka).
             replace: give the index another source, and drop the photos of the earlier one.
@@ -109,6 +111,7 @@ class Index:
             text_fields=text_fields,
             rerankers=rerankers,
             graphs=graphs,
+            regions=regions,
             precision=precision,
             dimensions=dimensions,
             replace=replace,
@@ -201,7 +204,7 @@ class Index:
             offset: skip this many of the best results, for paging.
             min_score: leave out results with a lower score.
             captions: find a photo's best captions instead.
-            rerank: the name of a reranker's config in conf/rerank/, such as "graph".
+            rerank: the name of a reranker's config in conf/rerank/, such as "phrases" or "graph".
             graph: the reranker's settings, in place of those in its config.
         """
         options = SearchOptions(

@@ -23,7 +23,7 @@ def open_snapshot(
 
 def reranking_of(snapshot: Snapshot) -> Reranking:
     if isinstance(snapshot, IndexSnapshot):
-        return LocalReranking(snapshot.images, snapshot.model)
+        return LocalReranking(snapshot.images, snapshot.model, snapshot.manifest.reranker_origins)
     return Reranking(snapshot.model)
 
 

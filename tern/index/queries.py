@@ -143,9 +143,13 @@ class Hit:
     matched: Match | None = (
         None  # whether its photo matched the text, its words, or both; None if no words were searched
     )
+    # After reranking by phrases, as in `reasons`: each `phrase`, with the `box` that it matched and their `cosine`.
+    phrases: list[dict[str, Any]] = field(default_factory=list, hash=False)
 
     def with_reasons(self, reasons: dict[str, Any], reranker: str | None) -> "Hit":
-        return replace(self, reasons=reasons, graph=reasons if reranker in ("graph", "graph-only") else None)
+        graph = reasons if reranker in ("graph", "graph-only") else None
+        phrases = reasons.get("phrases", []) if reranker in ("graph", "phrases") else []
+        return replace(self, reasons=reasons, graph=graph, phrases=phrases)
 
     def reasons_as_json(self) -> dict[str, Any]:
         """In JSON, the graph rerankers' reasons go under "graph", and any other reranker's under "reasons"."""

@@ -56,6 +56,8 @@ class SearchEncoder:
 
     def encode(self, searches: Sequence[tuple[Query, SearchOptions]]) -> list[EncodedQuery]:
         all_texts = [text for query, options in searches if options.uses_model for text in query.texts]
+        # One batch is quicker than two. The reranker then finds these in the cache.
+        all_texts += [text for query, options in searches for text in self._reranker_texts(query, options)]
         texts = encode_query_texts(self._model, all_texts)
         photos: dict[int, Encoding] = {}
         photo_arrays: dict[int, ImageArrays] = {}
@@ -72,6 +74,12 @@ class SearchEncoder:
             parts = self._parts(query, texts, photos.get(position)) if options.uses_model else []
             encoded.append(EncodedQuery(parts, photo_arrays.get(position)))
         return encoded
+
+    def _reranker_texts(self, query: Query, options: SearchOptions) -> list[str]:
+        reranker = options.reranker
+        if reranker is None or query.text is None or (reranker.uses_regions and not self._snapshot.has_regions):
+            return []
+        return reranker.texts_to_encode(query.text)
 
     def _encode_photos(self, pixels: Photos, batch: dict[int, tuple[Query, SearchOptions]]) -> dict[int, Encoding]:
         """`batch` has one search for each photo in `pixels`. It and the result are keyed by the search's position."""

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from tern.backbones.feed import PhotoBatch, PhotoFeed
+from tern.data.reranker_data import RerankerData
 from tern.errors import TernError, abridge, counted
 from tern.index.absent_edits import read_absent_edits, with_absent_edits
 from tern.index.copying import at_one_moment, check_is_new, copy_photo, moved_path, remove_other_photos
@@ -33,6 +34,7 @@ from tern.index.version_1.captions import with_image_ids
 from tern.io.files import flush_to_disk, locate_path
 from tern.io.photo_files import stamp_of
 from tern.models.dual_encoder import DualEncoder
+from tern.rerank.regions import REGIONS, region_data
 from tern.runtime.distributed import from_leader, is_leader
 from tern.runtime.progress import progress
 
@@ -48,6 +50,8 @@ class _PhotoToEncode(NamedTuple):
 
 def reencode_index(listing: Listing, out: Path, model: DualEncoder, identity: ModelRecord) -> Manifest:
     """Every rank encodes its shard. Rank 0, which must hold the write lock of `out`, reads and writes the indexes."""
+    if listing.options.regions or from_leader(lambda: REGIONS in read_manifest(listing.path).reranker_origins):
+        model = model.with_regions()
     feed = model.photo_feed(listing.options.precision)
     with ExitStack() as stack:
         reencoding = _Reencoding(listing, out)
@@ -83,6 +87,9 @@ class _Reencoding:
         self, model: DualEncoder, identity: ModelRecord, precision: str, stack: ExitStack
     ) -> list[_PhotoToEncode]:
         original = read_manifest(self._index)
+        self._origins = {name: origin for name, origin in original.reranker_origins.items() if name != REGIONS}
+        if model.gives_regions:
+            self._origins[REGIONS] = {}
         self.draft = IndexDraft(
             self._out,
             model,
@@ -90,7 +97,7 @@ class _Reencoding:
             self._options,
             stack,
             precision=precision,
-            reranker_origins=original.reranker_origins,
+            reranker_origins=self._origins,
             kinds=original.fields,
         )
         at_one_moment(self._index, self._read_original)
@@ -102,7 +109,7 @@ class _Reencoding:
                 f"{self._index} does not know its photos, so they cannot be encoded again. Index its source."
             )
         earlier = self.draft.manifest
-        has_other_origin = precision != earlier.precision or original.reranker_origins != earlier.reranker_origins
+        has_other_origin = precision != earlier.precision or self._origins != earlier.reranker_origins
         positions = self.draft.images.plan(
             self._image_items,
             is_unchanged=Item.__eq__,
@@ -116,9 +123,10 @@ class _Reencoding:
         return [_PhotoToEncode(image, photo_of(image, self._out, photo_folder) or Path(image.id)) for image in images]
 
     def add_images(self, entries: Entries) -> None:
-        """The rerankers' data does not depend on the model, so it is copied."""
+        """The rerankers' data does not depend on the model, so it is copied. Regions do, so they are new."""
         rows = np.array([self._row_of_id[image.id] for image in entries.items])
-        self.draft.images.add(replace(entries, reranker_data=self._images.reranker_data(rows)))
+        copied = {name: self._images.reranker_arrays(name, rows) for name in self._origins if name != REGIONS}
+        self.draft.images.add(replace(entries, reranker_data=RerankerData(copied) | region_data(entries.encoding)))
 
     def plan_captions(self, unread: dict[str, str]) -> list[Item]:
         """Returns the captions to encode, now that it is known which photos could be read."""
@@ -152,6 +160,7 @@ class _Reencoding:
             model_sizes=current.model_sizes,
             precision=precision,
             default_precision=None,
+            reranker_origins=self._origins,
             source=source,
             photo_folder=moved_path(self._original.photo_folder, self._index, self._out),
             text_fields=self._text_fields,

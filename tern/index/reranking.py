@@ -3,7 +3,7 @@
 A search identifies images by id, and a reranker by their position in its context. This file converts between them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,12 +15,13 @@ from tern.index.gallery import Gallery
 from tern.index.grouping import TopItems
 from tern.index.location import only_local
 from tern.index.queries import Query
+from tern.index.query_cache import encode_query_texts
 from tern.index.ranking import ScoredItem
 from tern.index.segment_gallery import SegmentGallery
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
-from tern.models.retriever import Retriever
 from tern.rerank.base import RerankContext, Reranker, RerankQuery
+from tern.rerank.regions import REGIONS, with_stored_regions
 from tern.rerank.reranking import rerank, score_gallery
 
 # By the image's id. Each value is a function, so that reasons are computed only for the hits that are returned.
@@ -75,6 +76,7 @@ class Reranking:
             image_ids=image_ids,
             encode_images=lambda positions: gallery.encoding(image_ids(positions), with_boxes=True),
             encode_texts=partial(_encode_texts, self._model),
+            score_scale=self._model.scorer.scale,
         )
         return np.arange(len(ids)), context
 
@@ -82,8 +84,10 @@ class Reranking:
 class LocalReranking(Reranking):
     """All searches share one context of all live rows, so that a reranker can cache what it computes about them."""
 
-    def __init__(self, images: SegmentGallery, model: DualEncoder) -> None:
+    def __init__(self, images: SegmentGallery, model: DualEncoder, stored: Container[str]) -> None:
+        """`stored` names the rerankers' arrays that the index has."""
         super().__init__(model)
+        self._stored = stored
         self._images = images
         self._contexts: dict[str | None, RerankContext] = {}  # by the name of the extractor whose arrays it holds
 
@@ -113,27 +117,34 @@ class LocalReranking(Reranking):
     def _context(self, reranker: Reranker) -> RerankContext:
         name = reranker.extractor.name if reranker.extractor else None
         if name not in self._contexts:
-            self._contexts[name] = _make_context(self._images, self._model, name)
+            self._contexts[name] = _make_context(self._images, self._model, self._stored, name)
         return self._contexts[name]
 
 
-def _make_context(images: SegmentGallery, model: DualEncoder, arrays_name: str | None) -> RerankContext:
+def _make_context(
+    images: SegmentGallery, model: DualEncoder, stored: Container[str], name: str | None
+) -> RerankContext:
     segments = images.segments
 
     def image_ids(positions: np.ndarray) -> list[str]:
         return images.ids_of_rows(segments.live_rows[positions])
 
     def encode_images(positions: np.ndarray) -> Encoding:
-        return segments.encoding(segments.live_rows[positions], with_boxes=True)
+        rows = segments.live_rows[positions]
+        encoding = segments.encoding(rows, with_boxes=True)
+        return with_stored_regions(encoding, segments.reranker_arrays(REGIONS, rows)) if REGIONS in stored else encoding
 
     return RerankContext(
         size=len(images),
-        arrays=None if arrays_name is None else segments.live_reranker_data.arrays[arrays_name],
+        arrays=segments.live_reranker_arrays(name) if name is not None and name in stored else None,
         image_ids=image_ids,
         encode_images=encode_images,
         encode_texts=partial(_encode_texts, model),
+        has_regions=REGIONS in stored or model.scores_by_regions,
+        score_scale=model.scorer.scale,
     )
 
 
 def _encode_texts(model: DualEncoder, texts: Sequence[str]) -> Encoding:
-    return model.for_search(Retriever(model).encode_texts(texts))
+    encodings = encode_query_texts(model, texts)
+    return Encoding.cat([encodings[text] for text in texts])

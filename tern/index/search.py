@@ -26,7 +26,7 @@ from tern.index.reranking import Reasons
 from tern.index.snapshot_base import Snapshot
 from tern.models.alignment import match_words
 from tern.models.encoding import Encoding
-from tern.rerank.base import RERANK_DEPTH
+from tern.rerank.base import RERANK_DEPTH, Reranker
 from tern.rerank.reranking import check_has_arrays
 from tern.runtime.config_groups import named_config
 from tern.runtime.tf32 import without_tf32
@@ -159,8 +159,15 @@ class Searcher:
         if options.captions and not len(self.snapshot.captions):
             raise TernError("The index holds no captions. Index a store, or a table with captions, to search them.")
         if options.reranker is not None:
-            check_has_arrays(options.reranker, manifest.reranker_origins, "The index")
+            self._check_can_rerank(options.reranker, is_text=query.text is not None)
         self._encoder.check(query, options)
+
+    def _check_can_rerank(self, reranker: Reranker, *, is_text: bool) -> None:
+        has_regions = self.snapshot.has_regions
+        if reranker.needs_regions and not has_regions:
+            raise TernError("The index holds no regions to match phrases with. Make it again with `regions=True`.")
+        if not (is_text and reranker.uses_regions and has_regions):
+            check_has_arrays(reranker, self.snapshot.manifest.reranker_origins, "The index")
 
     def _ranker(self, gallery: Gallery, query: Query, options: SearchOptions, parts: Sequence[QueryPart]) -> Ranker:
         candidates = self._caption_candidates if options.captions else self.image_candidates

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tern.data.reranker_data import RerankerData
+from tern.data.reranker_data import ImageArrays, RerankerData
 from tern.index.conditions import Condition, FieldCondition, IdCondition
 from tern.index.fields import MAX_LISTED_VALUES, FieldSummary, SortKey, summary_of
 from tern.index.format import file_sizes, has_sizes, segment_folder
@@ -201,12 +201,17 @@ class SegmentList:
         groups, order = self._group_by_segment(rows)
         return RerankerData.cat([files.reranker_data[local_rows] for files, local_rows in groups])[order]
 
-    @cached_property
-    def live_reranker_data(self) -> RerankerData:
-        """The rerankers' data for all live rows. It is memory-mapped if there is one segment with no deletions."""
+    def reranker_arrays(self, name: str, rows: np.ndarray) -> ImageArrays:
+        """One reranker's arrays for these rows, without reading any other's."""
+        groups, order = self._group_by_segment(rows)
+        arrays = [files.reranker_data.arrays[name][local_rows] for files, local_rows in groups]
+        return arrays[0] if len(groups) == 1 else ImageArrays.cat(arrays)[order]
+
+    def live_reranker_arrays(self, name: str) -> ImageArrays:
+        """The same for all live rows. They are memory-mapped if there is one segment with no deletions."""
         if len(self.segments) == 1 and not len(self.deleted[0]):
-            return self.segments[0].files.reranker_data
-        return self.reranker_data(self.live_rows)
+            return self.segments[0].files.reranker_data.arrays[name]
+        return self.reranker_arrays(name, self.live_rows)
 
     def batches(self, rows: np.ndarray) -> Iterator[Entries]:
         """All that is stored of these rows, in constant memory."""

@@ -69,6 +69,11 @@ class Snapshot(ABC):
         """Whether a search can tell which region each word of the query matched."""
         return self.model.text.keeps_words and self.images.has_boxes
 
+    @property
+    def has_regions(self) -> bool:
+        """Whether a search can match phrases with regions."""
+        return False
+
     def image(self, image_id: str) -> Item:
         item = self.images.find(*self.images.stored_ids([image_id])) if isinstance(image_id, str) else None
         if item is None:

@@ -21,24 +21,27 @@ _NOUN_LIKE_PRONOUNS = ("someone", "somebody", "something", "everyone", "everybod
 _RELATIVE_PRONOUN_TAGS = ("WDT", "WP")
 
 
-def parse_captions(captions: Sequence[str], nlp: Language, *, counts_one: bool = False) -> list[list[SceneTuple]]:
+def parse_captions(captions: Sequence[str], nlp: Language) -> list[list[SceneTuple]]:
     """Each caption's tuples, in the order of its words.
 
     "Two dogs chase a ball" gives (dog,), (dog, two), (dog, chase, ball) and (ball,). As in SPICE, only a plural has a
-    number, unless `counts_one` is set.
+    number.
     """
     distinct = list(dict.fromkeys(captions))
     tuples = {}
     with progress("Parsing captions", len(distinct)) as advance:
         for caption, tree in zip(distinct, dependency_trees(distinct, nlp), strict=True):
-            tuples[caption] = list(dict.fromkeys(_tree_tuples(tree)))
-            if counts_one:
-                tuples[caption] += _single_objects(tree)
+            tuples[caption] = tree_tuples(tree)
             advance(1)
     return [tuples[caption] for caption in captions]
 
 
-def _tree_tuples(tree: Doc) -> Iterator[SceneTuple]:
+def tree_tuples(tree: Doc) -> list[SceneTuple]:
+    """The distinct tuples of one of `dependency_trees`."""
+    return list(dict.fromkeys(_all_tuples(tree)))
+
+
+def _all_tuples(tree: Doc) -> Iterator[SceneTuple]:
     for token in tree:
         if _is_object(token):
             yield from _noun_tuples(token)
@@ -48,7 +51,7 @@ def _tree_tuples(tree: Doc) -> Iterator[SceneTuple]:
             yield from _verb_tuples(token)
 
 
-def _single_objects(tree: Doc) -> list[SceneTuple]:
+def single_objects(tree: Doc) -> list[SceneTuple]:
     """(dog, one) for "one dog", but not for "one dog chases another"."""
     if any(token.text in ("another", "other", "others") for token in tree):
         return []

@@ -1,21 +1,29 @@
-"""Finds the noun phrases of an English text, such as "red shirt" and "yellow board"."""
+"""Finds the noun phrases of an English text, such as "red shirt" and "yellow board", and how they are related."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tern.language.parser import SceneTuple, single_objects, tree_tuples
 from tern.language.syntax import dependency_trees
 from tern.language.wordnet import synsets
 
 if TYPE_CHECKING:
     from spacy.language import Language
-    from spacy.tokens import Doc, Span
+    from spacy.tokens import Doc, Span, Token
 
 _DETERMINER_TAGS = ("DT", "PRP$")  # articles and possessives
 _ATTRIBUTE_DEPENDENCIES = ("amod", "compound", "nmod", "nummod")
+_POSITIONS = ("left", "right", "front", "top", "bottom", "side", "middle")
 _LEAST_ENGLISH_FRACTION = 0.75
+# spaCy reads a bare "left of" as a verb and "right of" as an adverb, so every such wording is rewritten as
+# "to the left of" or "to the right of".
+_LEFT_OR_RIGHT_OF = re.compile(
+    r"\b(?<!what is )(?<!what's )(?:(?:to|on|at) (?:the )?|the )?(?:far )?(left|right)(?:[- ]hand)?(?: side)? of\b"
+)
 
 
 @dataclass(frozen=True)
@@ -23,24 +31,40 @@ class Phrase:
     """A noun with the words before it that describe it."""
 
     text: str  # in lower case, without a leading article or possessive
+    noun: str  # the lemma, by which the text's tuples name it
     has_attribute: bool  # an adjective, another noun or a number
 
 
-def parse_phrases(texts: Sequence[str], nlp: Language) -> list[list[Phrase]]:
-    """Each text's distinct phrases, in the order of its words. A text in another language has none."""
-    return [_tree_phrases(tree) if _is_english(tree) else [] for tree in dependency_trees(texts, nlp)]
+@dataclass(frozen=True)
+class ParsedText:
+    """Both lists are in the order of the words, without repeats, and empty for a text in another language."""
+
+    phrases: list[Phrase]
+    tuples: list[SceneTuple]  # as in `parse_captions`, and (dog, one) for "one dog"
 
 
-def _tree_phrases(tree: Doc) -> list[Phrase]:
-    chunks = [chunk for chunk in tree.noun_chunks if chunk.root.pos_ != "PRON"]
-    return list(dict.fromkeys(_phrase(chunk) for chunk in chunks))
+def parse_texts(texts: Sequence[str], nlp: Language) -> list[ParsedText]:
+    normalised = [_LEFT_OR_RIGHT_OF.sub(r"to the \1 of", " ".join(text.lower().split())) for text in texts]
+    return [_parsed(tree) for tree in dependency_trees(normalised, nlp)]
+
+
+def _parsed(tree: Doc) -> ParsedText:
+    if not _is_english(tree):
+        return ParsedText([], [])
+    phrases = [_phrase(chunk) for chunk in tree.noun_chunks if _names_something(chunk.root)]
+    return ParsedText(list(dict.fromkeys(phrases)), tree_tuples(tree) + single_objects(tree))
+
+
+def _names_something(noun: Token) -> bool:
+    """False for a pronoun, and for the "top" of "on top of"."""
+    return noun.pos_ != "PRON" and not (noun.text in _POSITIONS and noun.nbor().text == "of")
 
 
 def _phrase(chunk: Span) -> Phrase:
     if len(chunk) > 1 and chunk[0].tag_ in _DETERMINER_TAGS:
         chunk = chunk[1:]
     has_attribute = any(token.dep_ in _ATTRIBUTE_DEPENDENCIES for token in chunk[:-1])
-    return Phrase(chunk.text.replace(" 's", "'s"), has_attribute)
+    return Phrase(chunk.text.replace(" 's", "'s"), chunk.root.lemma_.lower(), has_attribute)
 
 
 def _is_english(tree: Doc) -> bool:

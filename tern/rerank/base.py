@@ -41,11 +41,12 @@ class RerankContext:
     """
 
     size: int
-    arrays: ImageArrays | None  # the output of the reranker's extractor for every image
+    arrays: ImageArrays | None  # the output of the reranker's extractor for every image, if there is any
     image_ids: Callable[[np.ndarray], list[str]]  # the ids of the images in these rows
     encode_images: Callable[[np.ndarray], "Encoding"]  # the model's encodings of the images in these rows
     encode_texts: Callable[[Sequence[str]], "Encoding"]  # the model's text encoder
     spacy_model: str | None = None  # the parser to use, if the user has named one
+    has_regions: bool = False  # whether `encode_images` gives `regions`, or TERAN's tokens in their place
     score_scale: float = 1.0  # about how many cosines one of the model's scores adds up
 
 
@@ -107,7 +108,10 @@ class Reranker(ABC):
 
     extractor: ClassVar[type[ArrayExtractor] | None] = None  # set if it needs more from a photo than its encoding
     needs_parser: ClassVar[bool] = False  # whether text queries need spaCy
-    needs_regions: ClassVar[bool] = False  # whether it reads the `regions` of the images' encodings
+    # Whether, for a text, it reads the images' `regions` where there are any, and can then do without its arrays.
+    uses_regions: ClassVar[bool] = False
+    needs_regions: ClassVar[bool] = False  # whether it also refuses a gallery without them
+    tunes_text_weight: ClassVar[bool] = True  # False if an evaluation is to take the default, as a search does
     ranks_alone: ClassVar[bool] = False  # whether it ranks the whole gallery by `score_all`, without the model
 
     weight: float | None = None
@@ -120,6 +124,10 @@ class Reranker(ABC):
 
     def check_query(self, *, is_text: bool) -> None:
         """Raise a `TernError` if this reranker, with its settings, cannot handle this kind of query: text or image."""
+
+    def texts_to_encode(self, text: str) -> list[str]:
+        """What it will ask `encode_texts` for, given this query. A search encodes them in one batch with the query."""
+        return []
 
     def encode_queries(self, queries: Sequence[RerankQuery], context: RerankContext) -> Sequence[Any]:
         """Convert each query to the form that `score` takes. Batched work, such as parsing, belongs here."""

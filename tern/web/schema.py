@@ -52,7 +52,7 @@ class SearchParameters(StrictModel, validate_by_name=True):  # FastAPI 0.120 pas
     group_by: str | None = Field(None, description="A field. Only the best result of each of its values is given.")
     match: Match = Field("both", description="Compare `q` with the photos, the words of the text fields, or both.")
     not_: list[Text] = Field([], alias="not", max_length=8, description="Texts to steer away from.")
-    rerank: str | None = Field(None, description="The name of a reranker, such as `graph`.")
+    rerank: str | None = Field(None, description="The name of a reranker, such as `phrases` or `graph`.")
 
 
 class TextSearchParameters(SearchParameters):
@@ -160,7 +160,7 @@ class Hit(Indexed):
     caption: str | None = Field(None, description="The text, where captions were searched.")
     words: list[WordMatch] | None = Field(None, description="In the query's order, where they were asked for.")
     graph: dict[str, Any] | None = Field(None, description="With `rerank=graph`: why it scored as it did.")
-    reasons: dict[str, Any] | None = Field(None, description="The same, with any other reranker.")
+    reasons: dict[str, Any] | None = Field(None, description="The same, with `rerank=phrases` or any other.")
 
 
 class Results(BaseModel):
@@ -189,6 +189,8 @@ class Info(BaseModel):
     has_photos: bool = Field(description="Whether the index knows the images' files.")
     reads_photos: bool = Field(description="Whether the model can search by an uploaded photo.")
     matches_words: bool = Field(description="Whether it can tell the region that each word matched.")
+    words_point: bool = Field(description="Whether those regions are worth showing, as only TERAN's are.")
+    has_regions: bool = Field(description="Whether it holds the data for `rerank=phrases`.")
     has_graphs: bool = Field(description="Whether it holds the data for `rerank=graph`.")
     has_originals: bool = Field(description="Whether `/api/original` gives this request the photos' own files.")
     has_full_key: bool = Field(description="Whether this request has the full key, or its cookie.")

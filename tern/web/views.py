@@ -52,6 +52,8 @@ class IndexView:
             has_photos=snapshot.has_photos,
             reads_photos=snapshot.model.reads_photos,
             matches_words=snapshot.matches_words,
+            words_point=snapshot.matches_words and snapshot.model.scores_by_regions,
+            has_regions=snapshot.has_regions,
             has_graphs="graph" in snapshot.manifest.reranker_origins,
             has_originals=snapshot.has_photos and self.access.originals,
             has_full_key=self.access.is_full,

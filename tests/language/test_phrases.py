@@ -1,6 +1,6 @@
 import pytest
 
-from tern.language.phrases import parse_phrases
+from tern.language.phrases import parse_texts
 
 
 @pytest.mark.parametrize(
@@ -10,6 +10,7 @@ from tern.language.phrases import parse_phrases
         ("Two dogs chase the tennis ball in a park", {"two dogs": True, "tennis ball": True, "park": False}),
         ("She holds her umbrella", {"umbrella": False}),
         ("a dog next to a dog", {"dog": False}),
+        ("a cat on top of a car left of a tree", {"cat": False, "car": False, "tree": False}),
         ("running quickly", {}),
         ("?!", {}),
         ("ein roter Hund am Strand", {}),
@@ -19,5 +20,5 @@ from tern.language.phrases import parse_phrases
     ],
 )
 def test_phrases_and_whether_they_have_attributes(text, expected, nlp):
-    (phrases,) = parse_phrases([text], nlp)
-    assert [(phrase.text, phrase.has_attribute) for phrase in phrases] == list(expected.items())
+    (parsed,) = parse_texts([text], nlp)
+    assert [(phrase.text, phrase.has_attribute) for phrase in parsed.phrases] == list(expected.items())

@@ -212,15 +212,24 @@ def test_evaluation_reports_before_and_after(data, parser, siglip, tern, tmp_pat
         return result if status else json.loads((tmp_path / "out/metrics.json").read_text())
 
     tern("prepare", "captions.csv", "--out", "store")
-    assert "holds no graphs. Make it again with --reranker graph." in evaluate("rerank=graph", status=1).err
+    by_either_name = [evaluate("relevance=[]", f"rerank={name}")["reranked"] for name in ("graph", "phrases")]
+    assert by_either_name[0] == by_either_name[1] | {"reranker": "graph"}
+    refusal = evaluate("rerank=graph", "protocol=i2i", status=1).err
+    assert "holds no graphs. Make it again with --reranker graph." in refusal
     tern("prepare", "captions.csv", "--boxes", "boxes.json", "--out", "store")
     plain, chosen = evaluate("relevance=[rouge_l]"), evaluate("relevance=[rouge_l]", "rerank=graph")
     assert chosen["metrics"] == plain["metrics"]
-    assert chosen["reranked"]["weight_is"] == "chosen on val"
+    assert (chosen["reranked"]["weight"], chosen["reranked"]["weight_is"]) == (1, "the default")
     assert "Reranking" in (tmp_path / "out/report.html").read_text()
-    off, heavy = (evaluate("relevance=[]", "rerank=graph", f"graph.weight={w}")["reranked"] for w in (0, 1000))
+    off = evaluate("relevance=[]", "rerank=graph", "graph.weight=0")["reranked"]
     assert off["metrics"].items() <= plain["metrics"].items()
-    assert heavy["metrics"]["t2i/r1"] >= 50 > off["metrics"]["t2i/r1"]  # three captions fit one image alone
+
+    np.save("scores.npy", 1 - np.eye(6))  # a file has no regions, so only the graphs count
+    settings = ["scores=scores.npy", "scores_rows=captions", "relevance=[]", "rerank=graph", "graph.weight=1000"]
+    tern("evaluate", "data.path=store", "out=out", *settings)
+    summary = json.loads((tmp_path / "out/metrics.json").read_text())
+    assert summary["metrics"]["t2i/r1"] == 0
+    assert summary["reranked"]["metrics"]["t2i/r1"] >= 50  # three captions fit one image alone
 
 
 def test_image_to_image_metrics_equal_scikit_learns_and_scipys(data, siglip, tern, tmp_path):

@@ -11,7 +11,7 @@ from tern.backbones.siglip import SiglipWindows
 from tern.data.ragged import Ragged
 from tern.language.phrases import Phrase
 from tern.models.encoding import Encoding
-from tern.rerank.phrases import choose_phrases, match_phrases
+from tern.rerank.text.phrase_matching import choose_phrases, match_phrases
 from tests.rerank.phrase_oracle import CAPTIONS, expected_matches, write_photos
 
 LEFT, RIGHT, MIDDLE = [0, 0, 0.5, 1], [0.5, 0, 1, 1], [0.25, 0, 0.75, 1]
@@ -34,8 +34,8 @@ def test_the_words_of_a_phrase_must_agree_on_one_of_terans_regions():
 
 
 def test_phrases_with_attributes_are_chosen_first():
-    phrases = [Phrase("man", False), Phrase("park", False), Phrase("red hat", True)]
-    assert choose_phrases(phrases) == ["man", "red hat"]
+    phrases = [Phrase("man", "man", False), Phrase("park", "park", False), Phrase("red hat", "hat", True)]
+    assert [phrase.text for phrase in choose_phrases(phrases)] == ["man", "red hat"]
 
 
 def test_an_evaluation_encodes_each_photo_once_and_ranks_by_the_bonuses(

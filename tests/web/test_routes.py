@@ -191,7 +191,7 @@ def test_head_gives_the_headers_of_get(client):
         ("search", {"q": "boat", "k": "x", "words": "x"}, 422, "`k` must be a whole number. `words` must be true or"),
         ("search", {"q": "boat", "offset": 991}, 422, "may add up to 1,000 at most"),
         ("search", {"q": "boat", "min_score": "nan"}, 422, "`min_score` must be a finite number."),
-        ("search", {"q": "boat", "rerank": "x"}, 422, "`rerank` must be 'graph'."),
+        ("search", {"q": "boat", "rerank": "x"}, 422, "`rerank` must be 'graph' or 'phrases'."),
         ("search", {"q": "boat", "captions": True}, 422, "`captions` is not known to this route."),
         ("search", {"q": "boat", "where": "maker=/acme/x"}, 400, "maker"),
         ("search", {"q": "boat", "group_by": "maker"}, 400, "maker"),

@@ -80,7 +80,7 @@ class CheckpointModel(EvaluatedModel):
 
     @torch.no_grad()
     def word_matches(self, collection: Collection, text: str, image: int) -> list[WordMatch]:
-        if not self.model.scorer.uses_tokens:
+        if not self.model.scores_by_regions:  # a pretrained model's word pieces do not point at what they name
             return []
         texts = TextInputs(self.model, [text])
         words = encode_texts(self.model, texts.read(np.arange(1)))

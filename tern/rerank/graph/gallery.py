@@ -1,14 +1,15 @@
 """Matches a query's graph against the Attribute-Graphs of a gallery of images."""
 
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from tern.rerank.base import RerankContext
 from tern.rerank.graph.matching import MatchingProblem, PhotoMatches, scene_affinities
 from tern.rerank.graph.nodes import Graphs
 from tern.rerank.graph.padded import AttributeStatistics, PaddedGraphs, scene_probabilities
 from tern.rerank.graph.settings import GraphSettings
-from tern.rerank.graph.text_graphs import PartialGraph, TextMatches, match_text_graph
 from tern.runtime.batching import batches_of
 
 _MATCHING_BATCH_SIZE = 256
@@ -33,9 +34,6 @@ class GraphGallery:
     def match_photo(self, query: Graphs, candidates: Graphs, settings: GraphSettings) -> PhotoMatches:
         """Match one photo's graph with each candidate's."""
         return MatchingProblem(self.pad(query), self.pad(candidates), settings).solve()
-
-    def match_text(self, query: PartialGraph, candidates: Graphs) -> TextMatches:
-        return match_text_graph(query, self.pad(candidates))
 
     def score_all(self, query: Graphs, settings: GraphSettings) -> np.ndarray:
         """[images]: the graph score of every image in the gallery.
@@ -68,3 +66,14 @@ class GraphGallery:
         class_of_object = np.fromiter(ids, np.int32)
         row_of_object = np.repeat(np.arange(len(self.graphs), dtype=np.int32), self.graphs.counts)
         return {name: np.unique(row_of_object[class_of_object == class_id]) for name, class_id in class_ids.items()}
+
+
+_galleries: WeakKeyDictionary[RerankContext, GraphGallery] = WeakKeyDictionary()
+
+
+def gallery_of(context: RerankContext) -> GraphGallery:
+    """Its statistics take a pass over the graphs, so the gallery is cached for as long as its context lives."""
+    if context not in _galleries:
+        assert context.arrays is not None
+        _galleries[context] = GraphGallery(Graphs(context.arrays))
+    return _galleries[context]

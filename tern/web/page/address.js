@@ -11,7 +11,7 @@ export function currentSearch() {
     photo: given.get("photo"),
     captions: given.get("captions") === "true" && (given.has("like") || given.has("photo")),
     match: ["photos", "words"].find((match) => match === given.get("match")),
-    rerank: given.get("rerank") && "graph",
+    rerank: given.get("rerank") && (given.get("rerank") === "phrases" ? "phrases" : "graph"),
     where: given.getAll("where").filter(Boolean),
   };
 }

@@ -3,6 +3,7 @@
 import { element } from "./dom.js";
 import { imageOf } from "./listing.js";
 import { differences, foundObjects, movement } from "./reasons.js";
+import { phrasesOf } from "./regions.js";
 
 const text = (value) => (typeof value === "object" ? JSON.stringify(value) : String(value));
 
@@ -23,18 +24,26 @@ function fileRows(hit) {
   ];
 }
 
-function rerankingRows({ graph }, place) {
+function rerankingRows(hit, place) {
+  const graph = hit.reasons;
   const hasObjects = graph.query_objects.length > 0;
+  const hasStatements = hasObjects || graph.relations?.length > 0;
+  const isScored = hasObjects || graph.global !== undefined;
+  const phraseRow = ({ phrase, box, cosine }) => [`“${phrase}”`, `cosine ${cosine.toFixed(3)}${box ? "" : ", in no one region"}`];
   const terms = Object.entries({ objects: graph.local, scene: graph.global, layout: graph.edge });
   const parts = terms.filter(([, value]) => value !== undefined).map(([name, value]) => `${name}\u00a0${value.toFixed(2)}`);
   return [
     ["Rank", `${place + 1}, ${movement(graph, place)}`],
     ["Found", hasObjects ? foundObjects(graph).join(", ") || "none" : null],
-    ["Differences", hasObjects ? differences(graph).join(" · ") || "none" : null],
+    ["Differences", hasStatements ? differences(graph).join(" · ") || "none" : null],
     ["Model's score", graph.model_score.toFixed(3)],
-    ["Graph's score", `${graph.score.toFixed(2)} (${parts.join(", ")})`],
+    ...phrasesOf(hit).map(phraseRow),
+    ["Graph's score", isScored ? `${graph.score.toFixed(2)} (${parts.join(", ")})` : null],
   ];
 }
+
+// A text's phrases are shown in the graph's place.
+export const showsGraph = (hit) => Boolean(hit.reasons) && !phrasesOf(hit).length && (hit.reasons.objects.length > 0 || hit.reasons.global !== undefined);
 
 function legend(graph) {
   const entry = (kind, words) => element("li", {}, element("i", { className: kind }), words);
@@ -49,7 +58,8 @@ export function ownCaptions(captions) {
 }
 
 export const details = (hit, place) => [
-  ...(hit.graph ? [...section("Reranking", rerankingRows(hit, place)), legend(hit.graph)] : []),
+  ...(hit.reasons ? section("Reranking", rerankingRows(hit, place)) : []),
+  ...(showsGraph(hit) ? [legend(hit.reasons)] : []),
   ...section("File", fileRows(hit)),
   ...section("Fields", Object.entries(hit.fields ?? {})),
 ];

@@ -17,7 +17,7 @@ export class Listing {
     Object.assign(this, { search, info, signal });
     this.total = search.captions ? info.captions : info.images - (search.like ? 1 : 0);
     this.ended = !asksSomething(search);
-    this.isReranked = Boolean(canRerank(search, info) && search.rerank);
+    this.isReranked = Boolean(rerankerFor(search, info) && search.rerank);
   }
 
   get capped() {
@@ -42,7 +42,8 @@ export class Listing {
       const k = Math.min(count - this.offset, most, limits.depth - this.offset);
       const { hits } = await this.#ask({ k, offset: this.offset });
       const known = new Set(this.hits.map(({ id }) => id)); // an update of the index may have moved some down
-      this.hits.push(...hits.filter(({ id }) => !known.has(id)));
+      // The reranker's name decides whether its reasons come as `graph`.
+      this.hits.push(...hits.filter(({ id }) => !known.has(id)).map(({ graph, ...hit }) => ({ reasons: graph, ...hit })));
       this.offset += hits.length;
       this.ended = hits.length < k || this.offset >= this.total;
     }
@@ -54,10 +55,10 @@ export class Listing {
     const most = info.limits.query_characters;
     if ([...(q ?? "")].length > most) throw new api.Failure(`The text is over ${most} characters. Shorten it.`, 422);
     // Captions are found by the photo alone. The text stays in its box, for the way back to images.
-    const common = { q: !captions && q, match: canMatch(search, info) && matchOf(search), where, rerank: this.isReranked && search.rerank, ...part };
+    const common = { q: !captions && q, match: canMatch(search, info) && matchOf(search), where, rerank: this.isReranked && rerankerFor(search, info), ...part };
     if (like) return api.similar({ id: like, captions, ...common }, signal);
     if (photo) return api.searchByPhoto(uploadedFile(photo, info), { captions, ...common }, signal);
-    return api.searchByText({ words: info.matches_words, ...common }, signal);
+    return api.searchByText({ words: info.words_point, ...common }, signal);
   }
 }
 
@@ -69,4 +70,9 @@ export const matchOf = ({ match = "both", like, photo }) => (match === "words" &
 // The value of the first text field, such as a product's name.
 export const titleOf = (hit, info) => [hit.fields?.[info.text_fields[0]] ?? []].flat().join(", ");
 
-export const canRerank = (search, info) => info.has_graphs && !search.captions && asksSomething(search);
+// The reranker that suits a search, if the index has one. A photo with words beside it counts as a text.
+export function rerankerFor(search, info) {
+  if (search.captions || !asksSomething(search)) return null;
+  if (search.q && info.has_regions) return "phrases";
+  return info.has_graphs ? "graph" : null;
+}

@@ -7,7 +7,7 @@ import { exampleOf, onPhoto, showExample } from "./example.js";
 import { retrySoon, whenPhotosNeedKey } from "./failed_photos.js";
 import { showFilters } from "./filters.js";
 import { askForKey, forgetKey, keyInLink, useKeyInLink } from "./key.js";
-import { Listing, PAGE_OF_RESULTS, canMatch, canRerank, imageOf, matchOf } from "./listing.js";
+import { Listing, PAGE_OF_RESULTS, canMatch, imageOf, matchOf, rerankerFor } from "./listing.js";
 import { clearResults, resultLink, showResults } from "./results.js";
 import { view } from "./viewer.js";
 
@@ -59,7 +59,9 @@ function showControls(search) {
   $("welcome").hidden = asksSomething(search);
   $("count").textContent = counted(info.images, info.has_photos ? "photo" : "image");
   $("pick").hidden = $("drop-hint").hidden = !info.reads_photos;
-  $("reranking").hidden = !canRerank(search, info);
+  const reranker = rerankerFor(search, info);
+  $("reranking").hidden = !reranker;
+  $("rerank-by").textContent = reranker === "phrases" ? "phrases" : "objects and layout";
   $("match").hidden = !canMatch(search, info);
   for (const button of $("match").querySelectorAll("button")) {
     button.ariaPressed = String(button.value === matchOf(search));
@@ -69,6 +71,7 @@ function showControls(search) {
   $("enter-key").hidden = info.has_full_key;
   $("forget-key").hidden = !info.has_full_key;
   $("rerank").checked = Boolean(search.rerank);
+  $("rerank").onchange = ({ target }) => go({ rerank: target.checked && reranker });
   showExample(search, info);
   showFilters(info.fields, search, (where) => go({ where }));
 }
@@ -210,7 +213,6 @@ $("more").onclick = async () => {
   const place = listing.hits.length;
   if (await showMore($("more-problem"), $("more").onclick)) resultLink(place)?.focus({ preventScroll: true });
 };
-$("rerank").onchange = ({ target }) => go({ rerank: target.checked && "graph" });
 $("find-images").onclick = () => go({ captions: false });
 $("find-captions").onclick = () => go({ captions: true });
 $("forget").onclick = () => go({ like: null, photo: null, captions: false });

@@ -36,7 +36,8 @@ export function differences(graph) {
   }
   for (const relation of graph.relations ?? []) {
     const lacksObject = missing.some(({ name }) => name === relation.subject || name === relation.target);
-    if (!relation.holds && !lacksObject) phrases.push(spokenRelation(relation, "not "));
+    if (relation.holds === null) phrases.push(`unclear if ${spokenRelation(relation, "is ")}`);
+    if (relation.holds === false && !lacksObject) phrases.push(spokenRelation(relation, "not "));
   }
   return phrases;
 }
@@ -46,15 +47,20 @@ export function movement({ rank_before: before }, place) {
   return `${before > place + 1 ? "up" : "down"} from ${before}`;
 }
 
-function aim(graph) {
+function aim(graph, info) {
+  const phrases = (graph.phrases ?? []).map(({ phrase }) => `“${phrase}”`).join(" and ");
+  const matching = phrases && `Matching ${phrases} with parts of each photo. `;
   const objects = tally(graph).map(({ name, asked }) => several(asked, name));
   const wanted = [...objects, ...(graph.relations ?? []).map((relation) => spokenRelation(relation))];
-  if (wanted.length) return `Looking for: ${wanted.join(", ")}. Under each photo is its rank before, and what it lacks.`;
+  if (wanted.length) return `${matching}Looking for: ${wanted.join(", ")}. Under each photo is its rank before, and what it lacks.`;
+  if (matching) return `${matching}Under each photo is its rank before.`;
   if (graph.global !== undefined) return "No object was detected in the photo, so reranking went by its scene alone.";
-  return "Reranking had nothing to go on: the text names no object that the detector knows. The order is unchanged.";
+  const lack = info.has_regions ? "has no English noun phrase" : "names no object that the detector knows";
+  return `Reranking had nothing to go on: the text ${lack}. The order is unchanged.`;
 }
 
-export function rerankingNote(graph, { q, like, photo }) {
-  if (!q || !(like || photo)) return aim(graph);
-  return `Reranking goes by the words alone. Remove them to rerank by the photo's objects. ${aim(graph)}`;
+export function rerankingNote(graph, { q, like, photo }, info) {
+  if (!q || !(like || photo)) return aim(graph, info);
+  const alternative = info.has_graphs ? "Remove them to rerank by the photo's objects. " : "";
+  return `Reranking goes by the words alone. ${alternative}${aim(graph, info)}`;
 }

@@ -1,4 +1,4 @@
-// A photo with the regions that words matched drawn on it, and the buttons that choose among those words.
+// A photo with the regions that words or phrases matched drawn on it, and the buttons that choose among those.
 
 import { PATIENCE, photoUrl } from "./api.js";
 import { element } from "./dom.js";
@@ -35,9 +35,13 @@ export function framed(source, id, retry) {
   return frame;
 }
 
-// A hit's words without the punctuation. Words that matched the same region get the same colour.
+export const phrasesOf = (hit) => hit.reasons?.phrases ?? [];
+
+// A hit's phrases, or else its words without the punctuation. Those that matched the same region get the same colour.
+// A phrase that fits the whole photo best has no box.
 export function colouredWords(hit) {
-  const words = (hit.words ?? []).filter(({ word }) => /[^\p{P}\s]/u.test(word));
+  const phrases = phrasesOf(hit).map(({ phrase, ...match }) => ({ word: phrase, ...match }));
+  const words = phrases.length ? phrases : (hit.words ?? []).filter(({ word }) => /[^\p{P}\s]/u.test(word));
   const regions = [...new Set(words.map(({ box }) => String(box)))];
   return words.map((match) => ({ ...match, colour: COLOURS[regions.indexOf(String(match.box)) % COLOURS.length] }));
 }
@@ -45,7 +49,7 @@ export function colouredWords(hit) {
 // Draws each region once, labelled with all of its words.
 export function drawRegions(frame, words) {
   for (const old of frame.querySelectorAll(".box, .label")) old.remove();
-  for (const wordsOfRegion of Map.groupBy(words, ({ box }) => String(box)).values()) {
+  for (const wordsOfRegion of Map.groupBy(words.filter(({ box }) => box), ({ box }) => String(box)).values()) {
     const box = element("span", { className: "box" });
     const label = element("span", { className: "label" }, [...new Set(wordsOfRegion.map(({ word }) => word))].join(" · "));
     for (const part of [box, label]) {

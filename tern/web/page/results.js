@@ -5,7 +5,7 @@ import { $, counted, element } from "./dom.js";
 import { retrySoon } from "./failed_photos.js";
 import { imageOf, titleOf } from "./listing.js";
 import { MATCHED, differences, movement, rerankingNote } from "./reasons.js";
-import { THUMBNAIL_SIDE, colouredWords, drawRegions, framedPhoto, wordButtons } from "./regions.js";
+import { THUMBNAIL_SIDE, colouredWords, drawRegions, framedPhoto, phrasesOf, wordButtons } from "./regions.js";
 
 let chosenWord = null;
 
@@ -22,16 +22,20 @@ export function showResults(listing, actions) {
   const item = search.captions ? captionRow : tile;
   $("results").className = search.captions ? "captions" : "grid";
   $("results").append(...hits.slice(shown).map((hit, place) => item(hit, shown + place, listing, actions)));
-  $("reranked").textContent = hits[0]?.graph ? rerankingNote(hits[0].graph, search) : "";
+  $("reranked").textContent = hits[0]?.reasons ? rerankingNote(hits[0].reasons, search, info) : "";
   $("status").textContent = summary(listing);
   $("more").hidden = !listing.hasMore;
   retrySoon();
 
+  const byPhrases = hits.length > 0 && phrasesOf(hits[0]).length > 0;
+  $("matching-label").textContent = `See where a ${byPhrases ? "phrase" : "word"} matched`;
   const showWord = (chosen) => {
     chosenWord = chosen;
     $("results").querySelectorAll(".tile .frame").forEach((frame, place) => {
       frame.classList.toggle("spotlit", chosen !== null);
-      drawRegions(frame, chosen === null ? [] : [{ ...colouredWords(hits[place])[chosen], colour: "" }]);
+      // Below the reranked hits there are no phrases, and a word is not to stand in for one.
+      const match = chosen !== null && byPhrases === phrasesOf(hits[place]).length > 0 && colouredWords(hits[place])[chosen];
+      drawRegions(frame, match ? [{ ...match, colour: "" }] : []);
     });
   };
   if (!shown && hits.length) $("words").replaceChildren(...wordButtons(colouredWords(hits[0]), showWord));
@@ -66,7 +70,7 @@ function tile(hit, place, { info, isReranked }, actions) {
   const title = titleOf(hit, info);
   const name = title && element("span", { className: "name", title }, title);
   const matched = hit.matched && element("small", { className: "reason" }, `by ${MATCHED[hit.matched]}`);
-  return element("li", {}, photo, name, matched, isReranked && reason(hit.graph, place));
+  return element("li", {}, photo, name, matched, isReranked && reason(hit.reasons, place));
 }
 
 function reason(graph, place) {

@@ -1,7 +1,7 @@
-// One result at a time, large: with every word's region, or with its graph beside the query's.
+// One result at a time, large: with the region of every phrase or word, or with its graph beside the query's.
 
 import { image, originalUrl } from "./api.js";
-import { details, nameOf, ownCaptions } from "./details.js";
+import { details, nameOf, ownCaptions, showsGraph } from "./details.js";
 import { $, element, report } from "./dom.js";
 import { exampleOf } from "./example.js";
 import { colouredObjects, drawGraph, pane } from "./graphs.js";
@@ -15,15 +15,21 @@ const resizing = new ResizeObserver((changes) => changes.forEach(({ target }) =>
 // A scene has the `panes` of the stage, its `frames`, the `choices` of what to show alone, and `draw`.
 function wordScene(hit, frame) {
   const words = colouredWords(hit);
+  // The detector's objects that a text names are shown on request, since its numbers are checked against them.
+  const objects = hit.reasons ? colouredObjects(hit.reasons, "object").filter(({ order }) => order >= 0) : [];
+  const classes = [...Map.groupBy(objects, ({ order }) => order).values()];
   const draw = (chosen) => {
-    frame.classList.toggle("spotlit", chosen !== null);
-    drawRegions(frame, chosen === null ? words : [words[chosen]]);
+    frame.classList.toggle("spotlit", chosen !== null && chosen < words.length);
+    drawRegions(frame, chosen === null ? words : (classes[chosen - words.length] ?? [words[chosen]]));
   };
-  const choices = words.map((word) => ({ ...word, title: `cosine ${word.cosine.toFixed(2)}` }));
+  const choices = [
+    ...words.map((word) => ({ ...word, title: `cosine ${word.cosine.toFixed(2)}` })),
+    ...classes.map(([{ word, colour }]) => ({ word: `detected: ${word}`, colour })),
+  ];
   return { panes: [frame], frames: [frame], choices, draw };
 }
 
-function graphScene({ graph }, frame, example) {
+function graphScene({ reasons: graph }, frame, example) {
   const [asked, found] = ["query_object", "object"].map((side) => colouredObjects(graph, side));
   const paired = example && graph.global !== undefined;
   const sides = paired ? [[framed(example.source, example.name), asked], [frame, found]] : [[frame, found]];
@@ -37,7 +43,7 @@ function graphScene({ graph }, frame, example) {
 
 function showStage(hit, { search, info }) {
   const frame = framedPhoto(imageOf(hit), PHOTO_SIDE, info.has_photos, () => showStage(hit, { search, info }));
-  const scene = hit.graph ? graphScene(hit, frame, exampleOf(search, info, PHOTO_SIDE)) : wordScene(hit, frame);
+  const scene = showsGraph(hit) ? graphScene(hit, frame, exampleOf(search, info, PHOTO_SIDE)) : wordScene(hit, frame);
   const { panes, frames, choices, draw } = scene;
   const show = (chosen) => (draw(chosen), frames.forEach(separateLabels));
   const buttons = wordButtons(choices, show);

@@ -236,14 +236,15 @@ def test_reranking_says_what_moved_and_why(page, shop, spacy_model):
 
     place = next(place for place, reason in enumerate(reasons) if reason.endswith("missing car"))
     page.locator(".tile").nth(place).click()
+    button(page, "detected: person").click()
     expect(page.locator("#stage .label")).to_have_text(["person", "person"])
     score = before[ranks[place] - 1]["score"]
     expected = {"Found": "2 people", "Differences": "missing car", "Model's score": f"{score:.3f}"}
     assert details(page).items() >= expected.items()
 
-    visit(page, shop, q="a lovely sunset", rerank="graph")
+    visit(page, shop, q="running quickly", rerank="graph")
     expect(page.locator("#reranked")).to_contain_text("Reranking had nothing to go on")
-    assert_shows(page, hits(shop, "search", q="a lovely sunset"))
+    assert_shows(page, hits(shop, "search", q="running quickly"))
 
     found = hits(shop, "similar", id="0002.jpg", rerank="graph")  # of two people
     pair = next(hit for hit in found if objects_of(hit) == OBJECTS[2])

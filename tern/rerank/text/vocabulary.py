@@ -1,4 +1,4 @@
-"""Maps the English words of a text query to an Attribute-Graph's object classes, attributes and placements."""
+"""Maps the English words of a text query to an Attribute-Graph's object classes, placements and numbers."""
 
 
 def _by_word(groups: dict[str, str]) -> dict[str, str]:
@@ -59,23 +59,6 @@ CLASS_WORDS = _by_word(
         "hair drier": "hair dryer",
     }
 )
-ATTRIBUTE_WORDS = _by_word(
-    {
-        "round": "round, circular",
-        "2D boxy": "flat, rectangular, square",
-        "metal": "metal, metallic, steel, iron, chrome, silver",
-        "plastic": "plastic",
-        "wood": "wood, wooden",
-        "cloth": "cloth, fabric",
-        "furry": "furry, fluffy, fuzzy, hairy, shaggy",
-        "glass": "glass",
-        "wool": "wool, woolly, wooly",
-        "clear": "clear, transparent",
-        "shiny": "shiny, glossy",
-        "leather": "leather",
-        "skin": "shirtless, naked",
-    }
-)
 PLACEMENT_WORDS = _by_word(
     {
         "above": "on, atop, top of, above, over, ride",
@@ -86,6 +69,8 @@ PLACEMENT_WORDS = _by_word(
         "right": "right of",
     }
 )
+# The placements that two regions can show. They are too coarse to tell whether objects touch, as "on" implies.
+DIRECTION_WORDS = ("left of", "right of", "above", "under", "underneath", "beneath", "below")
 NUMBERS = {
     word: count
     for count, name in enumerate(["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"], 1)

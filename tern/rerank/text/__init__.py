@@ -1,0 +1,1 @@
+"""The reranker for texts: it matches phrases with regions, and checks numbers and relations. See docs/phrases.md."""
