@@ -21,6 +21,7 @@ import torch
 import torch.nn.functional as F
 from lancedb.index import BTree, IvfPq
 from measure import print_table
+from synthetic import random_blends
 
 import tern
 from tern.data.collection import Collection
@@ -39,7 +40,7 @@ from tern.models.encoding import Encoding
 from tern.models.saving import load_model, model_identity
 from tern.runtime.batching import batches_of
 
-BLEND, TUNING_QUERIES, QUERIES, BLOCK = (0.6, 0.25, 0.15), 1000, 200, 10_000
+TUNING_QUERIES, QUERIES, BLOCK = 1000, 200, 10_000
 FRACTIONS_MATCHED = (0.5, 0.01, 0.0001)
 LANCE_SETTINGS = [(20, 2), (40, 4), (80, 8), (160, 16), (320, 32)]  # nprobes and refine_factor
 
@@ -66,9 +67,7 @@ def make_vectors(store: Store, folder: Path, count: int) -> None:
     regions, generator = F.normalize(torch.from_numpy(store.features.astype(np.float32))), torch.manual_seed(0)
     images = np.empty((count, regions.shape[1]), np.float16)
     for rows in batches_of(np.arange(count), BLOCK):
-        parents = torch.randint(len(regions), (len(rows), len(BLEND)), generator=generator)
-        weights = torch.tensor(BLEND).expand_as(parents)
-        images[rows] = F.normalize(F.embedding_bag(parents, regions, mode="sum", per_sample_weights=weights)).half()
+        images[rows] = random_blends(regions, len(rows), generator).half()
     np.savez(folder / "vectors.npz", images=images, captions=vectors[QUERIES:], image_ids=np.arange(count).astype(str))
     np.save(folder / "queries.npy", vectors[:QUERIES])
 

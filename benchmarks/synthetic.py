@@ -19,6 +19,7 @@ from tern.runtime.composition import hydra_override, resolved
 from tern.runtime.settings import conf_folder
 
 REGIONS, WIDTH = 36, 2048
+BLEND = (0.6, 0.25, 0.15)
 
 
 class RandomRegions:
@@ -46,6 +47,13 @@ def random_store(collection: Collection, folder: Path) -> Store:
 def random_encoding(lengths: np.ndarray, width: int) -> Encoding:
     tokens = Ragged(F.normalize(torch.randn(lengths.sum(), width), dim=1), lengths)
     return Encoding(tokens.first(), tokens)
+
+
+def random_blends(vectors: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
+    """[count, width]: unit vectors that each blend three random ones of the real `vectors`."""
+    parents = torch.randint(len(vectors), (count, len(BLEND)), generator=generator)
+    weights = torch.tensor(BLEND).expand_as(parents)
+    return F.normalize(F.embedding_bag(parents, vectors, mode="sum", per_sample_weights=weights))
 
 
 def published_teran(*overrides: str) -> dict[str, Any]:
