@@ -14,6 +14,8 @@ from tern.index.small_flat_index import SmallFlatIndex, is_small
 
 SHORTLIST_FILE = "shortlist.faiss"
 EXACT_SCORE_COST = 40  # scoring one vector exactly takes about as long as scanning this many compressed codes
+# Even refined scores are rounded, and swap close neighbours. So this many times the rows are taken and scored exactly.
+REFINED_OVERSAMPLING = 2
 
 # If a plain search scans n rows, one whose filter passes a fraction f must scan n * f ** _DEPTH_EXPONENT passing rows.
 _DEPTH_EXPONENT = 0.6
@@ -57,19 +59,22 @@ class Shortlist:
         count = min(count, passing)
         if count == 0:
             return _NO_ROWS
+        fetched = REFINED_OVERSAMPLING * count if self._refines else count
         if mask is None:
-            rows = self._rows_near(query, count)
+            rows = self._rows_near(query, fetched)
         elif self._inverted_file is not None:
-            rows = self._probe_with_filter(query, count, mask, passing)
+            rows = self._probe_with_filter(query, fetched, mask, passing)
         elif passing >= _MIN_FRACTION_TO_POSTFILTER * len(self):
             rows = self._rows_near(query, 2 * count * len(self) // passing)
             rows = rows[mask[rows]]
         else:
             rows = _NO_ROWS
-        rows = rows[rows >= 0][:count]  # FAISS pads with -1 where it finds too few
+        rows = rows[rows >= 0][:fetched]  # FAISS pads with -1 where it finds too few
         if len(rows) == count:
             return rows
-        return self._scan_exactly(query, count, np.arange(len(self)) if mask is None else np.flatnonzero(mask))
+        if len(rows) < count:
+            rows = np.arange(len(self)) if mask is None else np.flatnonzero(mask)
+        return self._scan_exactly(query, count, rows)
 
     def search(self, queries: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         """FAISS's inner products and rows, [queries, count] each.
@@ -155,5 +160,5 @@ class Shortlist:
             size = lists.list_size(number)
             if size:
                 list_of_row[faiss.rev_swig_ptr(lists.get_ids(number), size)] = number
-        rows = np.sort(np.random.default_rng(0).permutation(len(self))[:_SAMPLED_ROWS])
+        rows = np.sort(np.random.default_rng(0).choice(len(self), min(len(self), _SAMPLED_ROWS), replace=False))
         return rows, list_of_row[rows]

@@ -20,12 +20,16 @@ _MIN_TRAINING_VECTORS = 16_384
 
 
 def default_factory(count: int, width: int) -> str:
-    """The FAISS factory string for `count` vectors: exact while that is quick, else IVF-PQ with 8-bit refinement."""
+    """The FAISS factory string for `count` vectors: exact while that is quick, else IVF-PQ with 8-bit refinement.
+
+    The PQ codes describe each vector's residual from its list's centroid (the `r`). Among millions of vectors, codes of
+    whole vectors cannot tell the best ten from the next few thousand.
+    """
     if is_small(count, width):
         return "Flat"
     lists = 2 ** round(math.log2(count) / 2)
     subquantizers = width // math.gcd(width, 4)
-    return f"IVF{lists},PQ{subquantizers}x4fs,Refine(SQ8)"
+    return f"IVF{lists},PQ{subquantizers}x4fsr,Refine(SQ8)"
 
 
 def empty_index(factory: str, width: int) -> Any:
@@ -45,6 +49,7 @@ def filled_index(factory: str, vectors: np.ndarray) -> Any:
         if not index.is_trained:
             with working(f"Training {factory} on a sample of {len(vectors):,} vectors"):
                 _train(index, vectors)
+        _reserve_refinement_codes(index, len(vectors))
         with progress("Filling the shortlist", len(vectors)) as advance:
             for block in float32_blocks(vectors):
                 index.add(block)
@@ -70,6 +75,16 @@ def float32_blocks(vectors: np.ndarray) -> Iterator[np.ndarray]:
     for start in range(0, len(vectors), step):
         yield vectors[start : start + step].astype(np.float32)
         release_pages(vectors)
+
+
+def _reserve_refinement_codes(index: Any, count: int) -> None:
+    """They are most of an index. FAISS would grow their array by copying it, which takes twice the memory."""
+    faiss = load_faiss()
+    if isinstance(index, faiss.IndexRefine):
+        refinement = faiss.downcast_index(index.refine_index)
+        if isinstance(refinement, faiss.IndexFlatCodes):
+            refinement.codes.resize(count * refinement.code_size)
+            refinement.codes.resize(0)  # a C++ vector keeps its capacity
 
 
 def _train(index: Any, vectors: np.ndarray) -> None:

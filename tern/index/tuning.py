@@ -1,6 +1,7 @@
 """Chooses the cheapest search parameters, such as nprobe, at which an approximate FAISS index reaches a recall."""
 
 import bisect
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -8,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tern.index.faiss_loading import load_faiss
-from tern.index.shortlist import EXACT_SCORE_COST
+from tern.index.shortlist import EXACT_SCORE_COST, REFINED_OVERSAMPLING
 from tern.index.shortlist_building import float32_blocks
 
-_REFINEMENT_FACTORS = (2, 4, 8, 16, 32, 64)  # FAISS's k_factor: the candidates rescored per requested neighbour
+# FAISS's k_factor: the candidates refined for each neighbour that it returns.
+_REFINEMENT_FACTORS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+_MAX_REFINED = 16_384
 _MAX_EF_SEARCH = 4096
 
 
@@ -50,10 +53,12 @@ def tune(index: Any, vectors: np.ndarray, queries: np.ndarray, depth: int, targe
     exact = exact_neighbours(vectors, queries, depth)
     choosing = slice(0, None, 2)
     measuring = slice(1, None, 2) if len(queries) > 1 else choosing
+    # `Shortlist` scores these exactly, so it keeps every true neighbour among them.
+    fetched = REFINED_OVERSAMPLING * depth if isinstance(index, load_faiss().IndexRefine) else depth
 
     def recalls_with(parameters: str, half: slice) -> np.ndarray:
         load_faiss().ParameterSpace().set_index_parameters(index, parameters)
-        _, found = index.search(queries[half], depth)
+        _, found = index.search(queries[half], fetched)
         return recalls(found, exact[half])
 
     @cache
@@ -62,18 +67,29 @@ def tune(index: Any, vectors: np.ndarray, queries: np.ndarray, depth: int, targe
         per_query = recalls_with(trial.parameters, choosing)
         return bool(per_query.mean() - 2 * per_query.std() / np.sqrt(len(per_query)) >= target)
 
-    sweeps = _sweeps(index, depth)
-    most_thorough = sweeps[-1][-1]
-    best = _Trial(np.inf, most_thorough.parameters)  # the fallback if no trial reaches the target
-    for sweep in sweeps:
-        cheaper = [trial for trial in sweep if trial.cost < best.cost]
-        first_to_reach = bisect.bisect_left(cheaper, True, key=reaches_target)
-        if first_to_reach < len(cheaper):
-            best = cheaper[first_to_reach]
+    best = _cheapest_trial(_sweeps(index, fetched), reaches_target)
     return TunedParameters(best.parameters, float(recalls_with(best.parameters, measuring).mean()))
 
 
-def _sweeps(index: Any, depth: int) -> list[list[_Trial]]:
+def _cheapest_trial(sweeps: list[list[_Trial]], reaches_target: Callable[[_Trial], bool]) -> _Trial:
+    """The most thorough trial if none reaches the target.
+
+    Trials run within a budget that doubles, since the costliest ones scan the whole index for each query.
+    """
+    most_thorough = sweeps[-1][-1]
+    budget = max(sweeps[0][0].cost, 1)
+    while True:
+        reaching = []
+        for sweep in sweeps:
+            affordable = [trial for trial in sweep if trial.cost <= budget]
+            if affordable and reaches_target(affordable[-1]):
+                reaching.append(affordable[bisect.bisect_left(affordable, True, key=reaches_target)])
+        if reaching or budget >= most_thorough.cost:
+            return min(reaching, default=most_thorough)
+        budget *= 2
+
+
+def _sweeps(index: Any, fetched: int) -> list[list[_Trial]]:
     """One list of trials for each refinement factor. Within a list, cost and recall both rise."""
     faiss = load_faiss()
     if not isinstance(index, faiss.IndexRefine):
@@ -81,7 +97,9 @@ def _sweeps(index: Any, depth: int) -> list[list[_Trial]]:
     probes = _probe_trials(faiss.downcast_index(index.base_index))
     sweeps = []
     for factor in _REFINEMENT_FACTORS:
-        cost = factor * depth * EXACT_SCORE_COST
+        if factor * fetched > _MAX_REFINED:
+            break
+        cost = factor * fetched * EXACT_SCORE_COST
         sweep = [_Trial(probe.cost + cost, f"{probe.parameters},k_factor_rf={factor}".lstrip(",")) for probe in probes]
         sweeps.append(sweep)
     return sweeps

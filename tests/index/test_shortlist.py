@@ -8,7 +8,7 @@ import tern as library
 from tern.index import shortlist, shortlist_building
 from tern.index.shortlist import Shortlist
 from tern.index.shortlist_building import default_factory, filled_index, write_index
-from tern.index.tuning import exact_neighbours, recalls, tune
+from tern.index.tuning import _cheapest_trial, _Trial, exact_neighbours, recalls, tune
 
 
 def unit(vectors):
@@ -25,8 +25,8 @@ def space():
 
 def test_the_structure_follows_the_size():
     assert default_factory(8000, 256) == "Flat"
-    assert default_factory(288_000, 768) == "IVF512,PQ192x4fs,Refine(SQ8)"
-    assert default_factory(1_000_000, 250) == "IVF1024,PQ125x4fs,Refine(SQ8)"
+    assert default_factory(288_000, 768) == "IVF512,PQ192x4fsr,Refine(SQ8)"
+    assert default_factory(1_000_000, 250) == "IVF1024,PQ125x4fsr,Refine(SQ8)"
 
 
 def test_exact_neighbours_over_blocks(space, monkeypatch):
@@ -36,18 +36,19 @@ def test_exact_neighbours_over_blocks(space, monkeypatch):
     assert recalls(np.array([[1, 2, -1]]), np.array([[2, 3, 4]])).tolist() == [1 / 3]
 
 
-@pytest.mark.parametrize("factory", ["IVF32,PQ8x4fs,Refine(SQ8)", "IVF32,Flat", "HNSW4"])
+@pytest.mark.parametrize("factory", ["IVF32,PQ8x4fsr,Refine(SQ8)", "IVF32,PQ8x4fs,Refine(SQ6)", "IVF32,Flat", "HNSW4"])
 def test_a_saved_index_has_the_recall_that_was_reported(factory, space, tmp_path):
     images, texts = space
     index = filled_index(factory, images)
     tuning = tune(index, images, texts, 10, 0.9)
     write_index(index, tmp_path / "index.faiss")
-    found = np.array(Shortlist(tmp_path / "index.faiss", images).search(texts[1::2], 10)[1])
+    saved = Shortlist(tmp_path / "index.faiss", images)
+    found = np.array([saved.nearest(text, 10) for text in texts[1::2]])
     assert recalls(found, np.argsort(-texts[1::2] @ images.T)[:, :10]).mean() == pytest.approx(tuning.recall, abs=1e-3)
     assert 0.9 <= tuning.recall < 0.99
 
 
-@pytest.mark.parametrize("factory", ["IVF32,PQ8x4fs,Refine(SQ8)", "IVF32,Flat", "HNSW16", "Flat"])
+@pytest.mark.parametrize("factory", ["IVF32,PQ8x4fsr,Refine(SQ8)", "IVF32,Flat", "HNSW16", "Flat"])
 def test_a_filter_gives_all_that_were_asked_for_however_few_it_keeps(factory, space, tmp_path, monkeypatch):
     images, texts = space
     index = filled_index(factory, images)
@@ -124,3 +125,28 @@ def test_with_faiss_gpu_the_gpu_clusters_and_takes_large_batches_but_no_single_q
     copies[1].search = lambda queries, count: "from the GPU"
     assert flat.search(texts, 2) == "from the GPU"
     assert flat.nearest(texts[1], 2).tolist() == exact[1].tolist()
+
+
+def test_tuning_finds_the_cheapest_trial_without_running_one_of_over_twice_its_cost():
+    sweeps = [[_Trial(probes + refined, (probes, refined)) for probes in range(1, 5000)] for refined in (10, 40, 160)]
+    tried = []
+
+    def reaches_target(trial):
+        tried.append(trial.cost)
+        probes, refined = trial.parameters
+        return refined > 10 and probes * refined >= 8000
+
+    assert _cheapest_trial(sweeps, reaches_target).parameters == (50, 160)
+    assert max(tried) < 2 * 210
+    assert _cheapest_trial(sweeps, lambda trial: False).parameters == (4999, 160)
+
+
+def test_neighbours_that_the_refinement_cannot_tell_apart_are_scored_exactly(space, tmp_path):
+    images, texts = space
+    index = filled_index("IVF32,PQ8x4fsr,Refine(SQ6)", images)
+    faiss.ParameterSpace().set_index_parameters(index, "nprobe=32,k_factor_rf=64")
+    write_index(index, tmp_path / "index.faiss")
+    saved = Shortlist(tmp_path / "index.faiss", images)
+    exact = np.argsort(-texts @ images.T)[:, :10]
+    assert recalls(saved.search(texts, 10)[1], exact).mean() < 0.97
+    assert recalls(np.array([saved.nearest(text, 10) for text in texts]), exact).mean() > 0.99

@@ -25,7 +25,8 @@ def migrate(index: Path, manifest: Manifest, model: DualEncoder) -> Manifest:
     images = SegmentList.open(index, "images", manifest, has_tokens)
     captions = with_image_ids(SegmentList.open(index, "captions", manifest, has_tokens), images, manifest)
 
-    faiss_was_chosen_by_size = manifest.images.factory == default_factory(len(images), model.width)
+    factory_for_size = default_factory(len(images), model.width).replace("x4fsr", "x4fs")  # format 1 had no residuals
+    faiss_was_chosen_by_size = manifest.images.factory == factory_for_size
     manifest = replace(
         manifest,
         source=_guess_source(manifest, images),
