@@ -47,6 +47,11 @@ def is_same_source(
     )
 
 
+def is_unreachable(image_id: str, listing: Listing) -> bool:
+    """Whether the photo lies at or below a path that cannot be read."""
+    return any(f"{image_id}/".startswith(f"{name}/") for name in listing.unreachable)
+
+
 def is_large_removal(removed: int, total: int) -> bool:
     """
     >>> is_large_removal(5, 6), is_large_removal(6, 29), is_large_removal(6, 30)

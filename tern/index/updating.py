@@ -4,28 +4,28 @@ The index keeps what was added, updated and deleted by id, and indexed photos th
 """
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from tern.data.precision import is_finer
-from tern.errors import TernError, abridge, counted
-from tern.index.absent_edits import AbsentEdits, Override, read_absent_edits, with_absent_edits
-from tern.index.added_photos import encode_added
+from tern.errors import TernError, abridge
+from tern.index.absent_edits import with_absent_edits
 from tern.index.draft import IndexDraft
 from tern.index.gallery_update import caption_for_same_encoding
-from tern.index.items import Entries, Item, PackedItems, photo_of
-from tern.index.kinds import chosen_value_kinds, with_kinds
+from tern.index.items import Entries, Item, PackedItems
+from tern.index.kept_edits import KeptEdits
+from tern.index.kinds import chosen_value_kinds
 from tern.index.listing import Listing
 from tern.index.manifest import Manifest, ModelRecord, read_manifest_if_any
-from tern.index.overrides import FieldChanges, log_overrides, open_overrides, with_overrides
-from tern.index.source_checks import check_removal, is_same_source
+from tern.index.overrides import with_overrides
+from tern.index.source_checks import check_removal, is_same_source, is_unreachable
 from tern.index.sources.base import IndexSource
 from tern.index.sources.photos import warn_of_skipped
 from tern.index.update_lock import UpdateLock
-from tern.io.files import locate_path, record_path
+from tern.io.files import record_path
 from tern.runtime.distributed import from_leader, is_leader
 
 log = logging.getLogger(__name__)
@@ -65,10 +65,6 @@ class _IndexUpdate:
         self._out = out
         self._stack = stack
         self._lock = lock
-        self._added_ids: set[str] = set()  # the retained images that came from `Index.add`
-        self._deleted_ids: set[str] = set()  # by `Index.delete`
-        self._overrides: dict[str, FieldChanges] = {}  # by `Index.update`
-        self._earlier_overrides: dict[str, Override] = {}  # the same as they were stored, also of absent images
 
     def open(self, identity: ModelRecord) -> None:
         """Open the index or create an empty one, and open the draft for its new rows."""
@@ -90,6 +86,7 @@ class _IndexUpdate:
         self._manifest = self._draft.manifest
         self.images = self._draft.images
         self.captions = self._draft.captions
+        self._edits = KeptEdits(self._out, self._draft, source, self._listing, self._kinds)
         self._text_fields = self._options.text_fields_among(source.field_kinds, self._manifest)
 
     def plan_images(self) -> Sequence[int]:
@@ -98,7 +95,7 @@ class _IndexUpdate:
         self._missing_ids = self.images.ids_missing_from(source.image_items)
         edited = self._check_source()
         if not self._options.discards_edits:
-            self._keep_edits(edited)
+            self._edits.keep(edited, self._is_same_source)
 
         # Photos of a one-off lower precision are encoded again only on request.
         lowest = self._manifest.precision if self._options.precision else self._manifest.usual_precision
@@ -109,9 +106,9 @@ class _IndexUpdate:
             source.image_items,
             is_unchanged=self._is_unchanged,
             item_for_same_encoding=self._item_for_same_encoding,
-            skipped_images=self._added_ids | self._deleted_ids,
+            skipped_images=self._edits.added_ids | self._edits.deleted_ids,
             reencode=self._reencodes,
-            as_stored=partial(with_overrides, overrides=self._overrides),
+            as_stored=partial(with_overrides, overrides=self._edits.overrides),
         )
         if self.images.copied_count:
             log.info("Renewed the fields or the place of %d photos.", self.images.copied_count)
@@ -122,7 +119,7 @@ class _IndexUpdate:
         return positions
 
     def with_overrides(self, entries: Entries) -> Entries:
-        return replace(entries, items=[with_overrides(item, self._overrides) for item in entries.items])
+        return replace(entries, items=[with_overrides(item, self._edits.overrides) for item in entries.items])
 
     def plan_captions(self) -> Sequence[int]:
         """Returns the positions of the captions to encode, now that it is known which photos could be read."""
@@ -135,8 +132,8 @@ class _IndexUpdate:
             self._source.caption_items,
             is_unchanged=Item.__eq__,
             item_for_same_encoding=caption_for_same_encoding,
-            skipped_images=missing_images | self._added_ids | self._deleted_ids,
-            as_stored=partial(with_overrides, overrides=self._overrides),
+            skipped_images=missing_images | self._edits.added_ids | self._edits.deleted_ids,
+            as_stored=partial(with_overrides, overrides=self._edits.overrides),
         )
         self._admit_writers_while_encoding(positions)
         return positions
@@ -155,12 +152,12 @@ class _IndexUpdate:
     def finish(self) -> Manifest:
         source = self._source
         manifest = replace(self._options.with_faiss_choices(self._manifest), text_fields=self._text_fields)
-        removed_ids = self.images.unretained(self._missing_ids) - self._added_ids
+        removed_ids = self.images.unretained(self._missing_ids) - self._edits.added_ids
         if removed_ids:
             log.info(
                 "Removed %d images that the source no longer has: %s.", len(removed_ids), abridge(sorted(removed_ids))
             )
-        unread_files = [item.file for item in self._offered_among(source.unread) if item.file]
+        unread_files = [item.file for item in source.images_among(source.unread.keys()) if item.file]
         other_kinds = {name: kind for name, kind in manifest.fields.items() if name not in self._kinds}
         manifest = replace(
             self._with_precision(manifest),
@@ -173,10 +170,10 @@ class _IndexUpdate:
             caption_fields=self._listing.catalogue.caption_fields if self._listing.catalogue else [],
             group_field=source.collection.group_field,
             id_field=source.collection.id_field,
-            has_added=bool(self._added_ids),
-            has_overrides=bool(self._overrides),
+            has_added=bool(self._edits.added_ids),
+            has_overrides=bool(self._edits.overrides),
         )
-        return self._draft.commit(with_absent_edits(self._out, manifest, self._absent_edits()))
+        return self._draft.commit(with_absent_edits(self._out, manifest, self._edits.absent_edits()))
 
     def _admit_writers_while_encoding(self, positions: Sequence[int]) -> None:
         is_in_use = self._manifest.generation is not None
@@ -200,97 +197,20 @@ class _IndexUpdate:
         if self._is_same_source:
             added_ids = {image.id for image in edited if image.is_added}
             gone = [image_id for image_id in self._missing_ids if image_id not in added_ids]
-            gone = [image_id for image_id in gone if not self._is_unreachable(image_id)]
+            gone = [image_id for image_id in gone if not is_unreachable(image_id, self._listing)]
             check_removal(self._out, gone, len(from_source), self._listing)
         return edited
-
-    def _offered_among(self, ids: Collection[str]) -> list[Item]:
-        """The source's images that have these ids."""
-        return [image for image in self._source.image_items if image.id in ids] if ids else []
-
-    def _keep_edits(self, edited: list[Item]) -> None:
-        """Take over what was added, updated and deleted by id, and say where that departs from the source."""
-        chosen = self._listing.chosen_kinds
-        absent = read_absent_edits(self._out, self._manifest)
-        edited_ids = {image.id for image in edited} | absent.deleted | absent.overrides.keys()
-        offered_ids = {image.id for image in self._offered_among(edited_ids)}
-        self._keep_overrides([image for image in edited if not image.is_added], offered_ids, absent)
-
-        added = with_kinds([image for image in edited if image.is_added], self._draft.new_kinds, chosen)
-        self._added_ids = {image.id for image in added}
-        if added:
-            self._keep_added(added)
-            log.info("Kept %s added by id.", counted(len(added), "photo"))
-        if replaced := sorted(self._added_ids & offered_ids):
-            log.info("The source's rows of %s are overridden by photos added by id.", abridge(replaced))
-
-        self._deleted_ids = absent.deleted
-        left_out = sorted((self._deleted_ids & offered_ids) - self._added_ids)
-        if left_out:
-            log.info("Left out %s deleted by id: %s.", counted(len(left_out), "photo"), abridge(left_out))
-
-    def _keep_overrides(self, edited: list[Item], offered_ids: set[str], absent: AbsentEdits) -> None:
-        indexed = self.images.find(absent.overrides)
-        waiting = {
-            image_id: override
-            for image_id, override in absent.overrides.items()
-            if image_id not in indexed and image_id not in absent.deleted
-        }
-        self._earlier_overrides = waiting | {image.id: Override.of(image, self._manifest.fields) for image in edited}
-
-        edited = [image for image in edited if image.id in offered_ids or self._is_unreachable(image.id)]
-        edited = with_kinds(edited, self._draft.new_kinds, self._listing.chosen_kinds)
-        for image_id in sorted(waiting.keys() & offered_ids):
-            edited += self._in_present_kinds(image_id, waiting[image_id])
-        self._overrides = open_overrides(edited, self._source.fields)
-        log_overrides(self._overrides)
-
-    def _in_present_kinds(self, image_id: str, override: Override) -> list[Item]:
-        """The changed fields of an image that has returned, or nothing if they no longer fit their kinds."""
-        new_kinds = {}
-        for name, kind in override.kinds.items():
-            present_kind = self._kinds.setdefault(name, self._manifest.fields.get(name, kind))
-            if present_kind != kind:
-                new_kinds[name] = present_kind
-        try:
-            return with_kinds([override.as_item(image_id)], new_kinds, self._listing.chosen_kinds)
-        except TernError:  # refusing would leave no remedy, since an absent image cannot be updated
-            log.warning("%s is back without %s, which no longer fits the fields' kinds.", image_id, override.changes)
-            return []
-
-    def _absent_edits(self) -> AbsentEdits:
-        taken_ids = {image.id for image in self._offered_among(self._earlier_overrides)} - self._source.unread.keys()
-        overrides = {image_id: kept for image_id, kept in self._earlier_overrides.items() if image_id not in taken_ids}
-        if newly_absent := sorted(self.images.unretained(overrides)):
-            log.info("The fields that were changed by id are kept for the return of %s.", abridge(newly_absent))
-        return AbsentEdits(self._deleted_ids, overrides)
-
-    def _keep_added(self, added: list[Item]) -> None:
-        source = self._source
-        photo_folder = locate_path(self._manifest.photo_folder, self._out)
-        if not self._is_same_source and photo_folder is not None:  # a file is relative to the earlier source's folder
-            added = [
-                image if image.is_copied else image._replace(file=(photo_folder / str(image.file)).as_posix())
-                for image in added
-            ]
-        if source.reranker_origins == self._manifest.reranker_origins:
-            self.images.keep_encodings(added)
-            return
-        log.info("The rerankers' data is made again for the added photos.")
-        photos = [photo_of(image, self._out, source.collection.photo_folder) for image in added]
-        for entries in encode_added(added, photos, source.model, source.precision, source.reranker_origins):
-            self.images.add(entries)
 
     def _is_unchanged(self, indexed: Item, offered: Item) -> bool:
         if indexed.overridden != offered.overridden:
             return False
-        if offered.overridden and with_overrides(indexed, self._overrides) != indexed:
+        if offered.overridden and with_overrides(indexed, self._edits.overrides) != indexed:
             return False
         return self._source.is_unchanged(indexed, offered)
 
     def _item_for_same_encoding(self, indexed: Item, offered: Item) -> Item | None:
         item = self._source.item_for_same_encoding(indexed, offered)
-        return None if item is None else with_overrides(item, self._overrides)
+        return None if item is None else with_overrides(item, self._edits.overrides)
 
     def _with_precision(self, manifest: Manifest) -> Manifest:
         """A lower precision that is asked of one update does not become the index's own."""
@@ -303,14 +223,11 @@ class _IndexUpdate:
         lowest = manifest.precision if has_lower else used
         return replace(manifest, precision=lowest, default_precision=None if usual == lowest else usual)
 
-    def _is_unreachable(self, image_id: str) -> bool:
-        """Whether the photo lies at or below a path that cannot be read."""
-        return any(f"{image_id}/".startswith(f"{name}/") for name in self._listing.unreachable)
-
     def _retain_unreadable_images(self) -> set[str]:
         """Keep indexed photos that cannot be read now, but update their fields from the table. Returns their ids."""
-        unreadable = self.images.find([*self._source.unread, *filter(self._is_unreachable, self._missing_ids)])
-        unreadable_ids = unreadable.keys() - self._added_ids
+        unreachable_ids = [image_id for image_id in self._missing_ids if is_unreachable(image_id, self._listing)]
+        unreadable = self.images.find([*self._source.unread, *unreachable_ids])
+        unreadable_ids = unreadable.keys() - self._edits.added_ids
         at_risk = sorted(self.images.unretained(unreadable_ids))
         if not at_risk:
             return unreadable_ids
@@ -324,5 +241,5 @@ class _IndexUpdate:
         images = [unreadable[image_id] for image_id in at_risk]
         if self._listing.kind == "table":
             images = [image._replace(fields=self._source.fields.get(image.id, {}), overridden=()) for image in images]
-        self.images.keep_encodings([with_overrides(image, self._overrides) for image in images])
+        self.images.keep_encodings([with_overrides(image, self._edits.overrides) for image in images])
         return unreadable_ids

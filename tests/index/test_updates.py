@@ -12,7 +12,8 @@ def scores(index):
 
 
 @pytest.mark.parametrize("model", ["model=tern", "model=teran"])
-def test_an_update_encodes_only_new_and_changed_photos(model, trained, encoded, tmp_path):
+def test_an_update_encodes_only_new_and_changed_photos(model, trained, encoded, tmp_path, monkeypatch):
+    monkeypatch.setattr(gallery_update, "_ITEMS_PER_BATCH", 3)
     scenes, _, run, folder = trained(model)
     before = library.Index.build(scenes, folder, model=run)
     old_scores = scores(before)
@@ -30,6 +31,7 @@ def test_an_update_encodes_only_new_and_changed_photos(model, trained, encoded, 
 
 def test_a_build_that_died_is_continued(trained, encoded, tern, monkeypatch):
     monkeypatch.setattr(gallery_update, "SECONDS_BETWEEN_COMMITS", 0)
+    monkeypatch.setattr(gallery_update, "_ITEMS_PER_BATCH", 3)
     scenes, _, run, folder = trained()
     encoded.fatal = ["0009.jpg"]
     with pytest.raises(KeyboardInterrupt):

@@ -1,7 +1,7 @@
 """The base class of what an index is built from: it lists images and captions, and encodes those that are asked for."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import cached_property
 from typing import Any
 
@@ -41,6 +41,10 @@ class IndexSource:
             for image in self.collection.images
             for caption_id, text in zip(image.caption_ids, image.captions, strict=True)
         ]
+
+    def images_among(self, ids: Set[str]) -> list[Item]:
+        """Those of `image_items` that have these ids."""
+        return [image for image in self.image_items if image.id in ids] if ids else []
 
     def images(self, positions: Sequence[int] | None = None) -> Iterator[Entries]:
         """Encode some images, by default all."""
