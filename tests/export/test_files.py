@@ -150,6 +150,19 @@ def test_an_indexs_fields_leave_with_it(siglip, scenes, tern):
     np.testing.assert_allclose(images["vector"], library.load(siglip).encode_images(images["path"]).vectors, atol=2e-3)
 
 
+def test_a_parquet_file_of_version_0_2_still_opens(siglip, scenes, tern, evaluate):
+    """Its fields are one column of JSON, and its metadata lists no columns."""
+    tern("export", scenes.folder, "--model", siglip, "--out", "new.parquet")
+    for suffix, names in ((".parquet", []), (".captions.parquet", ["image_id", "text"])):
+        table = pq.read_table(f"new{suffix}")
+        said = json.loads(table.schema.metadata[b"tern"])
+        metadata = {key: said[key] for key in ("tern", "export", "model", "model_sha256", "pooling", "formula")}
+        table = table.select(["id", "path", *names, "vector"]).append_column("fields", [['{"a": 1}'] * len(table)])
+        pq.write_table(table.replace_schema_metadata({"tern": json.dumps(metadata)}), f"old{suffix}")
+    assert evaluate(scenes, "embeddings=old.parquet")[0] == evaluate(scenes, "embeddings=new.parquet")[0]
+    assert "holds 12 images" in tern("index", "old.parquet", "--model", siglip, "--out", "index").out
+
+
 def test_a_custom_scorer_is_not_passed_off_as_a_built_in_one(runs, toy, tern):
     err = tern("export", toy.folder, "--model", runs["custom"], "--out", "v.parquet", "--tokens", "--trust-code").err
     assert "LogSumExp, is your own" in err

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.export.folder.shards import rows_of, write_shards
 from tests.support import ROOT, assert_same_first_step, free_port, logged, tiny_overrides, toy_store, weights_of
 from tests.training.test_distributed import EXACT
 
@@ -235,3 +236,17 @@ def test_a_sweep_through_submitit(ranks, text_model, store, train, tmp_path):
     for model in ("tern", "teran"):
         train(*ONE_STEP, f"model={model}", out=model)
         assert_same_first_step(tmp_path / "sweep" / f"model={model}", tmp_path / model)
+
+
+def test_a_killed_export_continues_on_other_ranks(siglip, submit, tmp_path):
+    write_shards(tmp_path / "shards", range(6), 200)
+    command = ["export", tmp_path / "shards", "--model", siglip, "--out", out := tmp_path / "out"]
+    job = submit(command)
+    wait_until(lambda: len(list(out.glob(".tern-export/parts/*"))) >= 3)
+    slurm("scancel", "--signal=KILL", "--full", job)
+    wait_until(lambda: state(job) not in ("RUNNING", "COMPLETING"))
+    assert not json.loads((out / "_embeddings.json").read_text())["finished"]
+    said = slurm("srun", "-n3", *TERN, *command)
+    assert "as 3 ranks" in said
+    assert "of 1,200 photos are written already" in said
+    assert [(row["id"], row["price"]) for row in rows_of(out)] == [(f"{n:05}.png", n) for n in range(1200)]

@@ -36,7 +36,9 @@ class PartWriter:
         self.folder = self._draft / "writing" / uuid.uuid4().hex  # holds a file for each kind of rows, by that name
         self.folder.mkdir()
         stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
-        self._parquet = ParquetWriter(record, record.as_json(out), lambda kind: self.folder / kind, stack)
+        # Only the manifest says where the photos and the model are, since they may move while a part stays.
+        metadata = record.as_json(out) | {"photo_folder": None, "model_folder": None}
+        self._parquet = ParquetWriter(record, metadata, lambda kind: self.folder / kind, stack)
         self._skipped: list[str] = []
 
     def add(self, kind: str, entries: Entries) -> None:
