@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 def index(
-    source: Annotated[Path, Argument(help="A folder of photos, a table, a store, an exported file, or an index.")],
+    source: Annotated[Path, Argument(help="A folder of photos, a table, a store, an export, or an index.")],
     out: Annotated[Path | None, Option(metavar="INDEX")] = None,
     model: Annotated[
         Path | None,

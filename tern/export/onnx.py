@@ -1,4 +1,4 @@
-"""Exports a model's text and image encoders as ONNX graphs, for applications without PyTorch. See docs/export.md."""
+"""Exports a model's text and image encoders as ONNX graphs, for use without PyTorch. See docs/model-export.md."""
 
 import logging
 from importlib.util import find_spec

@@ -1,6 +1,6 @@
 """Exports a fine-tuned run as a plain CLIP or SigLIP model, for transformers and sentence-transformers.
 
-See docs/export.md.
+See docs/model-export.md.
 """
 
 import logging

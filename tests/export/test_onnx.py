@@ -75,7 +75,7 @@ def test_the_manuals_example_gives_the_runs_vectors(run, photos, tern, tmp_path)
     import onnx
 
     tern("export", "--model", run, "--onnx", tmp_path / "encoders")
-    manual = (ROOT / "docs/export.md").read_text()
+    manual = (ROOT / "docs/model-export.md").read_text()
     example = "".join(re.search(r"## ONNX.*?```python\n(.*?)```.*?```python\n(.*?)```", manual, re.DOTALL).groups())
     said, _ = finish(start("-c", APPLICATION, tmp_path, example, json.dumps(TEXTS), *photos))
     model = library.load(run, "cpu")
