@@ -5,9 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 from tern.data.kinds.choices import checked_kinds
 from tern.errors import TernError
 from tern.index.build import build_index
@@ -16,25 +13,21 @@ from tern.index.duplicates import find_duplicates
 from tern.index.editing import delete_images, edit_images, update_fields
 from tern.index.fields import FieldSummary
 from tern.index.filters import Where
+from tern.index.given_queries import as_tuple, make_query, query_batches
 from tern.index.listing import list_source
 from tern.index.location import EDITING, locate_index
 from tern.index.opening import require_local
 from tern.index.options import IndexOptions
-from tern.index.queries import Hit, Match, Query, SearchOptions
+from tern.index.queries import Hit, Match, SearchOptions
 from tern.index.search import Searcher
 from tern.index.snapshot import IndexSnapshot
 from tern.index.summary import warn_of_doubts
 from tern.index.up_to_date import manifest_if_up_to_date
-from tern.io.photos import open_photo
 from tern.models.encoding import Encoding
-from tern.runtime.batching import batches_of
 from tern.runtime.devices import default_device
 from tern.runtime.tf32 import without_tf32
 
 PathLike = str | os.PathLike[str]
-
-_TEXTS_PER_BATCH = 256
-_PHOTOS_PER_BATCH = 8  # few, since decoded photos are large
 
 
 class Index:
@@ -219,16 +212,16 @@ class Index:
             rerank_settings=graph,
         )
         results = []
-        for batch in _query_batches("search_batch", queries):
-            batch_queries = [_make_query(given, text, like, _as_tuple(without)) for given in batch]
+        for batch in query_batches("search_batch", queries):
+            batch_queries = [make_query(given, text, like, as_tuple(without)) for given in batch]
             results += self._readable().search(batch_queries, options)
         return results
 
     def encode(self, queries: Sequence[Any]) -> Encoding:
         """Encode texts or photos as a search does. The result has `vectors`, [queries, width], and TERAN's `tokens`."""
         encodings = []
-        for batch in _query_batches("encode", queries):
-            encodings.append(self._searcher.encode([_make_query(given) for given in batch]))
+        for batch in query_batches("encode", queries):
+            encodings.append(self._searcher.encode([make_query(given) for given in batch]))
         return Encoding.cat(encodings)
 
     @without_tf32()
@@ -277,45 +270,3 @@ class Index:
 
     def _editable(self) -> IndexSnapshot:
         return require_local(self._searcher.snapshot, EDITING)
-
-
-def _query_batches(method: str, queries: Any) -> list[Any]:
-    is_list = isinstance(queries, Sequence) and not isinstance(queries, str | bytes)
-    is_stack = isinstance(queries, np.ndarray | torch.Tensor) and queries.ndim in (2, 4)  # of vectors, or of photos
-    if not (is_list or is_stack) or len(queries) == 0:
-        raise TernError(f"{method} takes a list of one or more queries.")
-    are_texts = all(isinstance(query, str) for query in queries)
-    return batches_of(queries, _TEXTS_PER_BATCH if are_texts else _PHOTOS_PER_BATCH)
-
-
-def _as_tuple(texts: Any) -> tuple[Any, ...]:
-    if texts is None:
-        return ()
-    return tuple(texts) if isinstance(texts, list | tuple) else (texts,)
-
-
-def _make_query(given: Any, text: str | None = None, like: str | None = None, without: tuple[Any, ...] = ()) -> Query:
-    """The type of `given` decides whether it is a text, a vector or a photo."""
-    if given is None:
-        return Query(text=text, like=like, without=without)
-    if isinstance(given, str):
-        if text is not None:
-            raise TernError("The query is a text already. Give `text` only with a photo or a vector.")
-        return Query(text=given, like=like, without=without)
-
-    given = _to_numpy(given)
-    # A photo's pixels are integers, so a matrix of floats is meant as a vector.
-    if isinstance(given, np.ndarray) and (given.ndim == 1 or (given.ndim == 2 and given.dtype.kind == "f")):
-        vector = given[0] if given.ndim == 2 and len(given) == 1 else given
-        return Query(vector=vector, text=text, like=like, without=without)
-    return Query(photo=open_photo(given), text=text, like=like, without=without)
-
-
-def _to_numpy(given: Any) -> Any:
-    """A tensor or a list of numbers as an array, and anything else as it is."""
-    if isinstance(given, torch.Tensor):
-        tensor = given.detach().cpu()
-        return tensor.double().numpy() if tensor.is_floating_point() else tensor.numpy()
-    if isinstance(given, list | tuple) and all(isinstance(value, int | float | np.number) for value in given):
-        return np.array(given, np.float64)
-    return given

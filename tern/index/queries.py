@@ -102,17 +102,6 @@ class SearchOptions:
             return self.words
         return self.reranker is None or not self.reranker.ranks_alone
 
-    @property
-    def local_action(self) -> str | None:
-        """What it asks for that only a local index can do, if anything."""
-        if self.captions:
-            return "search captions"
-        if self.match == "words":
-            return "search by keywords"
-        if self.reranker is not None and (self.reranker.extractor is not None or self.reranker.ranks_alone):
-            return f"hold what the reranker {self.rerank} reads of each photo"
-        return None
-
     def check_suits(self, query: Query) -> None:
         if self.captions and query.texts:
             raise TernError("Captions are searched by a photo, not by a text.")

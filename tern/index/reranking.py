@@ -76,6 +76,7 @@ class Reranking:
             image_ids=image_ids,
             encode_images=lambda positions: gallery.encoding(image_ids(positions), with_boxes=True),
             encode_texts=partial(_encode_texts, self._model),
+            has_regions=self._model.scores_by_regions,
             score_scale=self._model.scorer.scale,
         )
         return np.arange(len(ids)), context

@@ -149,8 +149,10 @@ class Searcher:
     def _check(self, query: Query, options: SearchOptions) -> None:
         manifest = self.snapshot.manifest
         options.check_suits(query)
-        if options.local_action is not None:
-            require_local(self.snapshot, options.local_action)
+        if options.captions:
+            require_local(self.snapshot, "search captions")
+        if options.match == "words":
+            require_local(self.snapshot, "search by keywords")
         parse_where(options.where, manifest.fields)
         if options.group_by is not None:
             check_field(options.group_by, manifest.fields)
@@ -159,15 +161,19 @@ class Searcher:
         if options.captions and not len(self.snapshot.captions):
             raise TernError("The index holds no captions. Index a store, or a table with captions, to search them.")
         if options.reranker is not None:
-            self._check_can_rerank(options.reranker, is_text=query.text is not None)
+            self._check_can_rerank(options.reranker, options.rerank, is_text=query.text is not None)
         self._encoder.check(query, options)
 
-    def _check_can_rerank(self, reranker: Reranker, *, is_text: bool) -> None:
+    def _check_can_rerank(self, reranker: Reranker, name: str | None, *, is_text: bool) -> None:
         has_regions = self.snapshot.has_regions
-        if reranker.needs_regions and not has_regions:
+        if is_text and reranker.uses_regions and has_regions:
+            return
+        lacks_regions = reranker.needs_regions and not has_regions
+        if lacks_regions or reranker.extractor is not None:
+            require_local(self.snapshot, f"hold what the reranker {name} reads of each photo")
+        if lacks_regions:
             raise TernError("The index holds no regions to match phrases with. Make it again with `regions=True`.")
-        if not (is_text and reranker.uses_regions and has_regions):
-            check_has_arrays(reranker, self.snapshot.manifest.reranker_origins, "The index")
+        check_has_arrays(reranker, self.snapshot.manifest.reranker_origins, "The index")
 
     def _ranker(self, gallery: Gallery, query: Query, options: SearchOptions, parts: Sequence[QueryPart]) -> Ranker:
         candidates = self._caption_candidates if options.captions else self.image_candidates

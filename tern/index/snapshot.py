@@ -19,7 +19,6 @@ from tern.index.snapshot_base import Snapshot
 from tern.index.version_1.captions import with_image_ids
 from tern.io.files import locate_path
 from tern.models.dual_encoder import DualEncoder
-from tern.rerank.regions import REGIONS
 from tern.runtime.config_groups import named_config
 from tern.runtime.devices import default_device
 from tern.runtime.targets import make
@@ -84,10 +83,6 @@ class IndexSnapshot(Snapshot):
     @property
     def has_photos(self) -> bool:
         return self.photo_folder is not None or self.manifest.has_added
-
-    @property
-    def has_regions(self) -> bool:
-        return REGIONS in self.manifest.reranker_origins or self.model.scores_by_regions
 
     @cached_property
     def fields(self) -> list[FieldSummary]:

@@ -13,6 +13,7 @@ from tern.index.location import IndexLocation
 from tern.index.manifest import Manifest
 from tern.index.segment_gallery import SegmentGallery
 from tern.models.dual_encoder import DualEncoder
+from tern.rerank.regions import REGIONS
 
 
 class NotIndexed(TernError):
@@ -72,7 +73,7 @@ class Snapshot(ABC):
     @property
     def has_regions(self) -> bool:
         """Whether a search can match phrases with regions."""
-        return False
+        return REGIONS in self.manifest.reranker_origins or self.model.scores_by_regions
 
     def image(self, image_id: str) -> Item:
         item = self.images.find(*self.images.stored_ids([image_id])) if isinstance(image_id, str) else None

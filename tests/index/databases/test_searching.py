@@ -67,11 +67,11 @@ def test_a_collection_gives_the_local_indexs_top_ten(catalogue, database, model)
             remote.search(like=unknown)
 
 
-def test_a_search_takes_three_round_trips_and_matches_words_to_regions(catalogue, qdrant):
+def test_a_search_reads_its_rows_once_and_matches_words_to_regions(catalogue, qdrant):
     remote = uploaded(catalogue.indexes["teran"], qdrant.url)
     qdrant.requests.clear()
     remote.search("a red ball", where="price<50")
-    assert [action for action, *_ in qdrant.requests] == ["info", "query", "retrieve"]
+    assert [action for action, *_ in qdrant.requests if action != "query"] == ["info", "retrieve"]
 
     search = [Query(text="red ball")], SearchOptions(k=3, words=True)
     (hits,) = Searcher(locate_index(qdrant.url, "shop")).search(*search)
@@ -94,6 +94,13 @@ def test_a_reranker_without_arrays_reorders_a_collection(catalogue, qdrant, monk
     assert [hit.id for hit in hits] != [hit.id for hit in local.search("dog")]
 
 
+def test_phrases_rerank_a_teran_collection(catalogue, qdrant, spacy_model):
+    local, remote = Index.open(catalogue.indexes["teran"]), uploaded(catalogue.indexes["teran"], qdrant.url)
+    hits, expected = (index.search("a red ball and a blue boat", rerank="phrases") for index in (remote, local))
+    assert [(hit.id, len(hit.phrases)) for hit in hits] == [(hit.id, 2) for hit in expected]
+    assert [hit.score for hit in hits] == pytest.approx([hit.score for hit in expected], abs=1e-3)
+
+
 def test_what_needs_a_local_index_is_refused_by_name(catalogue, qdrant, tmp_path):
     remote, photo = uploaded(catalogue.indexes["tern"], qdrant.url), catalogue.photos / "0003.jpg"
     refusals = [
@@ -105,6 +112,7 @@ def test_what_needs_a_local_index_is_refused_by_name(catalogue, qdrant, tmp_path
         ("search captions", lambda: remote.search(photo, captions=True)),
         ("search by keywords", lambda: remote.search("dog", match="words")),
         ("hold what the reranker graph reads", lambda: remote.search(photo, rerank="graph")),
+        ("hold what the reranker phrases reads", lambda: remote.search("a dog", rerank="phrases")),
         ("be the source of an index", lambda: Index.build(qdrant.url, tmp_path / "index")),
     ]
     for action, call in refusals:
