@@ -14,17 +14,18 @@ from tern.backbones.tuning import Tunable, Tuning, is_tuned
 from tern.backbones.weights import extractor_source
 from tern.data.collection import Collection
 from tern.data.image_set import ImageSet
-from tern.data.scores import Scores
+from tern.data.scores import ROWS_AT_ONCE, Scores
 from tern.evaluation.models.base import EvaluatedModel
 from tern.evaluation.queries import Queries
 from tern.models.alignment import WordMatch, match_words
 from tern.models.dual_encoder import DualEncoder
 from tern.models.encoding import Encoding
 from tern.models.history import read_history
-from tern.models.inference import CaptionScores, encode_captions, encode_collection, score_among, score_images
+from tern.models.inference import CaptionScores, encode_collection, score_among, score_images
 from tern.models.inputs import ImageInputs, TextInputs, encode_images, encode_texts
 from tern.models.run import SavedRun
 from tern.models.saving import is_stopped, load_zero_shot, model_identity, step_of
+from tern.runtime.batching import batches_of
 
 
 class CheckpointModel(EvaluatedModel):
@@ -87,8 +88,14 @@ class CheckpointModel(EvaluatedModel):
         regions = encode_images(self.model, self.inputs.read(self.images.rows([collection.images[image]])))
         return match_words(self.model, text, words, regions)[0]
 
+    @torch.no_grad()
     def encode_texts(self, texts: Sequence[str]) -> Encoding:
-        return self.model.for_search(Encoding.cat(list(encode_captions(self.model, texts))))
+        """The work is not divided among the ranks, since only the first one reranks."""
+        inputs = TextInputs(self.model, list(texts))
+        rows = np.arange(len(texts))
+        inputs.limit_cache(rows)
+        batches = (encode_texts(self.model, inputs.read(batch)) for batch in batches_of(rows, ROWS_AT_ONCE))
+        return self.model.for_search(Encoding.cat([batch.to(torch.device("cpu")) for batch in batches]))
 
     def encode_images(self, collection: Collection) -> Encoding:
         return self.model.for_search(self._kept_encoding(collection))
