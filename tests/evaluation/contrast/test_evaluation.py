@@ -15,7 +15,7 @@ import tern as library
 from tern.data.scenes import draw_scenes
 from tern.export.hub_card import model_card
 from tern.models.run import SavedRun
-from tests.support import ROOT, WORDS
+from tests.support import ROOT, WORDS, finish, start
 
 COLOURS = {"red": [1, 0, 0], "green": [0, 1, 0], "blue": [0, 0, 1], "white": [1, 1, 1]}
 PHOTOS = 12
@@ -222,3 +222,13 @@ def test_settings_that_would_do_nothing_are_refused_by_name(evaluate, setting):
     refusal = evaluate(setting, status=1)
     assert setting.partition("=")[0] in refusal
     assert "protocol=contrast" in refusal
+
+
+@pytest.mark.slow
+def test_two_ranks_give_the_results_of_one_with_a_reranker_that_encodes_texts(evaluate, siglip, spacy_model):
+    write_items(random_items())
+    settings = ["rerank=phrases", "trainer.accelerator=cpu"]
+    given = [f"checkpoint={siglip}", f"data.path={Path('items.csv').resolve()}", f"out={Path('two').resolve()}"]
+    finish(start("-m", "tern", "evaluate", "protocol=contrast", *given, *settings, "trainer.devices=2"))
+    summary, _ = evaluate(*settings, checkpoint=siglip, items=Path("items.csv").resolve())
+    assert json.loads(Path("two/metrics.json").read_text()) == summary
