@@ -2,9 +2,9 @@
 
 Usage: python benchmarks/export.py {ranks,memory} [--photos 30000] [--keep DIR]
 
-The model costs next to nothing: a CLIP of one narrow layer, which reads one patch and gives vectors of 768 dimensions. So
-the time is tern's own, for listing, decoding and writing. Each rank is held to one core, which needs Linux, and is timed
-from the start of Python.
+The model costs next to nothing: a CLIP of one narrow layer, which reads one patch and gives vectors of 768 dimensions.
+So the time is tern's own, for listing, decoding and writing. Each rank is held to one core, which needs Linux, and is
+timed from the start of Python.
 """
 
 import argparse
@@ -113,7 +113,9 @@ def export(folder: Path, source: str, count: int, ranks: int) -> Cost:
     if not data.exists():
         in_fresh_process(write_sources, data, count)
     with tempfile.TemporaryDirectory(dir=folder) as out:
-        cost = run_ranks(ranks, "-m", "tern", "export", data / SOURCES[source], "--model", folder / "model", "--out", out)
+        cost = run_ranks(
+            ranks, "-m", "tern", "export", data / SOURCES[source], "--model", folder / "model", "--out", out
+        )
         written = json.loads(Path(out, "_embeddings.json").read_text())["images"]
     if written != count:
         sys.exit(f"{written} of {count} photos were written.")

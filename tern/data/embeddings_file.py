@@ -14,6 +14,7 @@ from tern.errors import TernError, abridge
 
 TOKEN_OF = {"image": "region", "caption": "word"}  # names the token arrays, such as `regions` and `region_counts`
 ROWS_AT_ONCE = 2048
+_ROUNDING = 1e-6  # of a unit vector's length in fp32
 
 
 @dataclass(frozen=True)
@@ -97,4 +98,5 @@ class EmbeddingsFile(ABC):
         broken = np.flatnonzero(~np.isfinite(norms) | (norms == 0))
         if broken.size:
             raise TernError(f"In {self.path}, the vector of {kind} {ids[broken[0]]} is all zero, NaN or infinite.")
+        norms[abs(norms - 1) < _ROUNDING] = 1  # so that a vector which is read and written again keeps its bits
         return vectors / norms[:, None]

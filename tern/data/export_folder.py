@@ -27,6 +27,7 @@ class PartRecord:
     key: str  # a hash of all that decides what its files hold
     rows: dict[str, int]  # of each of the PART_FILES that it has
     sizes: dict[str, int]  # of those, in bytes
+    vectors_key: str | None = None  # the same, but for its fields
     span: int | None = None  # into parts of how many photos its stretch of the source was cut
 
     def file(self, folder: Path, kind: str) -> Path:

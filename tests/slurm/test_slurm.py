@@ -248,5 +248,5 @@ def test_a_killed_export_continues_on_other_ranks(siglip, submit, tmp_path):
     assert not json.loads((out / "_embeddings.json").read_text())["finished"]
     said = slurm("srun", "-n3", *TERN, *command)
     assert "as 3 ranks" in said
-    assert "of 1,200 photos are written already" in said
+    assert "of 1,200 photos are encoded already" in said
     assert [(row["id"], row["price"]) for row in rows_of(out)] == [(f"{n:05}.png", n) for n in range(1200)]

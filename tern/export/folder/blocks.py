@@ -24,7 +24,9 @@ BLOCK_SIZE = 16_384
 MISSING = "missing"
 NO_ACCESS = "no access"
 # What rank 0 needs to know of each photo. An id's hash has 128 bits, since a billion would collide in 64.
-HASHES = np.dtype([("id", "<u8", 2), ("stamp", "<u8"), ("row", "<u8"), ("is_nameless", "?")])
+HASHES = np.dtype(
+    [("id", "<u8", 2), ("stamp", "<u8"), ("row", "<u8"), ("row_without_fields", "<u8"), ("is_nameless", "?")]
+)
 
 
 class PhotoRow(NamedTuple):
@@ -82,6 +84,7 @@ def write_blocks(folder: Path, photos: Iterable[PhotoRow]) -> list[Block]:
                 line = _json_line(photo)
                 lines.write(line)
                 hashes += _hash(photo.id.encode(), 16) + _hash(photo.stamp.encode(), 8) + _hash(line, 8)
+                hashes += _hash(_json_line(photo._replace(fields={})), 8)
                 hashes.append(photo.id == photo.file)
         if not hashes:
             return blocks

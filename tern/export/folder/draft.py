@@ -50,14 +50,14 @@ class PartWriter:
     def close(self) -> None:
         self._parquet.close()
 
-    def commit(self, key: str, span: int | None = None) -> None:
+    def commit(self, key: str, vectors_key: str | None = None, span: int | None = None) -> None:
         self.close()
         rows = dict(self._parquet.counts)
         if self._skipped:
             (self.folder / "skipped").write_text("".join(self._skipped), encoding="utf-8")
             rows["skipped"] = len(self._skipped)
         sizes = {kind: (self.folder / kind).stat().st_size for kind in rows}
-        receipt = PartRecord(key=key, rows=rows, sizes=sizes, span=span)
+        receipt = PartRecord(key=key, rows=rows, sizes=sizes, vectors_key=vectors_key, span=span)
         (self.folder / _RECEIPT).write_text(json.dumps(asdict(receipt)), encoding="utf-8")
         for file in self.folder.iterdir():
             flush_to_disk(file)
@@ -110,7 +110,7 @@ class FolderDraft:
             (self.folder / name).mkdir(parents=True, exist_ok=True)
 
     def check_keeps_all(self, keys: Collection[str]) -> None:
-        """Refuse to drop vectors without `replace`. `keys` are those of the parts that the folder is to have."""
+        """Refuse to drop vectors without `replace`. `keys` are those of the parts whose vectors stay."""
         dropped = self._holding_vectors(self.written.keys() - set(keys))
         if dropped and not self._replace:
             images = sum(part.rows.get("image", 0) for part in dropped)

@@ -2,21 +2,18 @@
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from tern.backbones.feed import PhotoBatch, count_workers
-from tern.data.catalogue import composed, photo_fields
 from tern.data.digests import photo_sha256
-from tern.data.kinds.reading import Fields, typed_values
 from tern.errors import TernError
-from tern.export.folder.blocks import MISSING, NO_ACCESS, PhotoRow, file_stamp, raw_row
+from tern.export.folder.blocks import MISSING, NO_ACCESS, file_stamp
 from tern.export.folder.draft import PartWriter
 from tern.export.folder.plan import Part, Plan
-from tern.export.folder.repeated_ids import COPY, RENAMED
+from tern.export.folder.tasks import Task, fields_of, tasks_of
 from tern.index.items import SHA256_DIGITS, Entries, Item
 from tern.io.photo_workers import DecoderCrashed
 from tern.models.dual_encoder import DualEncoder
@@ -27,23 +24,13 @@ from tern.runtime.work_queue import shared_work
 _CAPTIONS_AT_ONCE = 256
 
 
-@dataclass(frozen=True, eq=False)
-class _Task:
-    """One photo to encode."""
-
-    part: Part
-    photo: PhotoRow
-    image_id: str  # the photo's own, unless another shard has that too
-    is_copy: bool  # of a photo in another part, so that only its captions are written
-
-
 def encode_parts(plan: Plan, model: DualEncoder, out: Path) -> None:
     """Call it on every rank. It returns once all parts are in the draft of `out`."""
-    remaining = sum(part.stop - part.start for part in plan.to_write)
+    remaining = sum(part.size for part in plan.to_encode)
     encoder = _PartEncoder(plan, model)
     total = plan.listing.size
     with (
-        shared_work(plan.to_write, "Encoding photos", total, total - remaining) as (parts, advance),
+        shared_work(plan.to_encode, "Encoding photos", total, total - remaining) as (parts, advance),
         closing(encoder.load(parts, count_workers(remaining // world_size()))) as batches,
     ):
         # One stream of photos runs through all of a rank's parts, so the next is decoded while this one is written.
@@ -51,7 +38,7 @@ def encode_parts(plan: Plan, model: DualEncoder, out: Path) -> None:
             part = next(iter(batch.keys or batch.failures)).part
             with ExitStack() as stack:
                 writer = PartWriter(out, plan.record, stack)
-                left = part.stop - part.start
+                left = part.size
                 while True:
                     encoder.encode(batch, writer)
                     advance(len(batch))
@@ -60,7 +47,7 @@ def encode_parts(plan: Plan, model: DualEncoder, out: Path) -> None:
                         break
                     batch = next(batches)
                 encoder.flush_captions(writer)
-                writer.commit(part.key, part.span)
+                writer.commit(part.key, part.vectors_key, part.span)
 
 
 class _PartEncoder:
@@ -71,13 +58,13 @@ class _PartEncoder:
         self._feed = model.photo_feed(plan.record.precision)
         self._captions: list[Item] = []  # of the photos so far, waiting for a whole batch
 
-    def load(self, parts: Iterator[Part], workers: int) -> Generator[PhotoBatch[_Task], None, None]:
+    def load(self, parts: Iterator[Part], workers: int) -> Generator[PhotoBatch[Task], None, None]:
         """The parts' photos. No batch has photos of two parts."""
         size = self._feed.batch_size
-        batches = (batch for part in parts for batch in batches_of(self._tasks(part), size))
+        batches = (batch for part in parts for batch in batches_of(tasks_of(self._plan, part), size))
         return self._feed.stream(batches, self._path, True, workers=workers, largest_batch=size)
 
-    def encode(self, batch: PhotoBatch[_Task], writer: PartWriter) -> None:
+    def encode(self, batch: PhotoBatch[Task], writer: PartWriter) -> None:
         self._encode_readable(batch, writer)
         for task, error in batch.failures.items():
             # A skipped photo is never tried again, so the fault must be its own, and not the disk's or a worker's.
@@ -99,19 +86,7 @@ class _PartEncoder:
             writer.add("caption", Entries(items, model.for_search(model.encode_tokens(ids))))
         self._captions = []
 
-    def _tasks(self, part: Part) -> list[_Task]:
-        photos = self._listing.blocks[part.block].photos(part.start, part.stop)
-        repeated_ids = self._plan.repeated_ids
-        if repeated_ids is None:
-            return [_Task(part, photo, photo.id, is_copy=False) for photo in photos]
-        verdicts = repeated_ids.verdicts(part.block)
-        tasks = []
-        for row, photo in enumerate(photos, part.start):
-            image_id = str(photo.file) if verdicts[row] == RENAMED else part.originals.get(row, photo.id)
-            tasks.append(_Task(part, photo, image_id, is_copy=bool(verdicts[row] >= COPY)))
-        return tasks
-
-    def _path(self, task: _Task) -> Path:
+    def _path(self, task: Task) -> Path:
         if task.photo.file is None:
             raise TernError(f"No photo of {task.photo.id} was found.")
         path = self._listing.photo_folder / task.photo.file
@@ -120,7 +95,7 @@ class _PartEncoder:
         return path
 
     @torch.no_grad()
-    def _encode_readable(self, batch: PhotoBatch[_Task], writer: PartWriter) -> None:
+    def _encode_readable(self, batch: PhotoBatch[Task], writer: PartWriter) -> None:
         if not batch.keys:
             return
         encoding = self._model.encode_photos(batch.photos)  # a GPU works on this while the fields are read
@@ -129,7 +104,7 @@ class _PartEncoder:
             digest = str(sha256)[:SHA256_DIGITS]
             if self._listing.is_packed and digest != task.photo.stamp:
                 raise _changed(self._path(task))
-            image = Item(task.image_id, task.photo.file, fields=self._fields(task), sha256=digest)
+            image = Item(task.image_id, task.photo.file, fields=fields_of(self._listing, task.photo), sha256=digest)
             if not task.is_copy:
                 images.append(image)
             if self._plan.with_captions:
@@ -140,16 +115,7 @@ class _PartEncoder:
         elif images:
             writer.add("image", Entries(images, encoding[np.flatnonzero([not task.is_copy for task in batch.keys])]))
 
-    def _fields(self, task: _Task) -> Fields:
-        photo = task.photo
-        if self._listing.fields_from_files:
-            return photo_fields(self._path(task), str(photo.file))
-        if not self._listing.is_packed:
-            return dict(photo.fields)
-        fields = typed_values(raw_row(str(photo.file), photo.fields), self._listing.field_types)
-        return {name: composed(value) for name, value in fields.items()}
-
-    def _caption_items(self, task: _Task, image: Item) -> list[Item]:
+    def _caption_items(self, task: Task, image: Item) -> list[Item]:
         photo = task.photo
         prefix = photo.file if task.is_copy else image.id  # a copy's captions must not get the ids of the original's
         ids: Sequence[str] = photo.caption_ids or [f"{prefix}#{number}" for number in range(len(photo.captions))]
@@ -158,7 +124,7 @@ class _PartEncoder:
             for caption_id, text in zip(ids, photo.captions, strict=True)
         ]
 
-    def _check_is_as_listed(self, task: _Task, error: TernError) -> None:
+    def _check_is_as_listed(self, task: Task, error: TernError) -> None:
         """Stop at a photo that has been lost or changed since the listing, as when its disk is no longer mounted."""
         if task.photo.stamp in (MISSING, NO_ACCESS):
             return

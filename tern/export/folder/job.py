@@ -21,6 +21,7 @@ from tern.export.folder.draft import DRAFT_FOLDER, FolderDraft, PartWriter, coun
 from tern.export.folder.encoding import encode_parts
 from tern.export.folder.listing import list_for_export
 from tern.export.folder.plan import Plan, choose_span, plan_parts
+from tern.export.folder.rewriting import rewrite_parts
 from tern.export.record import record_of_model, widths_of
 from tern.export.sources import ExportSource
 from tern.index.items import Entries
@@ -67,6 +68,7 @@ def encode_to_folder(source: Path, run: Path, out: Path, options: FolderOptions,
         from_each_rank(lambda: _check_is_shared(out))
         listing = list_for_export(source, options.overrides, options.split, out)
         plan = from_leader(lambda: leader.plan(listing, record, options, device))
+        rewrite_parts(plan, out)
         encode_parts(plan, model, out)
         from_leader(lambda: leader.finish(plan.record, plan.keys))
 
@@ -148,16 +150,16 @@ class _Leader:
         plan = plan_parts(
             listing,
             record,
-            self.draft.written,
-            self.draft.folder,
+            self.draft,
             span=choose_span(listing.size, world_size(), device.type == "cuda"),
             with_captions=options.captions,
             id_field=overrides.id_field,
         )
-        self.draft.check_keeps_all(plan.keys)
-        remaining = sum(part.stop - part.start for part in plan.to_write)
+        remaining = sum(part.size for part in plan.to_encode)
         if remaining < listing.size:
-            log.info("%s of %s are written already.", f"{listing.size - remaining:,}", counted(listing.size, "photo"))
+            log.info("%s of %s are encoded already.", f"{listing.size - remaining:,}", counted(listing.size, "photo"))
+        if plan.to_rewrite:
+            log.info("Renewing the fields of %s.", counted(sum(part.size for part, *_ in plan.to_rewrite), "photo"))
         if remaining:
             log.info("Encoding %s in %s.", counted(remaining, "photo"), record.precision)
         return plan

@@ -13,6 +13,7 @@ from tern.data.export_folder import KEY_DIGITS, PartRecord
 from tern.data.export_record import ExportRecord
 from tern.errors import TernError, counted
 from tern.export.folder.blocks import BLOCK_SIZE, ExportListing
+from tern.export.folder.draft import FolderDraft
 from tern.export.folder.repeated_ids import COPY, COPY_OF_ROW, RENAMED, RepeatedIds
 
 log = logging.getLogger(__name__)
@@ -26,11 +27,24 @@ class Part(NamedTuple):
     """The rows from `start` to `stop` of one block of the listing."""
 
     key: str
+    vectors_key: str  # as in `PartRecord`
     block: int
     start: int
     stop: int
     span: int  # the length of its block's parts, but for the last
     originals: dict[int, str]  # by row of the block: the id of the photo that it copies, where that is not its own
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+class Rewrite(NamedTuple):
+    """A part whose vectors an earlier one holds."""
+
+    part: Part
+    earlier: PartRecord
+    files: Mapping[str, Path]  # the earlier one's, by kind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +54,8 @@ class Plan:
     listing: ExportListing
     record: ExportRecord
     keys: Sequence[str]  # of all parts, in order
-    to_write: Sequence[Part]
+    to_encode: Sequence[Part]
+    to_rewrite: Sequence[Rewrite]
     repeated_ids: RepeatedIds | None  # for shards
     with_captions: bool
 
@@ -58,52 +73,73 @@ def choose_span(photos: int, ranks: int, on_gpu: bool) -> int:
 def plan_parts(
     listing: ExportListing,
     record: ExportRecord,
-    written: Mapping[str, PartRecord],
-    draft: Path,
+    draft: FolderDraft,
     *,
     span: int,
     with_captions: bool,
     id_field: str | None,
 ) -> Plan:
-    """A block with `written` parts is cut as it was before, so that those fit on any number of ranks."""
+    """Refuses a plan that would drop vectors.
+
+    A block with written parts is cut as it was before, so that those fit on any number of ranks.
+    """
     repeated_ids = None
     if listing.is_packed:
-        repeated_ids = RepeatedIds(listing.blocks, draft / "repeated-ids")
+        repeated_ids = RepeatedIds(listing.blocks, draft.folder / "repeated-ids")
         repeated_ids.find()
         _report_repeated(repeated_ids, id_field)
     conventions = [
         (name, kind.convention, kind.separator, kind.is_chosen) for name, kind in listing.field_types.items()
     ]
-    vectors = (record.model_sha256, record.dimensions, record.widths, record.precision)
-    settings = ascii([vectors, record.columns, conventions, with_captions]).encode()
+    vector_settings = ascii([record.model_sha256, record.dimensions, record.widths, record.precision, with_captions])
+    field_settings = ascii([record.columns, conventions])
 
+    written = draft.written
+    by_vectors = {part.vectors_key: part for part in written.values()}
     earlier_spans = sorted({part.span for part in written.values() if part.span})
     keys: list[str] = []
-    to_write: list[Part] = []
+    to_encode: list[Part] = []
+    to_rewrite: list[Rewrite] = []
+    kept_vectors: set[str | None] = set()
     for block in range(len(listing.blocks)):
-        cutter = _BlockCutter(listing, block, repeated_ids, settings)
-        earlier_cuts = (list(cutter.parts(earlier)) for earlier in earlier_spans)
-        parts = next((cut for cut in earlier_cuts if any(part.key in written for part in cut)), None)
-        parts = parts or list(cutter.parts(span))
-        keys += [part.key for part in parts]
-        to_write += [part for part in parts if part.key not in written]
+        cutter = _BlockCutter(listing, block, repeated_ids, vector_settings, field_settings)
+        earlier_cuts = (list(cutter.parts(earlier_span)) for earlier_span in earlier_spans)
+        parts = next((cut for cut in earlier_cuts if any(part.vectors_key in by_vectors for part in cut)), None)
+        for part in parts or cutter.parts(span):
+            keys.append(part.key)
+            kept_vectors.add(part.vectors_key)
+            earlier = by_vectors.get(part.vectors_key)
+            if earlier is None:
+                to_encode.append(part)
+            elif part.key not in written:
+                to_rewrite.append(Rewrite(part, earlier, {kind: draft.file(earlier, kind) for kind in earlier.rows}))
+    draft.check_keeps_all([key for key, part in written.items() if part.vectors_key in kept_vectors])
     return Plan(
         listing=listing,
         record=record,
         keys=keys,
-        to_write=to_write,
+        to_encode=to_encode,
+        to_rewrite=to_rewrite,
         repeated_ids=repeated_ids,
         with_captions=with_captions,
     )
 
 
 class _BlockCutter:
-    def __init__(self, listing: ExportListing, block: int, repeated_ids: RepeatedIds | None, settings: bytes) -> None:
-        """`settings` stands for all that decides a part's files, but its rows."""
+    def __init__(
+        self,
+        listing: ExportListing,
+        block: int,
+        repeated_ids: RepeatedIds | None,
+        vector_settings: str,
+        field_settings: str,
+    ) -> None:
+        """The settings stand for all that decides a part's files, but its rows."""
         self._block = block
-        self._settings = settings
-        self._row_hashes = listing.blocks[block].hashes()["row"]
-        self._verdicts = np.zeros(len(self._row_hashes), np.uint8)
+        self._vector_settings = vector_settings
+        self._field_settings = field_settings
+        self._hashes = listing.blocks[block].hashes()
+        self._verdicts = np.zeros(len(self._hashes), np.uint8)
         self._originals: dict[int, str] = {}
         if repeated_ids:
             verdicts = repeated_ids.verdicts(block)
@@ -112,12 +148,15 @@ class _BlockCutter:
                 self._originals[row] = str(repeated_ids.photo(int(verdicts[row]) - COPY_OF_ROW).file)
 
     def parts(self, span: int) -> Iterator[Part]:
-        for start in range(0, len(self._row_hashes), span):
-            stop = min(start + span, len(self._row_hashes))
+        for start in range(0, len(self._hashes), span):
+            stop = min(start + span, len(self._hashes))
             originals = {row: image_id for row, image_id in self._originals.items() if start <= row < stop}
-            digest = hashlib.sha256(self._settings + ascii(list(originals.values())).encode())
-            digest.update(self._row_hashes[start:stop].tobytes() + self._verdicts[start:stop].tobytes())
-            yield Part(digest.hexdigest()[:KEY_DIGITS], self._block, start, stop, span, originals)
+            hashes = self._hashes[start:stop]
+            digest = hashlib.sha256(f"{self._vector_settings} {list(originals.values())!a}".encode())
+            digest.update(hashes["row_without_fields"].tobytes() + self._verdicts[start:stop].tobytes())
+            vectors_key = digest.hexdigest()[:KEY_DIGITS]
+            digest.update(self._field_settings.encode() + hashes["row"].tobytes())
+            yield Part(digest.hexdigest()[:KEY_DIGITS], vectors_key, self._block, start, stop, span, originals)
 
 
 def _report_repeated(repeated_ids: RepeatedIds, id_field: str | None) -> None:

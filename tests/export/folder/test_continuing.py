@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from tern.errors import TernError
@@ -64,7 +65,7 @@ def test_an_unfinished_folder_shows_no_rows_is_refused_and_continues(shards, exp
     assert "is not finished" in tern("index", "out", "--out", "index", status=1).err
     assert "is not finished" in tern("export", "out", "--out", "v.npz", status=1).err
     log = export(shards)
-    assert "15 of 20 photos are written already" in log
+    assert "15 of 20 photos are encoded already" in log
     assert "Encoding 5 photos" in log
     assert ids_of("out") == first_ids(20)
     before = contents("out")
@@ -112,6 +113,24 @@ def test_shards_may_be_added_or_copied_elsewhere_but_a_change_needs_replace(shar
     assert open_encoded(Path("out")).image_count == 25
     assert "Encoding 1 photo " in export("staged", "--replace")
     assert ids_of("out") == first_ids(21)
+
+
+def test_new_fields_and_types_are_written_without_encoding_again(shards, export):
+    write_shard(shards / "004.tar", {"00000": (0, "a copy", {"price": 3}), "torn": (b"x", None, {})})
+    export(shards)
+    before = rows_of("out")
+    write_shard(shards / "004.tar", {"00000": (0, "a copy", {"price": 4}), "torn": (b"x", None, {})})
+    write_shard(shards / "005.tar", {"00020": (20, None, {"price": 0.5, "brand": "a"})})
+    log = export(shards)
+    assert "Renewing the fields of 22 photos" in log
+    assert "Encoding 1 photo " in log
+    assert "Skipped 1 photo" in log
+    *rewritten, new = rows_of("out")
+    assert rewritten == [row | {"brand": None} for row in before]
+    assert (new["price"], new["brand"]) == (0.5, "a")
+    assert len({pq.read_schema(file) for file in Path("out").glob("*.parquet")}) == 1
+    prices = {row["text"]: row["price"] for row in captions_of(Path("out"))}
+    assert (len(prices), prices["a copy"], prices["a red dog 7"]) == (21, 4, 7)
 
 
 def test_another_model_is_refused_between_two_attempts(shards, export, kill, tern):
