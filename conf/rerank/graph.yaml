@@ -3,4 +3,4 @@ _target_: tern.rerank.graph.reranker.GraphReranker
 alpha: 0.4  # the fraction of the graph score that goes to the objects
 beta: 0.4  # that which goes to the scene; the edges have the rest
 without: []  # ablations: global_node, object_nodes, edges, weights
-weight: null  # of the graph beside the model's score; by default 0.6 for a photo and 1 for a text
+weight: null  # of the graph beside the model's score; by default 0.6 for a photo and 0.8 for a text

@@ -252,6 +252,7 @@ class _Evaluator:
                 raise TernError("This reranker uses the model's encoders, so it cannot rerank an ensemble.")
             return self.models[0]
 
+        first = self.models[0]
         all_images = cache(lambda: only_model().encode_images(collection))
         return RerankContext(
             size=len(collection),
@@ -261,7 +262,9 @@ class _Evaluator:
             encode_texts=lambda texts: only_model().encode_texts(texts),
             spacy_model=self.settings.spacy_model,
             has_regions=self.has_regions,
-            score_scale=self.models[0].score_scale,
+            has_windows=first.is_clip_like,
+            model_identity=f"{first.origin['sha256']} {first.origin.get('dimensions')}",
+            score_scale=first.score_scale,
         )
 
     def _data_origin(self) -> dict[str, str]:

@@ -23,7 +23,7 @@ def open_snapshot(
 
 def reranking_of(snapshot: Snapshot) -> Reranking:
     if isinstance(snapshot, IndexSnapshot):
-        return LocalReranking(snapshot.images, snapshot.model, snapshot.manifest.reranker_origins)
+        return LocalReranking(snapshot.images, snapshot.model, snapshot.manifest)
     return Reranking(snapshot.model)
 
 

@@ -3,7 +3,7 @@
 A search identifies images by id, and a reranker by their position in its context. This file converts between them.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from tern.index.conditions import Condition
 from tern.index.gallery import Gallery
 from tern.index.grouping import TopItems
 from tern.index.location import only_local
+from tern.index.manifest import Manifest
 from tern.index.queries import Query
 from tern.index.query_cache import encode_query_texts
 from tern.index.ranking import ScoredItem
@@ -85,10 +86,9 @@ class Reranking:
 class LocalReranking(Reranking):
     """All searches share one context of all live rows, so that a reranker can cache what it computes about them."""
 
-    def __init__(self, images: SegmentGallery, model: DualEncoder, stored: Container[str]) -> None:
-        """`stored` names the rerankers' arrays that the index has."""
+    def __init__(self, images: SegmentGallery, model: DualEncoder, manifest: Manifest) -> None:
         super().__init__(model)
-        self._stored = stored
+        self._manifest = manifest
         self._images = images
         self._contexts: dict[str | None, RerankContext] = {}  # by the name of the extractor whose arrays it holds
 
@@ -118,14 +118,14 @@ class LocalReranking(Reranking):
     def _context(self, reranker: Reranker) -> RerankContext:
         name = reranker.extractor.name if reranker.extractor else None
         if name not in self._contexts:
-            self._contexts[name] = _make_context(self._images, self._model, self._stored, name)
+            self._contexts[name] = _make_context(self._images, self._model, self._manifest, name)
         return self._contexts[name]
 
 
-def _make_context(
-    images: SegmentGallery, model: DualEncoder, stored: Container[str], name: str | None
-) -> RerankContext:
+def _make_context(images: SegmentGallery, model: DualEncoder, manifest: Manifest, name: str | None) -> RerankContext:
+    """`name` is that of the reranker's arrays, which the index may lack if the reranker can do without."""
     segments = images.segments
+    stored = manifest.reranker_origins
 
     def image_ids(positions: np.ndarray) -> list[str]:
         return images.ids_of_rows(segments.live_rows[positions])
@@ -142,6 +142,8 @@ def _make_context(
         encode_images=encode_images,
         encode_texts=partial(_encode_texts, model),
         has_regions=REGIONS in stored or model.scores_by_regions,
+        has_windows=model.is_clip_like,
+        model_identity=f"{manifest.model.sha256} {manifest.model.dimensions}",
         score_scale=model.scorer.scale,
     )
 

@@ -24,6 +24,7 @@ from tern.errors import TernError, check_at_least
 from tern.models.encoding import Encoding
 from tern.models.run import SavedRun
 from tern.models.scorer import Scorer
+from tern.models.settings import ZERO_SHOT
 from tern.models.towers import ImageTower, TextTower
 from tern.runtime.devices import device_of
 
@@ -71,6 +72,11 @@ class DualEncoder(nn.Module):
     def scores_by_regions(self) -> bool:
         """Whether its score comes from words and regions alone, as TERAN's does."""
         return not self.scorer.uses_vectors
+
+    @property
+    def is_clip_like(self) -> bool:
+        """Whether it is a pretrained image-text model, or was adapted from one. Its regions are then windows."""
+        return self.is_pretrained or self.description.get("_target_") == ZERO_SHOT
 
     def with_regions(self) -> Self:
         """The same model, sharing its weights, whose encodings of images have `regions` to match phrases with.

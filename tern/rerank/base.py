@@ -47,6 +47,8 @@ class RerankContext:
     encode_texts: Callable[[Sequence[str]], "Encoding"]  # the model's text encoder
     spacy_model: str | None = None  # the parser to use, if the user has named one
     has_regions: bool = False  # whether `encode_images` gives `regions`, or TERAN's tokens in their place
+    has_windows: bool = False  # whether those are the overlapping windows of a CLIP or SigLIP model
+    model_identity: str | None = None  # changes when the encoders do, so it may be the key of a cache on disk
     score_scale: float = 1.0  # about how many cosines one of the model's scores adds up
 
 

@@ -35,16 +35,18 @@ def _load(siglip):
 
 
 @torch.no_grad()
-def expected_matches(siglip, phrases, photos):
-    """Each phrase's best cosine, [photos, phrases], and its cosines by box, of which None is the whole photo."""
+def window_cosines(siglip, phrases, photos):
+    """Each phrase's cosines with the windows, [photos, windows, phrases], row by row."""
     model, tokenizer, processor = _load(siglip)
     ids = tokenizer(phrases, padding="max_length", max_length=64, return_tensors="pt").input_ids
     texts = F.normalize(model.text_model(ids).pooler_output)
     output = model.vision_model(processor([Image.open(photo) for photo in photos], return_tensors="pt").pixel_values)
     patches = output.last_hidden_state.unflatten(1, (14, 14))
-    vectors = {None: output.pooler_output}
-    for top, left in product(range(0, 12, 2), repeat=2):
-        box = tuple(round(edge / 14, 2) for edge in (left, top, left + 4, top + 4))
-        vectors[box] = model.vision_model.head(patches[:, top : top + 4, left : left + 4].flatten(1, 2))
-    cosines = {box: (F.normalize(vector) @ texts.T).numpy() for box, vector in vectors.items()}
-    return np.max(list(cosines.values()), axis=0), cosines
+    corners = product(range(0, 12, 2), repeat=2)
+    windows = [model.vision_model.head(patches[:, y : y + 4, x : x + 4].flatten(1, 2)) for y, x in corners]
+    return (F.normalize(torch.stack(windows, dim=1), dim=2) @ texts.T).numpy()
+
+
+def margins_of(cosines):
+    """[photos, regions, phrases] -> [photos, phrases]"""
+    return cosines.max(1) - cosines.mean(1)

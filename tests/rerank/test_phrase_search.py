@@ -11,12 +11,14 @@ from fastapi.testclient import TestClient
 
 from tern import Index, TernError, create_app, load
 from tern.backbones.siglip import SiglipWindows
+from tern.backbones.windows import windows
 from tern.data.batches import ImageBatch
 from tern.data.ragged import Ragged
 from tern.data.store import Store
 from tern.models.dual_encoder import DualEncoder
 from tern.models.saving import describe_model, load_model, save_weights
-from tests.rerank.phrase_oracle import CAPTIONS, expected_matches, write_photos
+from tern.rerank.text.pointing import GENERIC_NOUNS, point
+from tests.rerank.phrase_oracle import CAPTIONS, margins_of, window_cosines, write_photos
 from tests.support import save_dual_encoder, tiny_model
 
 TEXT = "a red dog and a blue boat"
@@ -48,13 +50,15 @@ def assert_as_transformers_finds(index, siglip, count):
     plain = {hit.id: hit.score for hit in index.search(TEXT)}
     hits = index.search(TEXT, rerank="phrases")
     assert len(hits) == count
-    best, by_box = expected_matches(siglip, PHRASES, [hit.path for hit in hits])
-    assert [hit.score - plain[hit.id] for hit in hits] == pytest.approx(best.mean(1).tolist(), abs=ROUNDING)
-    for row, hit in enumerate(hits):
-        assert [match["phrase"] for match in hit.reasons["phrases"]] == PHRASES
-        for column, match in enumerate(hit.reasons["phrases"]):
-            box = match["box"] and tuple(round(edge, 2) for edge in match["box"])
-            assert by_box[box][row, column] == pytest.approx(best[row, column], abs=2 * ROUNDING)
+    cosines = window_cosines(siglip, PHRASES, [hit.path for hit in hits])
+    bonuses = 0.8 * margins_of(cosines).mean(1)
+    assert [hit.score - plain[hit.id] for hit in hits] == pytest.approx(bonuses.tolist(), abs=ROUNDING)
+    assert all([match["phrase"] for match in hit.phrases] == PHRASES for hit in hits)
+    np.testing.assert_allclose(best_cosines(hits), cosines.max(1), atol=ROUNDING)
+
+
+def best_cosines(hits):
+    return np.array([[match["cosine"] for match in hit.phrases] for hit in hits])
 
 
 def test_a_search_says_which_phrase_matched_which_box(tern, siglip, encoded_photos):
@@ -76,21 +80,35 @@ def test_a_search_says_which_phrase_matched_which_box(tern, siglip, encoded_phot
 
 def test_a_query_and_its_phrases_are_encoded_in_one_batch_and_only_once(monkeypatch):
     index = Index.build("photos", "index", regions=True)
-    index.search("tree")
+    index.search("tree", rerank="phrases")
+    index = Index.open("index")  # which finds the generic nouns' vector on disk
+    index.search("cat")
     batches = []
     encode = DualEncoder.encode_tokens
     monkeypatch.setattr(DualEncoder, "encode_tokens", lambda self, ids: batches.append(len(ids)) or encode(self, ids))
     for text in (TEXT, TEXT, "a red dog in a tree"):
         index.search(text, rerank="phrases")
-    assert batches == [3, 1]
+    assert batches == [3, 2]
 
 
 @pytest.mark.parametrize("text", ["running quickly", "ein roter Hund am Strand", "红色的衬衫", "?"])
-def test_a_text_without_english_phrases_keeps_its_order(text):
-    index = Index.build("photos", "index", regions=True)
-    hits = index.search(text, rerank="phrases")
-    assert [hit.id for hit in hits] == [hit.id for hit in index.search(text)]
-    assert all(hit.reasons["phrases"] == [] for hit in hits)
+def test_a_text_without_english_phrases_is_matched_whole(text, siglip):
+    hits = Index.build("photos", "index", regions=True).search(text, rerank="phrases")
+    margins = margins_of(window_cosines(siglip, [text], [hit.path for hit in hits]))[:, 0]
+    assert [hit.score - hit.reasons["model_score"] for hit in hits] == pytest.approx(0.8 * margins, abs=ROUNDING)
+    assert all(hit.phrases == [] for hit in hits)
+
+
+def test_a_phrase_points_by_how_much_nearer_a_window_is_to_it_than_to_generic_nouns(siglip):
+    hits = Index.build("photos", "index", regions=True).search(TEXT, rerank="phrases")
+    files = [hit.path for hit in hits]
+    generic = load(siglip, "cpu").encode_texts(GENERIC_NOUNS).vectors.mean(0)
+    generic_cosines = window_cosines(siglip, list(GENERIC_NOUNS), files).mean(2, keepdims=True) / generic.norm().item()
+    for hit, evidence in zip(hits, window_cosines(siglip, PHRASES, files) - generic_cosines, strict=True):
+        found = np.array([match["box"] or [np.nan] * 4 for match in hit.phrases])
+        is_clear = abs(evidence.max(0) - 0.01) > ROUNDING  # rounding decides whether any other gets a box
+        np.testing.assert_allclose(found[is_clear], point(evidence, windows(14, 14).numpy())[is_clear], atol=0.02)
+    assert any(match["box"] for hit in hits for match in hit.phrases)
 
 
 def test_a_bonus_does_not_depend_on_the_other_candidates():
@@ -107,13 +125,13 @@ def test_a_direction_is_checked_between_the_phrases_boxes():
     for side, sign in (("left", 1), ("right", -1)):
         for hit in index.search(f"a red dog {side} of a blue boat", rerank="phrases"):
             dog, boat = hit.reasons["phrases"]
-            is_decided = dog["box"] and boat["box"] and dog["box"][0] != boat["box"][0]
-            holds = sign * (boat["box"][0] - dog["box"][0]) > 0 if is_decided else None
+            offset = (sum(boat["box"][::2]) - sum(dog["box"][::2])) / 2 if dog["box"] and boat["box"] else 0
+            holds = sign * offset > 0 if abs(offset) > 0.05 else None
             assert hit.reasons["relations"] == [
                 {"subject": "red dog", "placement": side, "target": "blue boat", "holds": holds}
             ]
-            bonus = (dog["cosine"] + boat["cosine"]) / 2 - {True: 0, None: 0.01, False: 0.02}[holds]
-            assert hit.score - hit.reasons["model_score"] == pytest.approx(bonus, abs=1e-6)
+            bonus = (dog["margin"] + boat["margin"]) / 2 - {True: 0, None: 0.01, False: 0.02}[holds]
+            assert hit.score - hit.reasons["model_score"] == pytest.approx(0.8 * bonus, abs=1e-6)
             verdicts.add(holds)
     assert verdicts >= {True, False}
 
@@ -166,10 +184,6 @@ def saved(model, name):
     return name
 
 
-def best_cosines(hits):
-    return np.array([[match["cosine"] for match in hit.reasons["phrases"]] for hit in hits])
-
-
 def test_teran_matches_phrases_with_the_regions_that_it_has(tern, detr, text_model):
     tern("prepare", "captions.csv", "--out", "store", "--extractor", detr)
     run = saved(tiny_model(text_model, features=Store(Path("store")).spec), "run")
@@ -190,7 +204,7 @@ def test_tern_encodes_each_detected_region_as_an_image_of_its_own(tern, detr, te
         image = ImageBatch.read(store, np.array([store.collection.image_ids.index(hit.id)]))
         each = zip(image.features.values, image.boxes.values, strict=True)
         alone = [ImageBatch(Ragged.of([feature[None]]), Ragged.of([box[None]])) for feature, box in each]
-        vectors = torch.cat([model.encode_regions(batch).vectors for batch in [image, *alone]]).detach()
+        vectors = torch.cat([model.encode_regions(batch).vectors for batch in alone]).detach()
         np.testing.assert_allclose(found, (vectors @ phrases.T).amax(0), atol=ROUNDING)
 
 
@@ -202,7 +216,7 @@ def test_an_adapted_run_has_the_same_bonuses_in_an_index_and_an_evaluation(tern,
     for caption in CAPTIONS:
         hits = sorted(index.search(caption, rerank="phrases"), key=lambda hit: hit.id)
         scores[caption] = [hit.score - hit.reasons["model_score"] for hit in hits]
-        assert any(match["box"] for hit in hits for match in hit.reasons["phrases"])
+        assert all(match["margin"] > 0 for hit in hits for match in hit.reasons["phrases"])
     bonuses = np.array(list(scores.values()))
     ranks = (bonuses >= bonuses.diagonal()[:, None]).sum(1)
 
@@ -223,7 +237,7 @@ def test_what_phrases_cannot_rerank_is_refused(tern, photos):
 
 def test_the_page_is_told_not_to_draw_a_pretrained_models_word_pieces():
     shutil.copytree(FIXTURES / "v3", "v3")
-    for name, point in (("heads-index", False), ("teran-index", True)):
+    for name, is_drawn in (("heads-index", False), ("teran-index", True)):
         with TestClient(create_app(f"v3/{name}"), base_url="http://localhost") as client:
             info = client.get("/api/info").json()
-        assert (info["matches_words"], info["words_point"]) == (True, point)
+        assert (info["matches_words"], info["words_point"]) == (True, is_drawn)

@@ -25,6 +25,7 @@ class EvaluatedModel:
 
     origin: dict[str, Any]  # for metrics.json: its `path` and `sha256`, and whatever else is known of it
     history: Sequence[Point] = ()  # of its training, for the report's curves
+    is_clip_like = False  # see `DualEncoder`
     score_scale = 1.0  # about how many cosines a score adds up
 
     def text_scores(self, collection: Collection) -> Scores:

@@ -39,6 +39,7 @@ class CheckpointModel(EvaluatedModel):
         self.inputs = ImageInputs(model, images)  # which refuses images that the model cannot read
         self.images = images
         self.model = model
+        self.is_clip_like = model.is_clip_like
         self.score_scale = model.scorer.scale
         self._keeps_encodings = keeps_encodings
         self._encodings: dict[tuple[str, ...], Encoding] = {}  # on the CPU, by the ids of a collection's images

@@ -12,7 +12,7 @@ _NEAR_DISTANCE = 0.3  # between two centres, as a fraction of the image's diagon
 _UNDECIDED = 0.5  # how far a relation holds if the boxes do not tell
 # For each direction: the axis, x or y, and the sign of the subject's offset from the target along it.
 _DIRECTIONS = {"left": (0, -1), "right": (0, 1), "above": (1, -1), "below": (1, 1)}
-_LEAST_OFFSET = 0.01  # as a fraction of the image. Windows in one row or column differ by rounding alone
+_LEAST_OFFSET = 0.05  # between two boxes' centres, as a fraction of the image. A phrase points no more exactly
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,8 @@ from tern.rerank.graph.extractor import GraphExtractor
 from tern.rerank.graph.gallery import gallery_of
 from tern.rerank.graph.nodes import Graphs
 from tern.rerank.text.checking import Checks, check_statements
-from tern.rerank.text.phrase_matching import PhraseMatches, choose_phrases, match_phrases
+from tern.rerank.text.phrase_matching import PhraseMatches, choose_phrases
+from tern.rerank.text.pointing import generic_vector
 from tern.rerank.text.statements import Statements, statements_of
 from tern.rerank.text.vocabulary import CLASS_WORDS
 
@@ -29,13 +30,14 @@ class EncodedText:
     """One query, as it is matched with the candidates."""
 
     phrases: list[Phrase]  # none if the gallery has no regions
-    encoding: Encoding | None  # of the phrases, if there are any
+    encoding: Encoding | None  # of the phrases, or of the whole text if it has none. None without regions
     statements: Statements
 
 
 class TextReranker(Reranker):
-    """bonus = the mean of each phrase's best cosine with a region - penalty * the fraction of statements that fail
+    """bonus = the mean of the phrases' margins - penalty * the fraction of statements that fail
 
+    A phrase's margin is its highest cosine with a region of the image, less its mean cosine with those regions.
     A statement is about an object that the detector knows, its number, or where one object is relative to another.
     The bonus depends on the text and the image alone, so two texts' bonuses for one image can be compared.
     """
@@ -44,6 +46,7 @@ class TextReranker(Reranker):
     needs_parser = True
     uses_regions = True
     needs_regions = True
+    default_text_weight = 0.8  # chosen for SigLIP 2 base, on Flickr8k's val split
     tunes_text_weight = False  # recalls hardly change with it, so they cannot choose it
 
     def check_query(self, *, is_text: bool) -> None:
@@ -55,27 +58,45 @@ class TextReranker(Reranker):
         return [phrase.text for phrase in choose_phrases(parsed.phrases)]
 
     def encode_queries(self, queries: Sequence[RerankQuery], context: RerankContext) -> Sequence[EncodedText]:
-        parsed_texts = _parse(tuple(str(query.text) for query in queries), context.spacy_model)
-        chosen = [choose_phrases(parsed.phrases) if context.has_regions else [] for parsed in parsed_texts]
+        texts = tuple(str(query.text) for query in queries)
+        parsed_texts = _parse(texts, context.spacy_model)
+        chosen: list[list[Phrase]] = [[] for _ in texts]
+        encodings: Sequence[Encoding | None] = [None] * len(texts)
+        if context.has_regions:
+            chosen = [choose_phrases(parsed.phrases) for parsed in parsed_texts]
+            # A text without phrases stands in for them, so that its bonus is comparable with another text's.
+            parts = [[phrase.text for phrase in phrases] or [text] for text, phrases in zip(texts, chosen, strict=True)]
+            encodings = _encode_each(parts, context)
         classes = set() if context.arrays is None else {*gallery_of(context).class_names, *CLASS_WORDS.values()}
         return [
             EncodedText(phrases, encoding, statements_of(parsed.tuples, phrases, classes))
-            for parsed, phrases, encoding in zip(parsed_texts, chosen, _encode_each(chosen, context), strict=True)
+            for parsed, phrases, encoding in zip(parsed_texts, chosen, encodings, strict=True)
         ]
 
     def score(self, query: EncodedText, rows: np.ndarray, model_scores: np.ndarray, context: RerankContext) -> Bonuses:
-        if query.encoding is not None:
-            matches = match_phrases(query.encoding, context.encode_images(rows))
-            bonuses = matches.cosines.mean(1)
-        else:
-            matches = PhraseMatches.none(len(rows))
-            # The model's own score keeps the order, and unlike 0 it is comparable with another text's phrases.
-            bonuses = model_scores / context.score_scale if context.has_regions else np.zeros(len(rows))
+        matches = None if query.encoding is None else PhraseMatches(query.encoding, context.encode_images(rows))
+
+        def boxes_of(position: int) -> np.ndarray:
+            assert matches is not None
+            return matches.boxes(position, generic_vector(context) if context.has_windows else None)
+
         graphs = None if context.arrays is None else Graphs(context.arrays[rows])
         padded = None if graphs is None else gallery_of(context).pad(graphs)
-        checks = check_statements(query.statements, padded, matches.boxes)
-        penalties = _PENALTY * context.score_scale * checks.failed
-        return Bonuses(bonuses - penalties, partial(_explain, query, matches, checks, graphs))
+        # Pointing takes time, so only a relation between phrases asks for every candidate's boxes.
+        if any(relation.phrases for relation in query.statements.relations):
+            boxes = np.stack([boxes_of(position) for position in range(len(rows))])
+        else:
+            boxes = np.empty((len(rows), 0, 4))
+        checks = check_statements(query.statements, padded, boxes)
+
+        def reasons(position: int) -> dict[str, Any]:
+            phrases = []
+            if matches is not None and query.phrases:
+                phrases = _explain_phrases(query.phrases, matches, boxes_of(position), position)
+            return {"phrases": phrases, **_explain_statements(query.statements, checks, graphs, position)}
+
+        margins = 0 if matches is None else matches.margins.mean(1)
+        return Bonuses(margins - _PENALTY * context.score_scale * checks.failed, reasons)
 
 
 @lru_cache(maxsize=256)  # a search asks twice, and again for each page
@@ -83,26 +104,31 @@ def _parse(texts: tuple[str, ...], spacy_model: str | None) -> list[ParsedText]:
     return parse_texts(texts, load_parser(spacy_model))
 
 
-def _encode_each(phrase_lists: list[list[Phrase]], context: RerankContext) -> list[Encoding | None]:
-    """The encoding of each list, or None for an empty one. Each distinct phrase is encoded once."""
-    distinct = list(dict.fromkeys(phrase.text for phrases in phrase_lists for phrase in phrases))
-    if not distinct:
-        return [None] * len(phrase_lists)
+def _encode_each(text_lists: list[list[str]], context: RerankContext) -> list[Encoding]:
+    """The encoding of each list. Each distinct text is encoded once."""
+    distinct = list(dict.fromkeys(text for texts in text_lists for text in texts))
     encoding = context.encode_texts(distinct)
     row_of = {text: row for row, text in enumerate(distinct)}
-    rows = [np.array([row_of[phrase.text] for phrase in phrases]) for phrases in phrase_lists]
-    return [encoding[each] if len(each) else None for each in rows]
+    return [encoding[np.array([row_of[text] for text in texts])] for texts in text_lists]
 
 
-def _explain(
-    query: EncodedText, matches: PhraseMatches, checks: Checks, graphs: Graphs | None, position: int
-) -> dict[str, Any]:
-    """The reasons of the candidate at `position`. A class that the text names matches all objects of that class."""
-    phrases = [
-        {"phrase": phrase.text, "box": None if np.isnan(box).any() else box.round(4).tolist(), "cosine": float(cosine)}
-        for phrase, box, cosine in zip(query.phrases, matches.boxes[position], matches.cosines[position], strict=True)
+def _explain_phrases(
+    phrases: list[Phrase], matches: PhraseMatches, boxes: np.ndarray, position: int
+) -> list[dict[str, Any]]:
+    return [
+        {
+            "phrase": phrase.text,
+            "box": None if np.isnan(boxes[column]).any() else boxes[column].round(4).tolist(),
+            "cosine": float(matches.cosines[position, column]),
+            "margin": float(matches.margins[position, column]),
+        }
+        for column, phrase in enumerate(phrases)
     ]
-    counts = query.statements.counts
+
+
+def _explain_statements(statements: Statements, checks: Checks, graphs: Graphs | None, position: int) -> dict[str, Any]:
+    """A class that the text names matches all objects of that class."""
+    counts = statements.counts
     query_objects: list[dict[str, Any]] = [
         {"class": name} if count is None else {"class": name, "count": count} for name, count in counts.items()
     ]
@@ -115,10 +141,9 @@ def _explain(
     ]
     relations = [
         {"subject": relation.subject, "placement": relation.placement, "target": relation.target, "holds": holds}
-        for relation, holds in zip(query.statements.relations, checks.verdicts(position), strict=True)
+        for relation, holds in zip(statements.relations, checks.verdicts(position), strict=True)
     ]
     return {
-        "phrases": phrases,
         "score": float(checks.scores[position]),
         "local": float(checks.local[position]),
         "edge": float(checks.edge[position]),

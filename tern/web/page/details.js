@@ -29,7 +29,7 @@ function rerankingRows(hit, place) {
   const hasObjects = graph.query_objects.length > 0;
   const hasStatements = hasObjects || graph.relations?.length > 0;
   const isScored = hasObjects || graph.global !== undefined;
-  const phraseRow = ({ phrase, box, cosine }) => [`“${phrase}”`, `cosine ${cosine.toFixed(3)}${box ? "" : ", in no one region"}`];
+  const phraseRow = ({ phrase, box, margin }) => [`“${phrase}”`, `margin ${margin.toFixed(3)}${box ? "" : ", no clear place"}`];
   const terms = Object.entries({ objects: graph.local, scene: graph.global, layout: graph.edge });
   const parts = terms.filter(([, value]) => value !== undefined).map(([name, value]) => `${name}\u00a0${value.toFixed(2)}`);
   return [

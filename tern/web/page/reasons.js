@@ -55,8 +55,8 @@ function aim(graph, info) {
   if (wanted.length) return `${matching}Looking for: ${wanted.join(", ")}. Under each photo is its rank before, and what it lacks.`;
   if (matching) return `${matching}Under each photo is its rank before.`;
   if (graph.global !== undefined) return "No object was detected in the photo, so reranking went by its scene alone.";
-  const lack = info.has_regions ? "has no English noun phrase" : "names no object that the detector knows";
-  return `Reranking had nothing to go on: the text ${lack}. The order is unchanged.`;
+  if (info.has_regions) return "The text has no English noun phrase, so all of it was matched with parts of each photo.";
+  return "Reranking had nothing to go on: the text names no object that the detector knows. The order is unchanged.";
 }
 
 export function rerankingNote(graph, { q, like, photo }, info) {

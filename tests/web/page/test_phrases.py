@@ -36,7 +36,7 @@ def test_each_phrase_is_drawn_on_its_region(desktop, serve, photos, siglip, spac
     place, boat = next((place, boat) for place, boat in enumerate(boats) if boat["box"])
     page.locator(".tile").nth(place).click()
     expect(page.locator("#stage .loaded")).to_be_visible()
-    assert details(page)["“blue boat”"] == f"cosine {boat['cosine']:.3f}"
+    assert details(page)["“blue boat”"] == f"margin {boat['margin']:.3f}"
     page.locator("#viewer-words").get_by_text("blue boat").click()
     expect(page.locator("#stage .label")).to_have_text(["blue boat"])
     photo, box = (page.locator(f"#stage {part}").bounding_box() for part in ("img", ".box"))
