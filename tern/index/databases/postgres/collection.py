@@ -17,17 +17,21 @@ from tern.index.databases.postgres.tables import Tables
 from tern.index.databases.record import CollectionRecord
 from tern.index.items import Entries, Item
 
-EXACT_ROWS = 10_000  # up to here, scoring every row that passes costs no more than a search of the graph
-SEARCH_BREADTH = 400  # the fewest passing rows that a search of the graph collects
+EXACT_ROWS = 30_000  # up to here, scoring every row that passes costs about as much as a search of the graph
+# Texts lie far from the images in the space, so they need a far wider search than pgvector's default of 40.
+EF_SEARCH = 600
+FEWEST_COLLECTED = 200  # of the rows that pass. A filter thus widens the search, the more the fewer it keeps
 _MAX_EF_SEARCH = 1000  # pgvector's limit. Beyond it, the scan goes on in further rounds
-_SCANNED_PER_PASSING_ROW = 200  # where a search of the graph gives up
+_SCANNED_PER_PASSING_ROW = 400  # where a search of the graph gives up
 _SPARE_ROWS = 10  # since the query is rounded to 16 bits, until these are ranked again
 
-# All are set for one query only, so a pooler such as PgBouncer may stand in between. A user's own timeout stays.
+# All are set for one query only, so a pooler such as PgBouncer may stand in between.
+# A user's own timeout stays, and so does a higher ef_search.
 _SETTINGS = """
     SELECT set_config('statement_timeout', coalesce(nullif(current_setting('statement_timeout'), '0'), '30s'), true),
         set_config('jit', 'off', true),
-        set_config('hnsw.ef_search', $1, true),
+        set_config('hnsw.ef_search',
+            greatest($1::int, nullif(current_setting('hnsw.ef_search', true), '')::int)::text, true),
         set_config('hnsw.max_scan_tuples', $2, true),
         set_config('hnsw.scan_mem_multiplier', '8', true),
         set_config('hnsw.iterative_scan', 'relaxed_order', true)
@@ -61,7 +65,7 @@ class PostgresCollection:
     def best_ids(self, query: CandidateQuery, count: int, conditions: Sequence[Condition]) -> Sequence[str]:
         """Exact where few rows pass. Otherwise from the graph, unless that finds too few: they may lie far away."""
         where = Where(conditions, field_columns(self._record))
-        breadth = max(SEARCH_BREADTH, 4 * count)
+        breadth = max(FEWEST_COLLECTED, 4 * count)
         most_exact = max(EXACT_ROWS, breadth)
         passing = self._count_up_to(where, most_exact + 1) if conditions else self._record.count
         if passing > most_exact:
@@ -116,7 +120,7 @@ class PostgresCollection:
         return [image_id for (image_id,) in rows]
 
     def _fetch(self, query: Composed, parameters: Sequence[Any], breadth: int = 1) -> list[tuple[Any, ...]]:
-        settings = [str(min(breadth, _MAX_EF_SEARCH)), str(min(breadth * _SCANNED_PER_PASSING_ROW, 2**31 - 1))]
+        settings = [str(min(max(EF_SEARCH, breadth), _MAX_EF_SEARCH)), str(min(breadth * _SCANNED_PER_PASSING_ROW, 2**31 - 1))]
 
         def read(connection: Connection) -> list[tuple[Any, ...]]:
             with connection.pipeline():  # one round trip, and one transaction
