@@ -14,6 +14,7 @@ import numpy as np
 
 from tern.errors import TernError, abridge, counted
 from tern.export.collection_summary import CollectionSummary
+from tern.export.parquet import check_finite
 from tern.export.sources import ExportSource
 from tern.export.stored_digests import StoredDigests, image_digests
 from tern.index.databases.record import CollectionRecord
@@ -143,6 +144,8 @@ def _during_upload(earlier: CollectionRecord | None, record: CollectionRecord) -
 
 def _as_stored(item: Item, source: ExportSource) -> Item:
     """Only what a search uses, so that a photo which was merely touched is not uploaded again."""
+    if not (item.stamp or item.is_added or item.overridden):
+        return item
     stamp = None if item.sha256 else item.stamp  # for features without a photo, this is all that identifies them
     is_copied = item.is_copied or (item.is_added and source.photo_folder is None)
     return Item(item.id, item.file, stamp, fields=item.fields, sha256=item.sha256, is_copied=is_copied)
@@ -151,10 +154,7 @@ def _as_stored(item: Item, source: ExportSource) -> Item:
 def _write_changed(
     entries: Entries, record: CollectionRecord, stored: StoredDigests, writer: CollectionWriter, counts: UploadCounts
 ) -> None:
-    encoding = entries.encoding
-    arrays = [encoding.vectors, encoding.tokens.values] if encoding.tokens else [encoding.vectors]
-    if not all(np.isfinite(array.numpy()).all() for array in arrays):
-        raise TernError(f"The model gives vectors that are not finite, near {entries.items[0].id}.")
+    check_finite(entries)
     ids = [item.id for item in entries.items]
     digests = image_digests(entries, record.retypings)
     stored_digests = stored.mark(ids)
@@ -164,7 +164,7 @@ def _write_changed(
     if not rows:
         return
     if len(rows) < len(ids):
-        entries = Entries([entries.items[row] for row in rows], encoding[np.array(rows)])
+        entries = Entries([entries.items[row] for row in rows], entries.encoding[np.array(rows)])
     replaced_ids = [ids[row] for row in rows if stored_digests[row] is not None]
     writer.write(entries, [digests[row] for row in rows], replaced_ids)
 

@@ -59,7 +59,7 @@ def _build_graph(connection: Connection, tables: Tables, record: CollectionRecor
             log.warning(
                 "PostgreSQL builds the rest of the graph on disk, which is much slower. If the server has the memory, "
                 "stop this, set its maintenance_work_mem to %d MB, and run this again.",
-                graph_bytes >> 20,
+                (graph_bytes >> 20) + 1,
             )
 
     connection.add_notice_handler(warn_if_on_disk)

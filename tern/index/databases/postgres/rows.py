@@ -87,7 +87,8 @@ def to_encoding(
 
 def _check_names(items: Sequence[Item]) -> None:
     for item in items:
-        if UNSTORABLE.search(f"{item.id}{item.file}"):
+        names = f"{item.id}{item.file}"
+        if not names.isprintable() and UNSTORABLE.search(names):  # the first test is the quicker
             raise TernError(f"The name of {item.id!a} is not UTF-8 without NUL, as PostgreSQL needs. Rename it.")
 
 
@@ -117,8 +118,10 @@ def _by_image(array: np.ndarray, ragged: Ragged) -> list[bytes]:
 
 def _item_json(item: Item) -> bytes:
     """The fields exactly as they were given, which typed columns cannot tell: 5 or 5.0, a day or its midnight."""
-    details = {"fields": item.fields, "sha256": item.sha256, "stamp": item.stamp, "is_copied": item.is_copied}
-    return to_json({key: value for key, value in details.items() if value})
+    details = {"fields": item.fields, "sha256": item.sha256}
+    if item.stamp or item.is_copied:  # rare, and left out otherwise to keep rows short
+        return to_json(details | {"stamp": item.stamp, "is_copied": item.is_copied})
+    return to_json(details)
 
 
 def _converted(values: Sequence[Any], convert: Callable[[Any], Any], is_list: bool) -> list[Any]:
