@@ -76,7 +76,7 @@ def export_blends(store: Path, out: Path, count: int) -> None:
 
 
 def measure_recall(store: Path, folder: Path, url: str) -> None:
-    """Against an exact search of the exported vectors. Times are from a query's vector to its hits with their fields."""
+    """Against an exact search of the exported vectors. Times are from a query's vector to its hits."""
     if not (folder / "queries.npy").exists():
         captions = np.random.default_rng(0).permutation(Store(store).collection.captions)[:QUERIES]
         np.save(folder / "queries.npy", tern.load(MODEL).encode_texts(captions.tolist()).vectors.numpy())

@@ -38,7 +38,7 @@ _SETTINGS = """
 """
 _COUNT_UP_TO = SQL("SELECT count(*) FROM (SELECT FROM {table} WHERE {where} LIMIT {most}) AS passing")
 _BEST_IDS = SQL("""
-    SELECT id FROM (
+    SELECT id, count(*) OVER () FROM (
         SELECT id, vector FROM {table} WHERE {where} ORDER BY {distance} LIMIT {breadth}
     ) AS nearest ORDER BY vector::vector <#> {query}::vector, id LIMIT {count}
 """)
@@ -63,16 +63,17 @@ class PostgresCollection:
         return record
 
     def best_ids(self, query: CandidateQuery, count: int, conditions: Sequence[Condition]) -> Sequence[str]:
-        """Exact where few rows pass. Otherwise from the graph, unless that finds too few: they may lie far away."""
+        """Exact where few rows pass. Otherwise from the graph, unless that gives up, as where they lie far away."""
         where = Where(conditions, field_columns(self._record))
         breadth = max(FEWEST_COLLECTED, 4 * count)
         most_exact = max(EXACT_ROWS, breadth)
         passing = self._count_up_to(where, most_exact + 1) if conditions else self._record.count
         if passing > most_exact:
-            ids = self._nearest(query.vector, count, where, breadth, is_exact=False)
-            if len(ids) == count:
+            ids, collected = self._nearest(query.vector, count, where, breadth, is_exact=False)
+            if collected == breadth:
                 return ids
-        return self._nearest(query.vector, count, where, count + _SPARE_ROWS, is_exact=True)
+        ids, _ = self._nearest(query.vector, count, where, count + _SPARE_ROWS, is_exact=True)
+        return ids
 
     def entries(self, ids: Sequence[str], *, with_tokens: bool) -> Entries | None:
         record = self._record
@@ -107,7 +108,10 @@ class PostgresCollection:
         query = _COUNT_UP_TO.format(table=self._tables.images, where=where.sql, most=most)
         return self._fetch(query, where.parameters)[0][0]
 
-    def _nearest(self, vector: np.ndarray, count: int, where: Where, breadth: int, *, is_exact: bool) -> list[str]:
+    def _nearest(
+        self, vector: np.ndarray, count: int, where: Where, breadth: int, *, is_exact: bool
+    ) -> tuple[list[str], int]:
+        """The ids of the `count` best among at most `breadth` rows, and how many rows those were."""
         parameter = SQL(f"${len(where.parameters) + 1}::text")
         # The graph serves only the plain distance, so adding 0 keeps the planner from using it.
         distance = SQL("(vector <#> {}::halfvec) + 0" if is_exact else "vector <#> {}::halfvec").format(parameter)
@@ -117,10 +121,13 @@ class PostgresCollection:
         # A query of several parts may have any length, and 16 bits hold only a narrow range.
         direction = vector / (np.abs(vector).max() or 1)
         rows = self._fetch(query, [*where.parameters, str(direction.tolist())], breadth)
-        return [image_id for (image_id,) in rows]
+        return [image_id for image_id, _ in rows], (rows[0][1] if rows else 0)
 
     def _fetch(self, query: Composed, parameters: Sequence[Any], breadth: int = 1) -> list[tuple[Any, ...]]:
-        settings = [str(min(max(EF_SEARCH, breadth), _MAX_EF_SEARCH)), str(min(breadth * _SCANNED_PER_PASSING_ROW, 2**31 - 1))]
+        settings = [
+            str(min(max(EF_SEARCH, breadth), _MAX_EF_SEARCH)),
+            str(min(breadth * _SCANNED_PER_PASSING_ROW, 2**31 - 1)),
+        ]
 
         def read(connection: Connection) -> list[tuple[Any, ...]]:
             with connection.pipeline():  # one round trip, and one transaction
