@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _DETERMINER_TAGS = ("DT", "PRP$")  # articles and possessives
 _ATTRIBUTE_DEPENDENCIES = ("amod", "compound", "nmod", "nummod")
 _POSITIONS = ("left", "right", "front", "top", "bottom", "side", "middle")
+_SHORT_NOUNS = ("tv", "pc", "cd", "dj", "ox")
 _LEAST_ENGLISH_FRACTION = 0.75
 # spaCy reads a bare "left of" as a verb and "right of" as an adverb, so every such wording is rewritten as
 # "to the left of" or "to the right of".
@@ -70,6 +71,11 @@ def _phrase(chunk: Span) -> Phrase:
 def _is_english(tree: Doc) -> bool:
     """Whether most words are English ones. The parser would cut any other language into chunks at random."""
     words = [token for token in tree if token.is_alpha]
+    return sum(map(_is_english_word, words)) >= _LEAST_ENGLISH_FRACTION * len(words)
+
+
+def _is_english_word(word: Token) -> bool:
+    if word.is_stop or word.text in _SHORT_NOUNS:
+        return True
     # WordNet lists most pairs of letters as abbreviations, such as "un" and "la".
-    known = [token for token in words if token.is_stop or (len(token) > 2 and synsets(token.text))]
-    return len(known) >= _LEAST_ENGLISH_FRACTION * len(words)
+    return len(word) > 2 and bool(synsets(word.text))

@@ -11,6 +11,7 @@ from tern.language.phrases import parse_texts
         ("She holds her umbrella", {"umbrella": False}),
         ("a dog next to a dog", {"dog": False}),
         ("a cat on top of a car left of a tree", {"cat": False, "car": False, "tree": False}),
+        ("a TV", {"tv": False}),
         ("running quickly", {}),
         ("?!", {}),
         ("ein roter Hund am Strand", {}),
