@@ -49,12 +49,12 @@ queries: null  # where the judgements name texts by id: a file with an id and it
 ratings: null  # for i2i: a table of two images and their rated likeness
 depth: 25  # for judgements, an index and i2i: the k of nDCG@k
 
-rerank: ${hydra:runtime.choices.rerank}  # graph, or another of conf/rerank: also report the figures after reranking
+rerank: ${hydra:runtime.choices.rerank}  # phrases, graph, or another of conf/rerank: also report the figures after reranking
 graph:  # the reranker's settings; null leaves one as its file in conf/rerank has it
   alpha: null
   beta: null
   without: null
-  weight: null  # of the reranker beside the model's score; chosen on the val split where there is one
+  weight: null  # of the reranker beside the model's score; except for phrases, chosen on the val split if there is one
 
 trainer:
   accelerator: auto

@@ -38,7 +38,7 @@ export function framed(source, id, retry) {
 export const phrasesOf = (hit) => hit.reasons?.phrases ?? [];
 
 // A hit's phrases, or else its words without the punctuation. Those that matched the same region get the same colour.
-// A phrase that fits the whole photo best has no box.
+// A phrase may have no box.
 export function colouredWords(hit) {
   const phrases = phrasesOf(hit).map(({ phrase, ...match }) => ({ word: phrase, ...match }));
   const words = phrases.length ? phrases : (hit.words ?? []).filter(({ word }) => /[^\p{P}\s]/u.test(word));
