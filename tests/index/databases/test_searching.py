@@ -140,6 +140,12 @@ def test_the_model_is_the_recorded_one_wherever_it_lies(catalogue, qdrant, tmp_p
     assert_same(search(model=moved_index), expected)
 
 
+def test_an_export_by_a_pretrained_model_is_searched_with_that_model(photos, siglip, qdrant, tern, tmp_path):
+    tern("export", photos, "--model", siglip, "--dimensions", 4, "--out", f"{tmp_path / 'vectors'}/")
+    local = Index.build(photos, tmp_path / "index", model=siglip, dimensions=4)
+    assert_same(uploaded(tmp_path / "vectors", qdrant.url).search("dog"), local.search("dog"))
+
+
 def test_a_record_cannot_make_tern_run_code(catalogue, qdrant, tmp_path, monkeypatch):
     index = shutil.copytree(catalogue.indexes["tern"], tmp_path / "index")
     library.upload(index, qdrant.url, "shop")
