@@ -232,7 +232,7 @@ def test_an_evaluation_shows_the_zero_shot_baseline(protocol, tune, tern, siglip
     assert [float(row[f"{key} {end}"]) for end in ("low", "high")] == pytest.approx(
         trained["pretrained"]["gains"][key], abs=1e-6
     )
-    assert ("Where each word matched" in (tmp_path / "trained/report.html").read_text()) == (protocol == "full")
+    assert "Where each word matched" not in (tmp_path / "trained/report.html").read_text()  # word pieces do not point
 
 
 @pytest.mark.parametrize("model", [pytest.param("tern", marks=pytest.mark.slow), "teran"])

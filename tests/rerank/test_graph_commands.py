@@ -219,7 +219,7 @@ def test_evaluation_reports_before_and_after(data, parser, siglip, tern, tmp_pat
     tern("prepare", "captions.csv", "--boxes", "boxes.json", "--out", "store")
     plain, chosen = evaluate("relevance=[rouge_l]"), evaluate("relevance=[rouge_l]", "rerank=graph")
     assert chosen["metrics"] == plain["metrics"]
-    assert (chosen["reranked"]["weight"], chosen["reranked"]["weight_is"]) == (1, "the default")
+    assert (chosen["reranked"]["weight"], chosen["reranked"]["weight_is"]) == (0.8, "the default")
     assert "Reranking" in (tmp_path / "out/report.html").read_text()
     off = evaluate("relevance=[]", "rerank=graph", "graph.weight=0")["reranked"]
     assert off["metrics"].items() <= plain["metrics"].items()

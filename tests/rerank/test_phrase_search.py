@@ -193,6 +193,20 @@ def test_teran_matches_phrases_with_the_regions_that_it_has(tern, detr, text_mod
     phrases = torch.nn.functional.normalize(model.encode_texts(PHRASES).tokens.sum())
     np.testing.assert_allclose(best_cosines(hits), (regions @ phrases.T).amax(1), atol=ROUNDING)
 
+    tern("evaluate", f"checkpoint={run}", "data.path=store", "split=all", "relevance=[]", "rerank=phrases", "out=out")
+    assert "Where each word matched" in Path("out/report.html").read_text()
+
+
+def test_a_released_index_with_graphs_and_no_regions_still_checks_a_texts_objects():
+    shutil.copytree(FIXTURES / "v2", "v2")
+    hits = Index.open("v2/heads-index").search("two dogs", rerank="graph")
+    for hit in hits:
+        dogs = sum(detected["class"] == "dog" for detected in hit.graph["objects"])
+        agreement = min(dogs, 2) / max(dogs, 2)
+        assert (hit.phrases, hit.graph["score"]) == ([], agreement)
+        assert hit.score - hit.graph["model_score"] == pytest.approx(-0.8 * 0.02 * (1 - agreement), abs=1e-6)
+    assert hits
+
 
 def test_tern_encodes_each_detected_region_as_an_image_of_its_own(tern, detr, text_model):
     tern("prepare", "captions.csv", "--out", "store", "--extractor", detr)

@@ -103,7 +103,7 @@ def test_the_first_click_after_typing_a_price_counts(page, shop):
     open_filters(page)
     expect(page.locator(".tile")).to_have_count(40)
     type_price_and_press("50", page.get_by_role("switch"))
-    expect(page).to_have_url(re.compile("rerank=graph&where=price%3C%3D50$"))
+    expect(page).to_have_url(re.compile("rerank=phrases&where=price%3C%3D50$"))
 
     visit(page, shop, q="red boat")
     open_filters(page)

@@ -243,8 +243,8 @@ def test_reranking_says_what_moved_and_why(page, shop, spacy_model):
     assert details(page).items() >= expected.items()
 
     visit(page, shop, q="running quickly", rerank="graph")
-    expect(page.locator("#reranked")).to_contain_text("Reranking had nothing to go on")
-    assert_shows(page, hits(shop, "search", q="running quickly"))
+    expect(page.locator("#reranked")).to_contain_text("no English noun phrase")
+    assert_shows(page, hits(shop, "search", q="running quickly", rerank="phrases"))
 
     found = hits(shop, "similar", id="0002.jpg", rerank="graph")  # of two people
     pair = next(hit for hit in found if objects_of(hit) == OBJECTS[2])
