@@ -123,20 +123,21 @@ def export(folder: Path, source: str, count: int, ranks: int) -> Cost:
 
 
 def compare_ranks(folder: Path, count: int) -> None:
-    export(folder, "shards", PICTURES, 1)  # fills the caches of the model and of Python's modules
+    start_up = export(folder, "shards", PICTURES, 1).seconds
     one, two = (export(folder, "shards", count, ranks) for ranks in (1, 2))
     rows = [
         [str(ranks), f"{cost.seconds:.1f}", f"{cost.core_seconds:.1f}", f"{count / cost.seconds:.0f}"]
         for ranks, cost in ((1, one), (2, two))
     ]
     print_table(["ranks", "seconds", "core-seconds", "photos a second"], rows)
+    net_gain = (one.seconds - start_up) / (two.seconds - start_up)
     alone, together = (run_ranks(ranks, "-c", BUSY_LOOP).seconds for ranks in (1, 2))
     print(f"Two ranks are {one.seconds / two.seconds:.2f} times as fast as one.")
+    print(f"Without the {start_up:.1f} s that {PICTURES} photos take, {net_gain:.2f} times.")
     print(f"Two empty loops on these cores do {2 * alone / together:.2f} times the work of one.")
 
 
 def compare_memory(folder: Path, count: int, sources: list[str]) -> None:
-    export(folder, "shards", PICTURES, 1)
     rows = []
     for source in sources:
         small, large = (export(folder, source, size, 1).peak_megabytes for size in (count // 10, count))
@@ -153,9 +154,11 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.keep or Path(scratch)).resolve()
+        os.environ["TERN_CACHE"] = str(folder / "cache")
         folder.mkdir(parents=True, exist_ok=True)
         if not (folder / "model" / "preprocessor_config.json").exists():
             in_fresh_process(save_model, folder / "model")
+            export(folder, "shards", PICTURES, 1)  # fills tern's cache of the model
         if arguments.measure == "ranks":
             compare_ranks(folder, arguments.photos)
         else:
