@@ -30,8 +30,8 @@ from tern.index.items import Entries, Item
 from tern.runtime.batching import batches_of
 
 _TIMEOUT = 10  # seconds
-# The least beam of a search of the graph. Qdrant's own 100 is too narrow for texts, which lie apart from the images.
-HNSW_EF = 512
+# The least beam of a search of the graph. Qdrant's own is 100; texts lie apart from the images, so they get a margin.
+_HNSW_EF = 512
 # The poolings that rank as Qdrant's MaxSim does, plus this multiple of the single vectors' cosine.
 _WEIGHT_OF_COSINE = {"MrSw": 0, "MrAVGw": 0, "fused": 1}
 
@@ -126,10 +126,10 @@ class QdrantCollection(DatabaseCollection):
             yield from ((payload_of(point)["id"], point.score) for point in answer.points)
 
     def _search_params(self, count: int) -> models.SearchParams:
-        beam = max(HNSW_EF, 2 * count)
+        beam = max(_HNSW_EF, 2 * count)
         return models.SearchParams(
             hnsw_ef=min(beam, self._connection.limits.search_max_hnsw_ef or beam),
-            acorn=models.AcornSearchParams(enable=True),
+            acorn=models.AcornSearchParams(enable=True),  # for filters on several keys, which no key's links serve
         )
 
     def _scroll(self, selection: models.Filter | None, keys: list[str]) -> Iterator[models.Record]:
