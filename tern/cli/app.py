@@ -29,13 +29,15 @@ from tern.cli.options import (
     WithGraphs,
 )
 from tern.cli.passwords import without_passwords
-from tern.cli.terminal import log, reporting
+from tern.cli.terminal import CommandGroup, log, reporting
 from tern.errors import TernError, check_choice, check_exists
 from tern.io.unicode import printable
 from tern.runtime.placement import running_command
 from tern.version import __version__
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    cls=CommandGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 def main() -> None:

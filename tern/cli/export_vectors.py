@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tern.errors import TernError, check_choice, check_exists
+from tern.io.urls import is_url
 
 if TYPE_CHECKING:  # imports torch, which takes seconds
     from tern.export.sources import ExportSource
@@ -38,6 +39,8 @@ def export_vectors(source: Path, out: str, options: VectorOptions) -> None:
     from tern.data.export_folder import is_export_folder
     from tern.data.precision import check_precision
 
+    if is_url(out):  # it would become a folder, named after any password in it
+        raise TernError("--out takes a path, not a URL. For a database, give --to, --url and --collection.")
     target = Path(out)
     is_folder = out.endswith(("/", os.sep)) or not target.suffix or is_export_folder(target)
     if not is_folder and target.suffix not in _FILE_SUFFIXES:

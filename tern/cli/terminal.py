@@ -7,11 +7,15 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+from typer import TyperException
+from typer.core import TyperGroup
 
 from tern.cli.argument_names import as_typed
 from tern.errors import TernError, describe_error
 from tern.io.unicode import printable, printable_line
-from tern.io.urls import without_mangled_urls
+from tern.io.urls import hide_passwords
 from tern.runtime.placement import is_follower, read_placement
 
 log = logging.getLogger("tern")
@@ -27,7 +31,18 @@ class _ConsoleHandler(logging.Handler):
         # In a warning of one line, any line break has come with a name.
         is_one_line = record.levelno == logging.WARNING and "\n" not in str(record.msg)
         escape = printable_line if is_one_line else printable
-        console.print(prefix + escape(as_typed(without_mangled_urls(record.getMessage()))))
+        console.print(prefix + escape(as_typed(hide_passwords(record.getMessage()))))
+
+
+class CommandGroup(TyperGroup):
+    """Typer prints usage errors itself, and they quote a stray argument."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TyperException as error:
+            error.message = hide_passwords(error.message)
+            raise
 
 
 @contextmanager

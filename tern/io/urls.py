@@ -4,7 +4,8 @@ import re
 from pathlib import PurePath
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
-_MANGLED_URL = re.compile(r"\b(postgres(?:ql)?):/[^/\s]\S*")
+# One that has a password, or that was made into a path. The punctuation after it belongs to the message.
+_URL_TO_HIDE = re.compile(r"\b(postgres[\w+]*):/(?=[^/\s]|\S*:\S*@|\S*password=)\S*[^\s'\").]")
 _FROM_SECRET_PARAMETER = re.compile(r"[?&][\w%-]*(pass|key|token|secret|%)[\w%-]*=.*", re.IGNORECASE | re.DOTALL)
 # Up to the last @, unless the first lies in a parameter, as in ?user=ann@example.com.
 _USER_AND_PASSWORD = re.compile(r"(?<=://)(?![^@:/]*(:\d*)?/[^@]*\?\w+=).*@", re.DOTALL)
@@ -30,13 +31,15 @@ def was_url(path: PurePath) -> bool:
     return path.parts[:1] in [("postgresql:",), ("postgres:",), ("http:",), ("https:",)]
 
 
-def without_mangled_urls(message: str) -> str:
-    """A message about a path shows it whole. This cuts short one that was made of a PostgreSQL URL.
+def hide_passwords(message: str) -> str:
+    """A message quotes a wrong argument whole. This cuts short one that is a PostgreSQL URL and may hold a password.
 
-    >>> without_mangled_urls("postgresql:/ann:secret@db/shop does not exist.")
+    >>> hide_passwords("postgresql:/ann:secret@db/shop does not exist.")
     'postgresql://... does not exist.'
+    >>> hide_passwords("Give postgresql://USER@HOST:PORT/DATABASE; got (postgres://ann:secret@db).")
+    'Give postgresql://USER@HOST:PORT/DATABASE; got (postgres://...).'
     """
-    return _MANGLED_URL.sub(r"\1://...", message)
+    return _URL_TO_HIDE.sub(r"\1://...", message)
 
 
 def printable_url(url: str) -> str:

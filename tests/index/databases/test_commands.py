@@ -63,12 +63,22 @@ URL = "postgresql://ann:s3cret,${x}@/shop"  # each command refuses it before it 
         (["evaluate", f"checkpoint={URL}", "data.path=.", "out=out"], "postgresql:"),
         (["export", URL, "--out", "vectors.parquet"], "postgresql:"),
         (["evaluate", URL], "postgresql:"),
+        (["export", ".", "--to", URL], "--to must be one of"),
+        (["export", ".", "--to", "postgres:///shop?password=s3cret"], "--to must be one of"),
+        (["export", ".", "--out", URL], "--url"),
+        (["index", URL.replace("postgresql", "postgresql+psycopg"), "--out", "index"], "does not exist"),
     ],
 )
 def test_a_misplaced_url_is_refused_without_its_password(tern, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     refusal = tern(*arguments, status=1).err
     assert message in refusal and "s3cret" not in refusal + all_text(tmp_path)
+
+
+@pytest.mark.parametrize("arguments", [[URL], ["export", ".", "--to", "postgres", URL], ["serve", "shop", URL]])
+def test_a_usage_error_shows_no_password(tern, arguments):
+    refusal = tern(*arguments, status=2).err
+    assert "Usage:" in refusal and "postgresql://..." in refusal and "s3cret" not in refusal
 
 
 def test_python_never_shows_a_password():
