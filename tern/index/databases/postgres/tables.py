@@ -67,7 +67,7 @@ class Tables:
         raise _not_ours(self.name)
 
     def save_record(self, connection: Connection, earlier: CollectionRecord | None, record: CollectionRecord) -> None:
-        """In one transaction with it, make the tables, or give them the columns of the record's fields."""
+        """Also makes the tables, or gives them the columns of the record's fields. Call it in a transaction."""
         old_fields = set(field_columns(earlier).values()) if earlier else set()
         new_fields = list(field_columns(record).values())
         changes = [
@@ -85,12 +85,11 @@ class Tables:
             INSERT INTO {} VALUES (to_regclass(quote_ident($1)), $2)
             ON CONFLICT (collection) DO UPDATE SET tern_record = excluded.tern_record
         """)
-        with connection.transaction():
-            if earlier is None:
-                connection.execute(_CREATE.format(images=self.images, record=self.record, width=Literal(record.width)))
-            if changes:
-                connection.execute(SQL("ALTER TABLE {} {}").format(self.images, SQL(", ").join(changes)))
-            connection.execute(save.format(self.record), [self.name, json.dumps(record.as_json())])
+        if earlier is None:
+            connection.execute(_CREATE.format(images=self.images, record=self.record, width=Literal(record.width)))
+        if changes:
+            connection.execute(SQL("ALTER TABLE {} {}").format(self.images, SQL(", ").join(changes)))
+        connection.execute(save.format(self.record), [self.name, json.dumps(record.as_json())])
 
     def select(self, columns: Sequence[str]) -> Composed:
         return SQL("SELECT {} FROM {} ").format(SQL(", ").join(map(Identifier, columns)), self.images)

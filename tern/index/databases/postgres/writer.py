@@ -1,6 +1,8 @@
 """Uploads to a collection in PostgreSQL, by binary COPY."""
 
+import itertools
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from typing import Any
@@ -20,6 +22,7 @@ from tern.index.items import Entries
 log = logging.getLogger(__name__)
 
 _NUMBERS_PER_TRANSACTION = 1 << 24  # of vectors and regions: about a second of work, which a kill would lose
+_LOCK_SECONDS = 2  # more than the one second after which an autovacuum gives way
 
 
 class PostgresWriter:
@@ -116,8 +119,16 @@ class PostgresWriter:
         self._connection.execute(SQL("DELETE FROM {} WHERE id = ANY($1)").format(self._tables.images), [list(ids)])
 
     def _save(self, record: CollectionRecord) -> None:
-        self._tables.save_record(self._connection, self._record, record)
-        self._record = record
+        """A change of columns waits for every reader, and searches queue behind it. So it waits in short turns."""
+        for attempt in itertools.count():
+            with suppress(psycopg.errors.LockNotAvailable), self._connection.transaction():
+                self._connection.execute("SELECT set_config('lock_timeout', $1, true)", [f"{_LOCK_SECONDS}s"])
+                self._tables.save_record(self._connection, self._record, record)
+                self._record = record
+                return
+            if attempt == 0:
+                log.warning("Waiting for another session's transaction on the table %s, such as a backup.", self.name)
+            time.sleep(5 * _LOCK_SECONDS)
 
     def _explaining_errors(self) -> AbstractContextManager[None]:
         return self._server.explaining_errors(self._connection, "When that is mended, run this again: it continues.")

@@ -270,6 +270,19 @@ def test_a_second_upload_waits_for_the_first(postgres_url, sql, collection, capl
     assert list(collection.items()) == items[:55]
 
 
+def test_searches_go_on_while_a_new_column_waits_for_a_long_reader(postgres_url, sql, collection, monkeypatch, caplog):
+    monkeypatch.setattr("tern.index.databases.postgres.writer._LOCK_SECONDS", 0.2)
+    items = shop_items(5)
+    upload(source_of(items), postgres_url)
+    with ThreadPoolExecutor(1) as pool, psycopg.connect(postgres_url) as backup:
+        backup.execute("SELECT FROM shop")  # its transaction keeps a lock, as pg_dump's does
+        uploading = pool.submit(upload, source_of(with_fields(items, size=int)), postgres_url)
+        wait_for_blocked_query(sql)
+        assert passing(collection, "price<1") == ["00000", "00001"]
+    assert uploading.result() == (5, 0, 0)
+    assert caplog.text.count("Waiting for another session") == 1
+
+
 @pytest.mark.parametrize("is_update", [False, True])
 def test_a_server_killed_in_mid_upload_loses_and_doubles_nothing(
     is_update, postgres, postgres_url, sql, collection, monkeypatch
