@@ -39,7 +39,7 @@ class QdrantConnection:
 
     def __init__(self, url: str, name: str, timeout: int, pauses: Sequence[int] = ()) -> None:
         """`timeout`, and the `pauses` before each further try of a request, are in seconds."""
-        if not re.fullmatch(r"https?://[^\s@/?#]+(/[^\s?#]*)?", url):
+        if not re.fullmatch(r"https?://[^\s@/?#]+(/[^\s@?#]*)?", url):
             raise TernError("Qdrant's URL is one such as http://localhost:6333. A key goes into QDRANT_API_KEY.")
         if name in ("", ".", ".."):
             raise TernError(f"Qdrant cannot call a collection {name!r}. Choose another name.")

@@ -34,10 +34,12 @@ class QdrantWriter(CollectionWriter):
         self._client = self._connection.client
         self._send = self._connection.send
         self._kinds: dict[str, str] = {}  # of the fields
+        self._was_absent = False  # when the upload began
         self.name = name
 
     def read_record(self) -> CollectionRecord | None:
-        if not self._send(partial(self._client.collection_exists, self.name)):
+        self._was_absent = not self._send(partial(self._client.collection_exists, self.name))
+        if self._was_absent:
             return None
         return record_of(self._connection.read_info().config, self.name)
 
@@ -54,6 +56,8 @@ class QdrantWriter(CollectionWriter):
             raise DatabaseError(
                 f"This Qdrant cannot record whose a collection is. Delete {self.name}, and upgrade it to 1.16 or later."
             )
+        if self._was_absent and record_of(info.config, self.name) != record:  # Qdrant has no lock for an upload
+            raise DatabaseError(f"Another upload has just made the collection {self.name}. Run this again after it.")
         self._kinds = record.fields
         # Before any point, since Qdrant adds links for a key to its graph only while it builds that.
         self._create_indexes(record, info)

@@ -197,6 +197,16 @@ def test_a_collection_that_tern_did_not_make_is_left_alone(qdrant):
     assert {action for action, _, _ in qdrant.requests} == {"exists", "info"}
 
 
+def test_of_two_first_uploads_at_once_only_one_gets_the_collection(qdrant):
+    def upload_the_other(_):
+        upload(plain_source(3, identity={"path": "other", "sha256": "1" * 64}), qdrant.url)
+        qdrant.requests.clear()
+
+    with pytest.raises(DatabaseError, match="Another upload has just made"):
+        upload(plain_source(before_batch=upload_the_other), qdrant.url)
+    assert {action for action, _, _ in qdrant.requests} == {"exists", "info"}
+
+
 def test_the_key_is_sent_and_never_shown(qdrant, monkeypatch, caplog, pauses):
     def refusal(url):
         with pytest.raises(TernError) as error:
@@ -206,6 +216,7 @@ def test_the_key_is_sent_and_never_shown(qdrant, monkeypatch, caplog, pauses):
     qdrant.key = "s3cret"
     assert "Set QDRANT_API_KEY" in refusal(qdrant.url)
     assert "s3c" not in refusal(qdrant.url.replace("//", "//me:s3cret@"))
+    assert "s3c" not in refusal(qdrant.url.replace("//", "//me:s3c/ret@"))
     assert "s3c" not in refusal(f"{qdrant.url}?api-key=s3cret")
     monkeypatch.setenv("QDRANT_API_KEY", "s3c\nret")
     assert "s3c" not in refusal(qdrant.url)
