@@ -54,7 +54,7 @@ def upload_source(
 
     writer.prepare(_during_upload(earlier, record))
     counts = UploadCounts()
-    summary = CollectionSummary(record.fields)
+    summary = CollectionSummary(record.fields, source.photo_folder)
     for entries in chain([first_batch], source.images):
         entries = Entries([_as_stored(item, source) for item in entries.items], entries.encoding)
         _write_changed(entries, record, stored, writer, counts)
@@ -63,8 +63,15 @@ def upload_source(
     for ids in _absent_ids(stored, writer):
         writer.remove(ids)
         counts.removed += len(ids)
-    record = replace(record, count=counts.uploaded + counts.unchanged, state=uuid.uuid4().hex)
-    writer.finish(replace(record, summaries=summary.field_summaries(), sample_ids=summary.sample_ids))
+    record = replace(
+        record,
+        state=uuid.uuid4().hex,
+        count=counts.uploaded + counts.unchanged,
+        summaries=summary.field_summaries(),
+        sample_ids=summary.sample_ids,
+        outside_folder=summary.outside_folder,
+    )
+    writer.finish(record)
 
     changes = f"{counts.uploaded:,} uploaded, {counts.unchanged:,} unchanged, {counts.removed:,} removed"
     log.info("The collection %s holds %s: %s.", writer.name, counted(record.count, "image"), changes)
@@ -138,6 +145,7 @@ def _during_upload(earlier: CollectionRecord | None, record: CollectionRecord) -
         state=earlier.state,
         count=earlier.count,
         sample_ids=earlier.sample_ids,
+        outside_folder=earlier.outside_folder,
         summaries=[summary for summary in earlier.summaries if record.fields.get(summary.name) == summary.kind],
     )
 

@@ -34,6 +34,7 @@ class CollectionRecord:
     count: int = 0  # of the images
     summaries: list[FieldSummary] = field(default_factory=list)  # of each field that some image has
     sample_ids: list[str] = field(default_factory=list)  # the `SAMPLE_SIZE` ids with the lowest `id_hashes`
+    outside_folder: str | None = None  # absolute; the innermost that holds all photos outside `photo_folder`
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)

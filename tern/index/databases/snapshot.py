@@ -58,6 +58,7 @@ class CollectionSnapshot(Snapshot):
         self.images = CollectionGallery(self._connection.database, record)
         self.captions = SegmentGallery("captions", SegmentList())  # a collection has none
         self.photo_folder = Path(record.photo_folder) if record.photo_folder else None
+        self._folders_of_photos = [folder for folder in (record.photo_folder, record.outside_folder) if folder]
 
     def is_current(self) -> bool:
         try:
@@ -83,16 +84,15 @@ class CollectionSnapshot(Snapshot):
 
     @property
     def has_photos(self) -> bool:
-        """False too where the folder is not on this machine."""
-        return self.photo_folder is not None and os.path.isdir(self.photo_folder)  # noqa: PTH112, which may raise
+        """False too where the photos are not on this machine."""
+        return any(map(os.path.isdir, self._folders_of_photos))  # `Path.is_dir` may raise
 
     def path(self, item: Item) -> Path | None:
-        """None for a file outside the photo folder, since others may be able to write to the database."""
+        """None for a file outside the record's folders, since others may be able to write to the database."""
         if self.photo_folder is None or not item.file or item.is_copied or "\0" in item.file:
             return None
-        path = self.photo_folder / item.file
-        is_inside = path.is_relative_to(self.photo_folder) and ".." not in path.relative_to(self.photo_folder).parts
-        return path if is_inside else None
+        path = Path(os.path.normpath(self.photo_folder / item.file))
+        return path if any(map(path.is_relative_to, self._folders_of_photos)) else None
 
     def _has_model_of(self, record: CollectionRecord) -> bool:
         return (record.model.sha256, record.width) == (self._record.model.sha256, self._record.width)

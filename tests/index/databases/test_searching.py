@@ -170,6 +170,25 @@ def test_a_rows_file_cannot_lead_out_of_the_photo_folder(catalogue, qdrant):
         assert snapshot.path(Item("x", file)) is None
 
 
+@pytest.mark.parametrize("is_absolute", [True, False])
+def test_photos_that_lie_outside_their_tables_folder_are_found(is_absolute, catalogue, qdrant, tmp_path):
+    table, photos = tmp_path / "tables/shop.csv", tmp_path / "disk/a/b/c/d"
+    table.parent.mkdir()
+    for name in ("0001.jpg", "0002.jpg"):
+        (photos / name[:4]).mkdir(parents=True)
+        shutil.copy(catalogue.photos / name, photos / name[:4])
+    folder = photos if is_absolute else "../disk/a/b/c/d"
+    table.write_text(f"id,image\none,{folder}/0001/0001.jpg\ntwo,{folder}/0002/0002.jpg\n")
+    Index.build(table, tmp_path / "index", model=catalogue.runs["tern"], text_fields=[])
+    hits = uploaded(tmp_path / "index", qdrant.url).search("dog")
+    assert {hit.path for hit in hits} == {photos / "0001/0001.jpg", photos / "0002/0002.jpg"}
+
+    snapshot = Searcher(locate_index(qdrant.url, "shop")).snapshot
+    assert snapshot.path(Item("x", f"{folder}/../secret.jpg")) is None
+    shutil.rmtree(table.parent)  # as on a server that has only the photos
+    assert snapshot.has_photos
+
+
 def test_an_open_collection_follows_uploads_and_outages(catalogue, database, tmp_path):
     index = shutil.copytree(catalogue.indexes["tern"], tmp_path / "index")
     local, remote = Index.open(index), uploaded(index, database.url)
