@@ -77,6 +77,7 @@ class FolderDraft:
         self.out = out
         self.folder = out / DRAFT_FOLDER
         self._replace = replace
+        self._is_finished = False
         EXPORT_FOLDER.check_replaceable(out)
         stack.enter_context(sole_writer(out))
         self._manifest: dict[str, Any] = {}
@@ -150,11 +151,13 @@ class FolderDraft:
                     part.file(self.out, kind).parent.mkdir(exist_ok=True)
                     drafted.replace(part.file(self.out, kind))
         self._write_manifest(record, parts, finished=True)
+        self._is_finished = True
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _remove_if_unused(self) -> None:
         """An attempt that was refused before it did any work leaves nothing behind."""
-        if self.folder.is_dir() and not any(self.folder.glob("parts/*")) and not any(self.folder.glob("shards/*")):
+        has_work = self._is_finished or any(self.folder.glob("parts/*")) or any(self.folder.glob("shards/*"))
+        if self.folder.is_dir() and not has_work:
             shutil.rmtree(self.folder, ignore_errors=True)
             (self.out / MANIFEST_FILE).unlink(missing_ok=True)
 

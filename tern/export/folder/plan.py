@@ -81,7 +81,7 @@ def plan_parts(
 ) -> Plan:
     """Refuses a plan that would drop vectors.
 
-    A block with written parts is cut as it was before, so that those fit on any number of ranks.
+    A block is cut in the way that keeps most of its written parts, so that those fit on any number of ranks.
     """
     repeated_ids = None
     if listing.is_packed:
@@ -96,16 +96,17 @@ def plan_parts(
 
     written = draft.written
     by_vectors = {part.vectors_key: part for part in written.values()}
-    earlier_spans = sorted({part.span for part in written.values() if part.span})
+    earlier_spans = sorted({part.span for part in written.values() if part.span} - {span})
     keys: list[str] = []
     to_encode: list[Part] = []
     to_rewrite: list[Rewrite] = []
     kept_vectors: set[str | None] = set()
     for block in range(len(listing.blocks)):
         cutter = _BlockCutter(listing, block, repeated_ids, vector_settings, field_settings)
-        earlier_cuts = (list(cutter.parts(earlier_span)) for earlier_span in earlier_spans)
-        parts = next((cut for cut in earlier_cuts if any(part.vectors_key in by_vectors for part in cut)), None)
-        for part in parts or cutter.parts(span):
+        cuts = [list(cutter.parts(length)) for length in (span, *earlier_spans)]
+        # Two cuts may end in the same part, so one written part does not tell how the block was cut.
+        parts = max(cuts, key=lambda cut: sum(part.size for part in cut if part.vectors_key in by_vectors))
+        for part in parts:
             keys.append(part.key)
             kept_vectors.add(part.vectors_key)
             earlier = by_vectors.get(part.vectors_key)

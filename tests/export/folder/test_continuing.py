@@ -99,6 +99,32 @@ def test_parts_of_another_size_still_count(export, kill, monkeypatch):
     assert ids_of("out") == first_ids(16)
 
 
+def test_a_last_part_that_two_sizes_share_does_not_decide_the_size(export, monkeypatch):
+    """Of five photos, parts of two and parts of four both leave the fifth on its own."""
+    for shard, span in enumerate([4, 2]):
+        write_shards(Path("shards"), [shard], 5)
+        monkeypatch.setattr("tern.export.folder.job.choose_span", lambda *_, span=span: span)
+        export("shards")
+    log = export("shards")
+    assert "Encoding" not in log
+    assert "in 5 parts" in log
+    assert ids_of("out") == first_ids(10)
+
+
+def test_a_finished_export_stays_whole_where_its_draft_cannot_be_removed(shards, export, monkeypatch):
+    """As on NFS, which keeps a folder while any process has a file open in it."""
+    remove = shutil.rmtree
+
+    def remove_contents(folder, **options):
+        remove(folder, **options)
+        if folder.name == ".tern-export":
+            folder.mkdir()
+
+    monkeypatch.setattr(shutil, "rmtree", remove_contents)
+    export(shards)
+    assert open_encoded(Path("out")).image_count == 20
+
+
 def test_shards_may_be_added_or_copied_elsewhere_but_a_change_needs_replace(shards, export):
     export(shards)
     write_shards(shards, [4], 5)
