@@ -12,7 +12,7 @@ from tern.data.embeddings_file import ROWS_AT_ONCE, EmbeddingRows, EmbeddingsFil
 from tern.data.export_folder import EXPORT_FOLDER, PartRecord
 from tern.data.export_record import ExportRecord
 from tern.data.field_columns import read_fields
-from tern.errors import TernError
+from tern.errors import TernError, abridge
 from tern.io.packed import open_parquet, reading_container
 
 METADATA_KEY = b"tern"
@@ -114,6 +114,8 @@ class ParquetEmbeddings(EmbeddingsFile):
         if record is None:
             yield from super().rows(kind)
             return
+        if self.path.is_file():  # which another program may have rewritten. A folder's manifest vouches for its parts
+            self.ids(kind)  # refuses a repeated one
         names = ["id", "vector", *_TEXT_COLUMNS[kind], *(column.iso_name or column.name for column in record.columns)]
         with_tokens = with_tokens and record.has_tokens
         if with_tokens:
@@ -163,6 +165,8 @@ class ParquetEmbeddings(EmbeddingsFile):
             raise TernError(f"{self._name(kind)} {problem} {kind}s.")
         for file in self._files[kind]:
             with reading_container(file), open_parquet(file) as table:
+                if lacking := [name for name in names if name not in table.schema_arrow.names]:
+                    raise TernError(f"{file} lacks {abridge(lacking)}, among its columns. Export it again.")
                 yield from table.iter_batches(size, columns=names, use_threads=False)
 
 

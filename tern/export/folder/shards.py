@@ -7,23 +7,23 @@ import shutil
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from tern.data.catalogue import records_with_images
 from tern.data.columns import FieldValues, Notation, flat_texts
+from tern.data.digests import sha256_of
 from tern.data.field_columns import choose_columns
 from tern.data.kinds.choices import check_are_fields
 from tern.data.kinds.detection import detect_types
 from tern.data.kinds.field_type import describe_fields
 from tern.data.kinds.reading import typed_values
 from tern.data.kinds.witnesses import Witnesses
-from tern.data.layout import Layout
+from tern.data.layout import Layout, Record
 from tern.data.listed_images import EMPTY_CAPTIONS, ListedImage, SkippedNames, list_images, nothing_left
 from tern.data.summary import format_summary
 from tern.errors import abridge
-from tern.export.folder.blocks import BLOCK_SIZE, Block, ExportListing, PhotoRow, raw_as_json, raw_row, write_blocks
+from tern.export.folder.blocks import Block, ExportListing, PhotoRow, raw_as_json, raw_row, write_blocks
 from tern.index.items import SHA256_DIGITS
 from tern.io.files import replacing_file
 from tern.io.packed import PackedReader
@@ -35,6 +35,7 @@ from tern.version import __version__
 log = logging.getLogger(__name__)
 
 _SUMMARY = "summary.json"  # written last, so it marks a shard's listing as complete
+_RECORDS_AT_ONCE = 16_384
 _NAMES_SHOWN = 5  # of what is skipped for one reason
 
 
@@ -85,7 +86,7 @@ def _photos_in(shard: Layout, split: str, witnesses: Witnesses, skipped: Skipped
     assert shard.photos.folder is not None
     records = records_with_images(shard, skipped)
     with closing(PackedReader()) as reader:
-        while some_records := list(islice(records, BLOCK_SIZE)):
+        for some_records in _batches(records, shard.photos.folder):
             packed = [record for record in some_records if record.is_packed]
             for record in some_records:
                 if not record.is_packed:
@@ -98,6 +99,25 @@ def _photos_in(shard: Layout, split: str, witnesses: Witnesses, skipped: Skipped
                 witnesses.add(fields)
                 digest = hashlib.sha256(content).hexdigest()[:SHA256_DIGITS]
                 yield PhotoRow(image.id, image.file, digest, _as_json(fields), image.captions)
+
+
+def _batches(records: Iterator[Record], folder: Path) -> Iterator[list[Record]]:
+    """None ends within a run of copies of one photo, since those are merged only within a batch."""
+
+    def digest(record: Record) -> str | None:
+        return sha256_of(folder / str(record.file)) if record.is_packed else None
+
+    batch: list[Record] = []
+    last_digest = None  # of a full batch's last photo
+    for record in records:
+        if len(batch) >= _RECORDS_AT_ONCE and (last_digest is None or digest(record) != last_digest):
+            yield batch
+            batch = []
+        batch.append(record)
+        if len(batch) == _RECORDS_AT_ONCE:
+            last_digest = digest(record)
+    if batch:
+        yield batch
 
 
 def _merged_fields(image: ListedImage) -> FieldValues:

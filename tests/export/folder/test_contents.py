@@ -207,6 +207,32 @@ def test_a_nameless_photo_that_continues_in_the_next_shard_is_written_once(expor
     ]
 
 
+def test_a_nameless_photo_is_written_once_wherever_its_shard_is_cut_for_reading(export, monkeypatch):
+    monkeypatch.setattr("tern.export.folder.shards._RECORDS_AT_ONCE", 2)
+    seeds = [0, 1, 1, 1, 2, 3, 3]
+    table = pa.table({"image": [png(seed) for seed in seeds], "caption": [f"dog {n}" for n in range(len(seeds))]})
+    Path("shards").mkdir()
+    pq.write_table(table, "shards/train-0.parquet")
+    export("shards")
+    whole = read_catalogue(Path("shards"), None).collection
+    assert len(whole) == 4
+    assert [row["id"] for row in rows_of("out")] == whole.image_ids
+    captions = {row["id"]: row["text"] for row in captions_of(Path("out"))}
+    assert captions == {
+        key: text for image in whole.images for key, text in zip(image.caption_ids, image.captions, strict=True)
+    }
+
+
+def test_a_file_that_another_program_has_spoilt_is_refused(table, export, tern):
+    """Arrow keeps the export's record in a table whose rows or columns are changed."""
+    export(table, "--no-captions")
+    tern("export", "out", "--out", "one.parquet")
+    rows = pq.read_table("one.parquet")
+    for spoilt, message in [(rows.take([0, 1, 0]), "repeats 0.png"), (rows.drop_columns("price"), "lacks price")]:
+        pq.write_table(spoilt, "one.parquet")
+        assert message in tern("index", "one.parquet", "--out", "index", status=1).err
+
+
 def test_a_split_can_be_chosen_and_captions_left_out(export):
     write_shard(Path("shards/train-0.tar"), {"0": (0, "a dog", {})})
     write_shard(Path("shards/test-0.tar"), {"1": (1, "a cat", {})})
