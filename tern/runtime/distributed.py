@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
@@ -45,7 +45,17 @@ def local_shard(items: Sequence[T]) -> Sequence[T]:
 
 def from_leader(function: Callable[[], R]) -> R:
     """Call `function` on rank 0 alone. Every rank waits for it and gets its result."""
-    return _run_and_gather(function if is_leader() else None)[0]
+    if world_size() == 1:
+        return function()
+    result: list[Any] = [None]
+
+    def keep_result() -> None:
+        result[0] = function()
+
+    _run_and_gather(keep_result if is_leader() else None)
+    # Gathering the result would make room for it once for each rank, on every rank's GPU.
+    dist.broadcast_object_list(result, src=0)
+    return cast(R, result[0])
 
 
 def from_each_rank(function: Callable[[], R]) -> list[R]:
