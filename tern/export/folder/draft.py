@@ -117,9 +117,10 @@ class FolderDraft:
             images = sum(part.rows.get("image", 0) for part in dropped)
             total = sum(part.rows.get("image", 0) for part in self.written.values())
             raise TernError(
-                f"{self.out} was exported from another source, or that source or the options have changed since: "
-                f"{counted(len(dropped), 'part')} with {images:,} of its {total:,} images would be dropped. Nothing "
-                "was changed. Choose a new folder, or give `replace=True`, which keeps the parts that are still right."
+                f"{self.out} no longer matches its source in {counted(len(dropped), 'part')} with {images:,} of its "
+                f"{total:,} images: at least one photo, id or caption there has changed or gone, or an option has "
+                "changed. Nothing was written. If the source is whole, give `replace=True`, which encodes only what it "
+                "still has of those parts. For another source, choose a new folder."
             )
 
     def discard_new_parts(self, keys: Collection[str]) -> None:

@@ -134,7 +134,7 @@ def test_shards_may_be_added_or_copied_elsewhere_but_a_change_needs_replace(shar
 
     before = contents("out")
     write_shard(Path("staged/004.tar"), {"00020": (99, "a cat", {"price": 1})})
-    assert "1 part with 5 of its 25 images would be dropped" in export("staged", status=1)
+    assert "no longer matches its source in 1 part with 5 of its 25 images" in export("staged", status=1)
     assert contents("out") == before
     assert open_encoded(Path("out")).image_count == 25
     assert "Encoding 1 photo " in export("staged", "--replace")
@@ -225,7 +225,7 @@ def test_a_changed_index_needs_replace(shards, tern, siglip):
         tern("export", "index", "--out", "out/")
     write_shards(shards, [4], 5)
     tern("index", shards, "--out", "index")
-    assert "would be dropped" in tern("export", "index", "--out", "out/", status=1).err
+    assert "no longer matches its source" in tern("export", "index", "--out", "out/", status=1).err
     tern("export", "index", "--out", "out/", "--replace")
     assert ids_of("out") == first_ids(25)
 
