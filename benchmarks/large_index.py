@@ -41,7 +41,7 @@ from tern.models.saving import load_model, model_identity
 from tern.runtime.batching import batches_of
 
 MODEL, WIDTH = Path("siglip2"), 256
-TUNING_QUERIES, QUERIES, BLOCK = 1000, 300, 4096
+TUNING_QUERIES, QUERIES, BLOCK, EXACT_PART = 1000, 300, 4096, 500_000
 PRICES = 100  # an image's price is its row modulo this, which says nothing of its vector
 PRICE_LIMITS = {"no filter": PRICES, "a filter that keeps 50%": 50, "a filter that keeps 1%": 1}
 
@@ -106,15 +106,14 @@ def find_exact_answers(folder: Path) -> None:
     """Saves the rows of each query's true top ten, [filters, queries, 10]."""
     vectors = map_array(images_folder(folder) / "vectors.npy")
     queries = shortened(np.load(folder / "captions.npy")[:QUERIES]).numpy()
-    # The top ten under a filter are among the top tens of the prices that it keeps.
-    rows = np.hstack(
-        [price + PRICES * exact_neighbours(vectors[price::PRICES], queries, 10) for price in range(PRICES)]
-    )
-    scores = np.stack([vectors[best].astype(np.float32) @ query for best, query in zip(rows, queries, strict=True)])
     answers = []
     for limit in PRICE_LIMITS.values():
-        order = np.argsort(-np.where(rows % PRICES < limit, scores, -np.inf), axis=1)
-        answers.append(np.take_along_axis(rows, order[:, :10], axis=1))
+        passing = np.flatnonzero(np.arange(len(vectors)) % PRICES < limit)
+        # The best of each part, so that the passing vectors are never all in memory.
+        parts = batches_of(passing, EXACT_PART)
+        rows = np.hstack([part[exact_neighbours(vectors[part], queries, min(10, len(part)))] for part in parts])
+        scores = np.einsum("qrw,qw->qr", vectors[rows].astype(np.float32), queries)
+        answers.append(np.take_along_axis(rows, np.argsort(-scores, axis=1)[:, :10], axis=1))
     np.save(folder / "exact.npy", answers)
 
 
