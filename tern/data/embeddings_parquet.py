@@ -16,6 +16,8 @@ from tern.errors import TernError, abridge
 from tern.io.packed import open_parquet, reading_container
 
 METADATA_KEY = b"tern"
+# Few enough that their vectors stay in the processor's cache, and that Python frees their objects while they are young.
+_ROWS_WITHOUT_TOKENS = 512
 _ROWS_WITH_TOKENS = 128  # at once. An image's regions take some 100 kB
 _TEXT_COLUMNS = {"image": ("file", "photo_hash"), "caption": ("file", "image_id", "text")}
 
@@ -120,7 +122,7 @@ class ParquetEmbeddings(EmbeddingsFile):
         with_tokens = with_tokens and record.has_tokens
         if with_tokens:
             names += ["tokens", "boxes"] if kind == "image" else ["tokens"]
-        for batch in self._batches(kind, names, _ROWS_WITH_TOKENS if with_tokens else ROWS_AT_ONCE):
+        for batch in self._batches(kind, names, _ROWS_WITH_TOKENS if with_tokens else _ROWS_WITHOUT_TOKENS):
             ids = batch["id"].to_pylist()
             vectors = self._normalised(kind, ids, _as_matrix(batch["vector"]))
             texts = {name: batch[name].to_pylist() for name in _TEXT_COLUMNS[kind]}

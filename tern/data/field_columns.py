@@ -56,8 +56,11 @@ class FieldColumn:
 
     def from_arrow(self, batch: Any) -> list[Any]:
         """The inverse of `to_arrow`: the field's value in each row of a record batch, or None."""
-        cells = batch[self.iso_name or self.name].to_pylist()
-        if self.kind == "date" and not self.iso_name:
+        column = batch[self.iso_name or self.name]
+        if self.type == "date":  # Arrow writes a day as ISO text, several times as fast as Python
+            column = column.cast(self._cell_type(pa.string()))
+        cells = column.to_pylist()
+        if self.type == "timestamp" and not self.iso_name:
             cells = _map_values(lambda moment: moment.isoformat(), cells)
         elif self.type == "float64":
             cells = _map_values(_whole_as_int, cells)

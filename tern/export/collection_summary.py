@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tern.index.fields import MAX_LISTED_VALUES, FieldSummary, sort_key, summary_of
+from tern.index.fields import MAX_LISTED_VALUES, FieldSummary, as_list, sort_key, summary_of
 from tern.index.gallery import SAMPLE_SIZE
 from tern.index.items import Item
 from tern.index.segment_files import id_hashes
@@ -29,11 +29,10 @@ class CollectionSummary:
         self._add_to_sample([item.id for item in items])
         self._add_to_outside_folder([item.file for item in items if item.file and not item.is_copied])
         for name, values in self._values.items():
-            for value in [item.fields.get(name) for item in items]:
-                if isinstance(value, list):
-                    values.update(value)
-                else:
-                    values.add(value)
+            cells = [item.fields.get(name) for item in items]
+            if list in set(map(type, cells)):
+                cells = [value for cell in cells for value in as_list(cell)]
+            values.update(cells)
             values.discard(None)
             if len(values) > MAX_LISTED_VALUES + 1:
                 self._values[name] = {min(values), max(values), *(values.pop() for _ in range(MAX_LISTED_VALUES + 1))}

@@ -9,6 +9,7 @@ from typing import Any
 
 import psycopg
 from psycopg.sql import SQL, Composed, Identifier
+from psycopg.types.string import BytesBinaryDumper
 
 from tern.index.databases.postgres.columns import FieldColumns, field_columns, text_key
 from tern.index.databases.postgres.indexing import build_indexes
@@ -33,6 +34,8 @@ class PostgresWriter:
         self._tables = Tables(name)
         self._server = Server(url)
         self._connection = self._server.connect()
+        # COPY takes the dumper that was registered last for a type. For bytea, that is a slow one in Python.
+        self._connection.adapters.register_dumper(bytes, BytesBinaryDumper)
         self._record: CollectionRecord | None = None  # as it is in the database
         self._transaction = ExitStack()
         self._copy: psycopg.Copy | None = None
