@@ -20,19 +20,16 @@ def image_digests(entries: Entries, retypings: Mapping[str, int]) -> list[bytes]
     It covers how often the image's fields were retyped, since a database then needs the same values again.
     """
     encoding = entries.encoding
-    arrays = [list(np.ascontiguousarray(encoding.vectors.numpy()))]
-    arrays += [_by_image(ragged) for ragged in (encoding.tokens, encoding.boxes) if ragged is not None]
-    sorted_retypings = sorted(retypings)  # a database may give the record's keys back in another order
-    digests = []
-    for item, *item_arrays in zip(entries.items, *arrays, strict=True):
-        digest = xxhash.xxh3_64(to_json(tuple(item)))
-        for name in sorted_retypings:
+    # Each hash is the seed of the next, which is quicker than a hash object for each image.
+    hashes = list(map(xxhash.xxh3_64_intdigest, np.ascontiguousarray(encoding.vectors.numpy())))
+    for ragged in (encoding.tokens, encoding.boxes):
+        if ragged is not None:
+            hashes = list(map(xxhash.xxh3_64_intdigest, _by_image(ragged), hashes))
+    for name, count in sorted(retypings.items()):  # a database may give the record's keys back in another order
+        for row, item in enumerate(entries.items):
             if name in item.fields:
-                digest.update(to_json([name, retypings[name]]))
-        for array in item_arrays:
-            digest.update(array)
-        digests.append(digest.digest())
-    return digests
+                hashes[row] = xxhash.xxh3_64_intdigest(to_json([name, count]), hashes[row])
+    return list(map(xxhash.xxh3_64_digest, map(to_json, map(tuple, entries.items)), hashes))
 
 
 class StoredDigests:

@@ -86,9 +86,10 @@ def to_encoding(
 
 
 def _check_names(items: Sequence[Item]) -> None:
+    if "".join([item.id + (item.file or "") for item in items]).isprintable():  # quicker than a search of each
+        return
     for item in items:
-        names = f"{item.id}{item.file}"
-        if not names.isprintable() and UNSTORABLE.search(names):  # the first test is the quicker
+        if UNSTORABLE.search(f"{item.id}{item.file}"):
             raise TernError(f"The name of {item.id!a} is not UTF-8 without NUL, as PostgreSQL needs. Rename it.")
 
 
@@ -128,4 +129,4 @@ def _converted(values: Sequence[Any], convert: Callable[[Any], Any], is_list: bo
     if is_list:
         return [[convert(element) for element in as_list(value)] or None for value in values]
     converted = {value: convert(value) for value in set(values) if value is not None}  # many fields have few values
-    return [converted.get(value) for value in values]
+    return list(map(converted.get, values))
