@@ -154,7 +154,7 @@ def test_the_other_commands_write_the_same_on_two_ranks(two_nodes, data, tern, t
         tern(*command)
     files = [path.relative_to(tmp_path) for path in tmp_path.rglob("*") if path.suffix in (".npy", ".npz")]
     files = [file for file in files if file.name != "digests.npz"]
-    assert len(files) == 27
+    assert len(files) == 31
     for file in files:
         alone, sharded = (np.load(folder / file) for folder in (tmp_path, two_nodes))
         for key in ("images", "captions") if file.suffix == ".npz" else (...,):
