@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any
 
-import pyarrow as pa
-
 from tern.errors import TernError
 
 # The export's own columns. `fields` is that of tern 0.2, which held them all as JSON.
@@ -19,10 +17,10 @@ _ISO_DAY_LENGTH = len("2024-05-31")
 _UNSAFE_IN_NAME = re.compile(r"[.`\x00-\x1f]")  # LanceDB refuses a dot or a backtick
 # For each kind, its types from the narrowest to the widest. A column takes the widest that any of its values needs.
 _TYPES = {
-    "text": {"string": pa.string()},
-    "boolean": {"bool": pa.bool_()},
-    "number": {"int64": pa.int64(), "float64": pa.float64()},
-    "date": {"date": pa.date32(), "timestamp": pa.timestamp("us"), "timestamp_utc": pa.timestamp("us", "UTC")},
+    "text": ["string"],
+    "boolean": ["bool"],
+    "number": ["int64", "float64"],
+    "date": ["date", "timestamp", "timestamp_utc"],
 }
 
 
@@ -49,16 +47,16 @@ class FieldColumn:
             typed_cells = _map_values(date.fromisoformat if self.type == "date" else datetime.fromisoformat, cells)
         elif self.type == "float64":
             typed_cells = _map_values(float, cells)
-        arrays[self.name] = arrow_array(typed_cells, self._cell_type(_TYPES[self.kind][self.type]))
+        arrays[self.name] = arrow_array(typed_cells, self._cell_type(self.type))
         if self.iso_name:
-            arrays[self.iso_name] = arrow_array(cells, self._cell_type(pa.string()))
+            arrays[self.iso_name] = arrow_array(cells, self._cell_type("string"))
         return arrays
 
     def from_arrow(self, batch: Any) -> list[Any]:
         """The inverse of `to_arrow`: the field's value in each row of a record batch, or None."""
         column = batch[self.iso_name or self.name]
         if self.type == "date":  # Arrow writes a day as ISO text, several times as fast as Python
-            column = column.cast(self._cell_type(pa.string()))
+            column = column.cast(self._cell_type("string"))
         cells = column.to_pylist()
         if self.type == "timestamp" and not self.iso_name:
             cells = _map_values(lambda moment: moment.isoformat(), cells)
@@ -68,7 +66,18 @@ class FieldColumn:
             cells = [cell[0] if cell and len(cell) == 1 else cell for cell in cells]
         return cells
 
-    def _cell_type(self, value_type: Any) -> Any:
+    def _cell_type(self, type_name: str) -> Any:
+        import pyarrow as pa  # slow to import, and a search does without it
+
+        value_type = {
+            "string": pa.string(),
+            "bool": pa.bool_(),
+            "int64": pa.int64(),
+            "float64": pa.float64(),
+            "date": pa.date32(),
+            "timestamp": pa.timestamp("us"),
+            "timestamp_utc": pa.timestamp("us", "UTC"),
+        }[type_name]
         return pa.list_(value_type) if self.is_list else value_type
 
 
@@ -97,7 +106,7 @@ def choose_columns(rows: Iterable[Mapping[str, Any]], kinds: Mapping[str, str]) 
     columns = []
     for field in fields:
         kind = kinds[field]
-        widest = max(types[field], key=list(_TYPES[kind]).index)
+        widest = max(types[field], key=_TYPES[kind].index)
         loses_text = kind == "date" and (len(types[field]) > 1 or widest == "timestamp_utc")
         column = FieldColumn(
             field=field,
@@ -134,6 +143,8 @@ def read_fields(batch: Any, columns: Sequence[FieldColumn]) -> list[dict[str, An
 
 
 def arrow_array(cells: Sequence[Any], cell_type: Any) -> Any:
+    import pyarrow as pa  # slow to import, and a search does without it
+
     try:
         return pa.array(cells, cell_type)
     except UnicodeEncodeError as error:

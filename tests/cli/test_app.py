@@ -23,7 +23,7 @@ def test_help_imports_nothing_heavy():
         (["prepare", "c.csv", "--out", "store", "--extractor", "detr", "--features", "f"], "not both"),
         (["import", "absent.pth", "--out", "run"], "absent.pth"),
         (["export", "absent", "--model", "run", "--out", "x.npz"], "absent does not exist"),
-        (["export", "store", "--model", "run", "--out", "captions.csv"], "name of a .npz file"),
+        (["export", "store", "--model", "run", "--out", "captions.csv"], "or a .npz file"),
         (["relevance", "c.csv", "--metric", "spice", "--out", "c.csv"], "name of a .npy file"),
         (["search", "index"], "either a sentence or --image"),
         (["search", ".", "dog"], "has no index.json"),

@@ -161,7 +161,7 @@ def test_a_damaged_index_is_refused(train, store, tmp_path):
     train("trainer.max_steps=1")
     library.Index.build(store.folder, tmp_path / "index", model=tmp_path / "run")
     files = [*tmp_path.glob("index/*/images/*"), tmp_path / "index" / "model" / "model.safetensors"]
-    assert len(files) == 10
+    assert len(files) == 11
     for file in files:
         whole = file.read_bytes()
         file.write_bytes(whole[:-20])

@@ -123,10 +123,13 @@ def test_a_retyping_that_was_stopped_and_then_undone_loses_nothing(
 
     items = with_fields(shop_items(60), added=lambda n: "2024-05-31")
     upload(source_of(items), postgres_url)
-    change = {"list_fields": {"added"}} if stopped_one_has_lists else {"kinds": {"added": "date"}}
+    if stopped_one_has_lists:
+        retyped = source_of(with_fields(items, added=lambda n: ["2024-05-31"]), before_batch=stop)
+    else:
+        retyped = source_of(items, {"added": "date"}, before_batch=stop)
     monkeypatch.setattr("tern.index.databases.postgres.writer._NUMBERS_PER_TRANSACTION", 1)
     with pytest.raises(KeyboardInterrupt):
-        upload(source_of(items, before_batch=stop, **change), postgres_url)
+        upload(retyped, postgres_url)
     upload(source_of(items), postgres_url)
     assert len(passing(collection, "added=2024-05-31")) == 60
 
