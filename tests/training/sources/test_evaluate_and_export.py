@@ -3,6 +3,7 @@
 import json
 import shutil
 import tarfile
+from datetime import date
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -71,7 +72,9 @@ def test_a_source_is_exported_and_indexed_as_its_store(tune, tern, prepare, tabl
     expected = pq.read_table(tmp_path / "store.parquet")
     assert len(expected) >= 3
     for name in ("table", "folder"):
-        assert pq.read_table(tmp_path / f"{name}.parquet").to_pylist() == expected.to_pylist()
+        rows = pq.read_table(tmp_path / f"{name}.parquet").to_pylist()
+        # A store keeps fewer digits of a photo's hash.
+        assert [row | {"photo_hash": row["photo_hash"][:16]} for row in rows] == expected.to_pylist()
 
     tern("index", table, "--model", run, "--out", tmp_path / "index")
     assert library.Index.open(tmp_path / "index").search(table.parent / "pictures/4.png")[0].id == "4.png"
@@ -84,7 +87,7 @@ def test_an_export_has_its_fields_in_the_chosen_kinds(tern, table, pretrained, t
     command = ["export", table, "--model", pretrained, "--out", tmp_path / "v.parquet"]
     tern(*command, "--field", "price=number:decimal-comma", "--field", "cost=skip", "--field", "added=date:%m/%d/%Y")
     (row,) = pq.read_table(tmp_path / "v.parquet").to_pylist()
-    assert json.loads(row["fields"]) == {"price": 1500, "added": "2024-03-04"}
+    assert (row["price"], row["added"], "cost" in row) == (1500, date(2024, 3, 4), False)
     assert "no field 'prize' for --field" in tern(*command, "--field", "prize=number", status=1).err
 
 
