@@ -24,7 +24,8 @@ def image_digests(entries: Entries, retypings: Mapping[str, int]) -> list[bytes]
     hashes = list(map(xxhash.xxh3_64_intdigest, np.ascontiguousarray(encoding.vectors.numpy())))
     for ragged in (encoding.tokens, encoding.boxes):
         if ragged is not None:
-            hashes = list(map(xxhash.xxh3_64_intdigest, _by_image(ragged), hashes))
+            pairs = zip(_by_image(ragged), hashes, strict=True)
+            hashes = [xxhash.xxh3_64_intdigest(array.data, seed) for array, seed in pairs]
     for name, count in sorted(retypings.items()):  # a database may give the record's keys back in another order
         for row, item in enumerate(entries.items):
             if name in item.fields:
