@@ -99,4 +99,4 @@ class EmbeddingsFile(ABC):
         if broken.size:
             raise TernError(f"In {self.path}, the vector of {kind} {ids[broken[0]]} is all zero, NaN or infinite.")
         norms[abs(norms - 1) < _ROUNDING] = 1  # so that a vector which is read and written again keeps its bits
-        return vectors.copy() if (norms == 1).all() else vectors / norms[:, None]  # a copy is the quicker
+        return vectors / norms[:, None]

@@ -86,10 +86,9 @@ def to_encoding(
 
 
 def _check_names(items: Sequence[Item]) -> None:
-    if "".join([item.id + (item.file or "") for item in items]).isprintable():  # quicker than a search of each
-        return
     for item in items:
-        if UNSTORABLE.search(f"{item.id}{item.file}"):
+        names = f"{item.id}{item.file}"
+        if not names.isprintable() and UNSTORABLE.search(names):  # the first test is the quicker
             raise TernError(f"The name of {item.id!a} is not UTF-8 without NUL, as PostgreSQL needs. Rename it.")
 
 
