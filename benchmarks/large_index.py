@@ -3,7 +3,7 @@
 Usage: python benchmarks/large_index.py STORE FOLDER [--images 10000000]
 
 An image blends three regions of a store made by the `siglip2` extractor, and has a price. The queries are the store's
-captions: 1,000 are indexed, so that the index tunes itself by them, and 300 others are searched. All are cut to their
+captions: 1,000 are indexed, so that the index tunes itself by them, and 1,000 others are searched. All are cut to their
 first 256 dimensions. The queries, the index and the exact answers stay in FOLDER, so a second run only searches.
 """
 
@@ -41,7 +41,7 @@ from tern.models.saving import load_model, model_identity
 from tern.runtime.batching import batches_of
 
 MODEL, WIDTH = Path("siglip2"), 256
-TUNING_QUERIES, QUERIES, BLOCK, EXACT_PART = 1000, 300, 4096, 500_000
+TUNING_QUERIES, QUERIES, BLOCK, EXACT_PART = 1000, 1000, 4096, 500_000
 PRICES = 100  # an image's price is its row modulo this, which says nothing of its vector
 PRICE_LIMITS = {"no filter": PRICES, "a filter that keeps 50%": 50, "a filter that keeps 1%": 1}
 

@@ -16,6 +16,8 @@ from tern.index.shortlist_building import float32_blocks
 _REFINEMENT_FACTORS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 _MAX_REFINED = 16_384
 _MAX_EF_SEARCH = 4096
+# Recall must exceed the target by so many standard errors, since the cheapest of many passing trials is a lucky one.
+_STANDARD_ERRORS = 3
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,9 @@ def tune(index: Any, vectors: np.ndarray, queries: np.ndarray, depth: int, targe
 
     @cache
     def reaches_target(trial: _Trial) -> bool:
-        """Recall must exceed the target by two standard errors, since the cheapest passing trial is often lucky."""
         per_query = recalls_with(trial.parameters, choosing)
-        return bool(per_query.mean() - 2 * per_query.std() / np.sqrt(len(per_query)) >= target)
+        standard_error = per_query.std() / np.sqrt(len(per_query))
+        return bool(per_query.mean() - _STANDARD_ERRORS * standard_error >= target)
 
     best = _cheapest_trial(_sweeps(index, fetched), reaches_target)
     return TunedParameters(best.parameters, float(recalls_with(best.parameters, measuring).mean()))
