@@ -1,6 +1,6 @@
 """How `tern export --out DIR/` scales: its speed on two ranks against one, and its memory for ten times the photos.
 
-Usage: python benchmarks/export.py {ranks,memory} [--photos 30000] [--keep DIR]
+Usage: python benchmarks/export.py {ranks,memory} [--photos 100000] [--keep DIR]
 
 The model costs next to nothing: a CLIP of one narrow layer, which reads one patch and gives vectors of 768 dimensions.
 So the time is tern's own, for listing, decoding and writing. Each rank is held to one core, which needs Linux, and is
@@ -148,7 +148,7 @@ def compare_memory(folder: Path, count: int, sources: list[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=["ranks", "memory"])
-    parser.add_argument("--photos", type=int, default=30_000)
+    parser.add_argument("--photos", type=int, default=100_000)
     parser.add_argument("--sources", nargs="+", choices=list(SOURCES), default=list(SOURCES), help="for memory")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the photos and the model there, for reuse")
     arguments = parser.parse_args()

@@ -41,11 +41,11 @@ class _CachedCaptions(CachedOutputs[Output]):
         raise NotImplementedError
 
     def _item_keys(self, rows: np.ndarray) -> list[bytes]:
-        return _bytes_of_each(self.ids[rows].map(Tensor.int))
+        return self.ids[rows].map(Tensor.int).to_bytes()
 
     def _compute(self, rows: np.ndarray) -> Iterator[list[bytes]]:
         for batch in batches_of(rows, _BATCH_SIZE):
-            yield _bytes_of_each(self._run(self.ids[batch]).map(Tensor.half))
+            yield self._run(self.ids[batch]).map(Tensor.half).to_bytes()
 
 
 class CachedStates(_CachedCaptions[Ragged]):
@@ -104,7 +104,3 @@ def _decode_states(positions: np.ndarray, outputs: list[bytes]) -> Ragged:
 
 def _decode_hidden_states(positions: np.ndarray, lengths: np.ndarray, outputs: list[bytes]) -> HiddenStates:
     return HiddenStates(_decode_states(positions, outputs), lengths)
-
-
-def _bytes_of_each(sequences: Ragged) -> list[bytes]:
-    return [sequence.tobytes() for sequence in np.split(sequences.values.cpu().numpy(), sequences.starts[1:])]

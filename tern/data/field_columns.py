@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any
 
+from tern.data.field_values import LARGEST_EXACT_INTEGER, is_day
 from tern.errors import TernError
 
 # The export's own columns. `fields` is that of tern 0.2, which held them all as JSON.
 OWN_COLUMNS = ("id", "image_id", "text", "path", "file", "photo_hash", "vector", "tokens", "boxes", "fields")
 
-_LARGEST_EXACT_INTEGER = 2**53
-_ISO_DAY_LENGTH = len("2024-05-31")
 _UNSAFE_IN_NAME = re.compile(r"[.`\x00-\x1f]")  # LanceDB refuses a dot or a backtick
 # For each kind, its types from the narrowest to the widest. A column takes the widest that any of its values needs.
 _TYPES = {
@@ -124,9 +123,9 @@ def choose_columns(rows: Iterable[Mapping[str, Any]], kinds: Mapping[str, str]) 
 def narrowest_type(value: Any, kind: str) -> str:
     """The type that a column needs for this value of a field. A date is ISO text."""
     if kind == "number":
-        return "int64" if isinstance(value, int) and abs(value) <= _LARGEST_EXACT_INTEGER else "float64"
+        return "int64" if isinstance(value, int) and abs(value) <= LARGEST_EXACT_INTEGER else "float64"
     if kind == "date":
-        if len(value) <= _ISO_DAY_LENGTH:
+        if is_day(value):
             return "date"
         return "timestamp_utc" if datetime.fromisoformat(value).tzinfo else "timestamp"
     return "bool" if kind == "boolean" else "string"
@@ -185,4 +184,4 @@ def _map_values(convert: Any, cells: list[Any]) -> list[Any]:
 
 
 def _whole_as_int(number: float) -> float | int:
-    return int(number) if number.is_integer() and abs(number) <= _LARGEST_EXACT_INTEGER else number
+    return int(number) if number.is_integer() and abs(number) <= LARGEST_EXACT_INTEGER else number

@@ -109,6 +109,10 @@ class Ragged:
     def to(self, device: torch.device) -> "Ragged":
         return self.with_values(self.values.to(device, non_blocking=True))
 
+    def to_bytes(self) -> list[bytes]:
+        """Each sequence's values, to hash or to store."""
+        return [sequence.tobytes() for sequence in np.split(self.values.cpu().numpy(), self.starts[1:])]
+
     def positions(self) -> Tensor:
         """[tokens]: each token's position in its sequence."""
         return on_device(spans(np.zeros_like(self.lengths), self.lengths), self.values.device)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import xxhash
 
-from tern.data.ragged import Ragged
 from tern.index.databases.writer import DIGEST_BYTES
 from tern.index.items import Entries
 from tern.io.quick_json import to_json
@@ -24,8 +23,8 @@ def image_digests(entries: Entries, retypings: Mapping[str, int]) -> list[bytes]
     hashes = list(map(xxhash.xxh3_64_intdigest, np.ascontiguousarray(encoding.vectors.numpy())))
     for ragged in (encoding.tokens, encoding.boxes):
         if ragged is not None:
-            pairs = zip(_by_image(ragged), hashes, strict=True)
-            hashes = [xxhash.xxh3_64_intdigest(array.data, seed) for array, seed in pairs]
+            pairs = zip(ragged.to_bytes(), hashes, strict=True)
+            hashes = [xxhash.xxh3_64_intdigest(values, seed) for values, seed in pairs]
     for name, count in sorted(retypings.items()):  # a database may give the record's keys back in another order
         for row, item in enumerate(entries.items):
             if name in item.fields:
@@ -76,7 +75,3 @@ class StoredDigests:
 
 def _id_hash(image_id: str) -> bytes:
     return xxhash.xxh3_128_digest(image_id.encode(errors="surrogatepass"))
-
-
-def _by_image(ragged: Ragged) -> list[np.ndarray]:
-    return np.split(np.ascontiguousarray(ragged.values.numpy()), ragged.starts[1:])

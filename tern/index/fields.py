@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from tern.data.field_values import LARGEST_EXACT_INTEGER, is_day
 from tern.errors import TernError, abridge
 
 MAX_LISTED_VALUES = 50  # in a `FieldSummary`
-
-_LARGEST_EXACT_INTEGER = 2**53  # numbers are compared as float64, which is exact up to here
-_ISO_DAY_LENGTH = len("2024-05-31")
 
 SortKey = bytes | float  # a value in the form in which it is compared: text and dates as UTF-8, the rest as floats
 
@@ -94,7 +92,7 @@ def _checked_value(name: str, value: Any, kinds: dict[str, str]) -> Any:
         value = value.item()
     if isinstance(value, str) and kinds.get(name) == "date":
         try:
-            value = date.fromisoformat(value) if len(value) <= _ISO_DAY_LENGTH else datetime.fromisoformat(value)
+            value = date.fromisoformat(value) if is_day(value) else datetime.fromisoformat(value)
         except ValueError:
             raise TernError(f"The field {name!r} holds dates, such as 2024-05-31; got {value!r:.80}.") from None
     kind = _kind_of(value)
@@ -112,7 +110,7 @@ def _kind_of(value: Any) -> str | None:
     """None for a value that no field can hold."""
     if isinstance(value, bool):
         return "boolean"
-    if isinstance(value, int) and abs(value) <= _LARGEST_EXACT_INTEGER:
+    if isinstance(value, int) and abs(value) <= LARGEST_EXACT_INTEGER:
         return "number"
     if isinstance(value, float) and math.isfinite(value):
         return "number"

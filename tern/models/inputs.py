@@ -163,7 +163,7 @@ class TextInputs:
     @cached_property
     def originals(self) -> np.ndarray:
         """[captions]: for each caption, the first one that has the same token ids."""
-        return first_occurrences(tokens.tobytes() for tokens in np.split(self.ids.values.numpy(), self.ids.starts[1:]))
+        return first_occurrences(self.ids.to_bytes())
 
     def limit_cache(self, rows: np.ndarray) -> None:
         """Give up caching activations if those of these rows would not fit."""

@@ -6,12 +6,13 @@ import unicodedata
 from functools import lru_cache
 from typing import NamedTuple
 
+from tern.data.field_values import LARGEST_EXACT_INTEGER
+
 DECIMAL_POINT = "decimal-point"
 DECIMAL_COMMA = "decimal-comma"
 NUMBER_CONVENTIONS = (DECIMAL_POINT, DECIMAL_COMMA)
 EITHER_DECIMAL_MARK = "either-mark"  # an index's convention: in doubt, a point or a comma is the decimal mark
 
-_LARGEST_EXACT_INTEGER = 2**53  # JSON readers round larger ones
 _LONGEST_NUMBER = 60  # in characters
 
 # Full-width forms, narrow and no-break spaces, typographic minus signs and apostrophes, and marks of direction.
@@ -159,7 +160,7 @@ def _parse_digits(digits: str, exponent: str, marks: _Marks) -> int | float | No
             integer = int(parse_decimal(grouped, locale, strict=True))
         except (NumberFormatError, ArithmeticError):
             continue
-        if integer > _LARGEST_EXACT_INTEGER:
+        if integer > LARGEST_EXACT_INTEGER:
             return None
         number = float(f"{integer}.{fraction or 0}{exponent}") if mark or exponent else integer
         return number if math.isfinite(number) else None

@@ -62,6 +62,5 @@ def score_images(images: TokenEmbeddings, pooling: str) -> np.ndarray:
 def _digests(captions: Encoding) -> Iterator[bytes]:
     """A hash of each caption's words and vector."""
     assert captions.tokens is not None
-    words = np.split(captions.tokens.values.numpy(), captions.tokens.starts[1:])
-    for tokens, vector in zip(words, captions.vectors.numpy(), strict=True):
-        yield hashlib.blake2b(tokens.tobytes() + vector.tobytes()).digest()
+    for words, vector in zip(captions.tokens.to_bytes(), captions.vectors.numpy(), strict=True):
+        yield hashlib.blake2b(words + vector.tobytes()).digest()

@@ -50,7 +50,7 @@ def to_rows(entries: Entries, digests: Sequence[bytes], fields: Sequence[FieldCo
         [item.file for item in items],
         _pack_vectors(encoding.vectors),
         nulls if encoding.tokens is None else _pack_regions(encoding.tokens),
-        nulls if encoding.boxes is None else _by_image(encoding.boxes.values.numpy().astype("<f2"), encoding.boxes),
+        nulls if encoding.boxes is None else encoding.boxes.map(torch.Tensor.half).to_bytes(),
         [_item_json(item) for item in items],
         [alias if (alias := public_id(item.id)) != item.id else None for item in items],
         digests,
@@ -109,11 +109,7 @@ def _pack_regions(regions: Ragged) -> list[bytes]:
     """Quantized as in a local index, so that both give the same scores."""
     packed = np.empty(len(regions.values), _region_layout(regions.values.shape[1]))
     packed["codes"], packed["length"] = quantize(regions.values)
-    return _by_image(packed, regions)
-
-
-def _by_image(array: np.ndarray, ragged: Ragged) -> list[bytes]:
-    return [part.tobytes() for part in np.split(array, ragged.starts[1:])]
+    return [of_image.tobytes() for of_image in np.split(packed, regions.starts[1:])]
 
 
 def _item_json(item: Item) -> bytes:
