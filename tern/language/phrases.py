@@ -50,7 +50,7 @@ def parse_texts(texts: Sequence[str], nlp: Language) -> list[ParsedText]:
 
 
 def _parsed(tree: Doc) -> ParsedText:
-    if not _is_english(tree):
+    if not is_english(tree):
         return ParsedText([], [])
     phrases = [_phrase(chunk) for chunk in tree.noun_chunks if _names_something(chunk.root)]
     return ParsedText(list(dict.fromkeys(phrases)), tree_tuples(tree) + single_objects(tree))
@@ -68,7 +68,7 @@ def _phrase(chunk: Span) -> Phrase:
     return Phrase(chunk.text.replace(" 's", "'s"), chunk.root.lemma_.lower(), has_attribute)
 
 
-def _is_english(tree: Doc) -> bool:
+def is_english(tree: Doc) -> bool:
     """Whether most words are English ones. The parser would cut any other language into chunks at random."""
     words = [token for token in tree if token.is_alpha]
     return sum(map(_is_english_word, words)) >= _LEAST_ENGLISH_FRACTION * len(words)

@@ -39,11 +39,20 @@ def dependency_trees(captions: Sequence[str], nlp: Language) -> Iterator[Doc]:
         yield from trees
 
 
+def word_spans(caption: str) -> list[tuple[int, int]]:
+    """Where each word of the caption's tree starts and ends in `caption.lower()`. The closing full stop has no span."""
+    return [word.span() for word in _WORD.finditer(_normalised(caption))]
+
+
+def _normalised(caption: str) -> str:
+    return caption.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+
+
 def _sentence(caption: str, nlp: Language) -> Doc:
     """The caption's words as one unparsed sentence, closed by the full stop that the model expects."""
     from spacy.tokens import Doc
 
-    words = _WORD.findall(caption.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
+    words = _WORD.findall(_normalised(caption))
     words.append(".")
     return Doc(nlp.vocab, words, sent_starts=[position == 0 for position in range(len(words))])
 

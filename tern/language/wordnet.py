@@ -1,6 +1,6 @@
-"""Looks words up in WordNet 3.0, for SPICE's synonyms and to tell verbs from nouns.
+"""Looks words up in WordNet 3.0, for SPICE's synonyms, to tell verbs from nouns, and for what a noun is a kind of.
 
-`scripts/build_wordnet_table.py` builds the table. See WORDNET-LICENSE.
+`scripts/build_wordnet_table.py` builds the tables. See WORDNET-LICENSE.
 """
 
 import json
@@ -8,6 +8,7 @@ import lzma
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 # Endings and their replacements, which give a word's stem, in the order in which they are tried.
 _REWRITES = (
@@ -26,6 +27,14 @@ class _WordNetTable:
     synsets: dict[str, list[int]]  # of each word, with "_" for a space
     categories: list[int]  # of each synset
     exceptions: dict[str, list[str]]  # the base forms of each irregular word
+
+
+@dataclass(frozen=True)
+class VisibleNoun:
+    """A noun for something that a photo can show."""
+
+    category: str  # of its first sense: animal, artifact, food, object, person, phenomenon, place, plant or substance
+    broader: frozenset[str]  # the synonyms and hypernyms of its three most common senses: "dog" for "poodle"
 
 
 @cache
@@ -57,8 +66,27 @@ def can_be_thing(word: str) -> bool:
 
 
 @cache
+def visible_noun(lemma: str) -> VisibleNoun | None:
+    """None for a name, an unknown word, and a noun whose first sense is abstract, such as "trick"."""
+    if lemma not in _nouns():
+        return None
+    category, *broader = _nouns()[lemma].split()
+    return VisibleNoun(category, frozenset(broader))
+
+
+@cache
+def _nouns() -> dict[str, str]:
+    nouns: dict[str, str] = _read("wordnet_nouns.json.xz")["nouns"]
+    return nouns
+
+
+def _read(name: str) -> Any:
+    return json.loads(lzma.decompress(Path(__file__).with_name(name).read_bytes()))
+
+
+@cache
 def _table() -> _WordNetTable:
-    stored = json.loads(lzma.decompress(Path(__file__).with_name("wordnet.json.xz").read_bytes()))
+    stored = _read("wordnet.json.xz")
     table = _WordNetTable(synsets={}, categories=[], exceptions=stored["exceptions"])
     for category, word_lists in stored["synsets"].items():
         for words in word_lists:

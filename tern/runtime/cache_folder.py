@@ -21,6 +21,7 @@ KINDS = {
     "text": "what frozen text encoders gave for captions",
     "relevance": "the matrices behind nDCG",
     "models": "the settings, tokenizers and hashes of pretrained models, ready to open",
+    "parses": "the parsed captions from which wrong ones are made",
     "photos": "which photos have been found undamaged",
     "shards": "the captions, digests and places of the photos in tar and Parquet files",
 }

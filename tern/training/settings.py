@@ -47,6 +47,7 @@ class DataSettings(SourceSettings, extra="allow"):
     word_masking: Fraction = 0.0
     crop: Annotated[Amount, Field(gt=0, le=1)] | None = None
     similar_images: Annotated[Count, Field(ge=2)] | None = None
+    hard_captions: Whole | None = None
     shuffle_buffer: Count | None = None
     positives: Literal["all", "paired"] = "all"
     val_share: Fraction = 0.1

@@ -1,6 +1,6 @@
 import pytest
 
-from tern.language.wordnet import can_be_thing, can_be_verb, stems, synsets
+from tern.language.wordnet import can_be_thing, can_be_verb, stems, synsets, visible_noun
 
 
 @pytest.mark.parametrize(
@@ -28,3 +28,11 @@ def test_synsets_span_parts_of_speech_stems_and_phrases():
 def test_categories():
     assert [can_be_verb(word) for word in ("splashes", "giraffes")] == [True, False]
     assert [can_be_thing(word) for word in ("building", "yawning")] == [True, False]
+
+
+def test_visible_nouns_know_what_they_are_a_kind_of():
+    poodle = visible_noun("poodle")
+    assert poodle.category == "animal"
+    assert {"dog", "mammal", "animal"} <= poodle.broader
+    assert "poodle" not in visible_noun("dog").broader
+    assert [visible_noun(word) for word in ("trick", "paris", "zzyx")] == [None] * 3

@@ -324,10 +324,20 @@ def test_a_frozen_image_backbone_reads_the_pixels_of_a_stream(train_here, pretra
     assert torch.load(tmp_path / "run/last.ckpt", weights_only=True)["global_step"] == 3
 
 
+def test_shards_that_fit_the_buffer_get_hard_captions(open_source, spacy_model, tmp_path):
+    samples = [sample(number, caption=[f"A {colour} car"]) for number, colour in enumerate(["blue", "green"] * 2)]
+    shards = write_set(tmp_path / "shards", samples)
+    (batch,) = batches(open_source(shards, "data.hard_captions=1", "data.similar_images=null"))
+    assert np.count_nonzero(batch.pairs.pair_weights) == 4
+    assert np.count_nonzero(batch.pairs.pair_weights == 0) >= 4
+
+
 def test_what_a_stream_cannot_do_is_refused(open_source, tmp_path):
     shards = write_set(tmp_path / "shards", [sample(number) for number in range(24)])
     with pytest.raises(TernError, match="frozen text backbone"):
         open_source(shards, WINDOWS, "model.unfrozen_layers=0", "model.lora_rank=null", "model.vector_heads=true")
+    with pytest.raises(TernError, match=r"data\.hard_captions needs all .* 24 training images .* 16 at a time"):
+        open_source(shards, WINDOWS, "data.hard_captions=1")
     with pytest.raises(TernError, match="no field 'product'"):
         open_source(shards, "data.group_field=product")
     with pytest.raises(TernError, match="cannot be mixed with other paths"):

@@ -25,6 +25,7 @@ from tern.training.batch import Batch, Pairs, shard_bounds
 from tern.training.settings import DataSettings
 from tern.training.sources.batch_reader import BatchPlan, BatchReader, ImagePlan, TextPlan
 from tern.training.sources.epoch_order import EpochOrder
+from tern.training.sources.hard_captions import with_hard_captions
 from tern.training.sources.hard_negatives import HardNegatives
 from tern.training.sources.pretrained_vectors import PretrainedVectors
 
@@ -60,6 +61,8 @@ class CollectionBatches:
         cached: bool = True,
         in_order: bool = False,
     ) -> None:
+        if settings.hard_captions:
+            collection = with_hard_captions(collection, settings.hard_captions, seed)
         is_paired = settings.positives == "paired"
         if not is_paired:
             collection = _with_captions_of_groups(collection)

@@ -169,6 +169,12 @@ class StreamSource(PlannedSource):
                 f"{self.listing.name} has {self.image_count:,} training images, and a frozen text backbone cannot "
                 "cache its states for a stream. Give experiment=finetune, or train from a store made by `tern prepare`."
             )
+        if self.settings.data.hard_captions:
+            raise TernError(
+                f"data.hard_captions needs all the training captions at once, but {self.listing.name} has "
+                f"{self.image_count:,} training images and is streamed {self.buffer_size:,} at a time. "
+                "Raise data.shuffle_buffer, or train from a store made by `tern prepare`."
+            )
         if self.settings.data.similar_images:
             log.info("data.similar_images has no effect on a stream that is larger than its shuffle buffer.")
 

@@ -1,0 +1,82 @@
+"""Estimates from the captions themselves whether a changed caption is as usual as the original."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+
+from tern.language.hard_captions.slots import OBJECT, ParsedCaption, Slot
+
+Context = tuple[str, str]  # how a word stands to a slot, and that word
+
+_SMOOTHING = 0.5  # added to the observed and the expected count, so that a rare pair of words says little
+_RARE_FRACTION = 0.005  # of all slots. A word below this goes only with a partner that it has been seen with
+
+
+class Plausibility:
+    """A naive Bayes model of the word in a slot, given its neighbours and the rest of the caption's scene graph."""
+
+    def __init__(self, photos: Iterable[Sequence[ParsedCaption]]) -> None:
+        """Each count is of photos. The captions of one photo repeat each other, and would vouch for their own words."""
+        self.pair_counts: Counter[tuple[Context, str]] = Counter()
+        self.context_counts: Counter[Context] = Counter()
+        self.word_counts: Counter[str] = Counter()
+        self.order_counts: Counter[tuple[str, str]] = Counter()  # of two objects, as one caption names them
+        for captions in photos:
+            slots = [(caption, slot) for caption in captions for slot in caption.slots]
+            pairs = {
+                (context, slot.text) for caption, slot in slots for context in _neighbours(slot) + _scene(caption, slot)
+            }
+            self.pair_counts.update(pairs)
+            self.context_counts.update(context for context, _ in pairs)
+            self.word_counts.update({slot.text for _, slot in slots})
+            objects = [[slot.text for slot in caption.slots if slot.part == OBJECT] for caption in captions]
+            self.order_counts.update({pair for nouns in objects for pair in combinations(nouns, 2)})
+        self.slot_count = self.word_counts.total()
+
+    def swap_odds(self, first: Slot, second: Slot) -> float:
+        """How many times more likely a caption is with the words of two of its slots exchanged."""
+        odds = 1.0
+        if first.part == OBJECT:  # a man comes before his baby, whatever he does
+            odds = self.order_counts[second.text, first.text] / self.order_counts[first.text, second.text]
+        for slot, word in ((first, second.text), (second, first.text)):
+            neighbours = _neighbours(slot)
+            is_rare = self.word_counts[word] < _RARE_FRACTION * self.slot_count
+            if is_rare and not self.pair_counts[neighbours[-1], word]:
+                return 0.0
+            odds *= self._odds(neighbours, slot.text, word)
+        return odds
+
+    def trade_odds(self, caption: ParsedCaption, slot: Slot, word: str) -> float:
+        """One caption's factor in the odds of a trade. The neighbours are the same for both, and so cancel."""
+        return self._odds(_scene(caption, slot), slot.text, word)
+
+    def _odds(self, contexts: list[Context], old: str, new: str) -> float:
+        """How many times better the new word fits than the old one, judging by the other photos.
+
+        How common the two words are is left out, since that cancels when two slots exchange their words.
+        """
+        odds = 1.0
+        for context in contexts:
+            chance = (self.context_counts[context] - 1) / self.slot_count
+            odds *= _lift(self.pair_counts.get((context, new), 0), chance * self.word_counts[new])
+            odds /= _lift(self.pair_counts[context, old] - 1, chance * self.word_counts[old])
+        return odds
+
+
+def _lift(observed: int, expected: float) -> float:
+    return (observed + _SMOOTHING) / (expected + _SMOOTHING)
+
+
+def _neighbours(slot: Slot) -> list[Context]:
+    """The last one names the slot's partner."""
+    contexts = [("before", slot.before), ("after", slot.after), ("partner", slot.partner)]
+    if slot.partner and slot.after.startswith(slot.partner):  # or the shirt of "red shirts" would count twice
+        del contexts[1]
+    return contexts
+
+
+def _scene(caption: ParsedCaption, slot: Slot) -> list[Context]:
+    """The other words of the caption's scene graph."""
+    words = dict.fromkeys(word for said in caption.tuples for term in said for word in term.split())
+    known = f"{slot.lemma} {slot.partner}".split()
+    return [("with", word) for word in words if word not in known]

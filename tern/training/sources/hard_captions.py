@@ -1,0 +1,102 @@
+"""`data.hard_captions`: gives training images wrong captions, which then serve as any other hard negatives do."""
+
+import json
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from tern import language
+from tern.data.collection import Collection
+from tern.errors import TernError, counted
+from tern.evaluation.relevance.cache import digest
+from tern.language.hard_captions.generator import KINDS, Corpus, make_hard_captions
+from tern.language.hard_captions.slots import ParsedCaption, Slot, parse_caption
+from tern.language.spacy_model import DEFAULT_MODEL, ParserUnavailable, find_spacy_model, load_parser
+from tern.language.syntax import dependency_trees
+from tern.runtime.batching import batches_of
+from tern.runtime.disk_cache import CachedItems
+from tern.runtime.distributed import sharded_map
+from tern.runtime.progress import progress
+
+log = logging.getLogger(__name__)
+
+_CAPTIONS_AT_ONCE = 1024
+
+
+def with_hard_captions(collection: Collection, per_caption: int, seed: int) -> Collection:
+    """Add up to `per_caption` negatives for each caption. Every rank must call this, and gets the same result."""
+    corpus = corpus_of(collection)
+    made = make_hard_captions(corpus, per_caption, seed)
+    kinds = Counter(hard.kind for hard in made)
+    log.log(
+        logging.INFO if made else logging.WARNING,
+        "data.hard_captions made %s from %s of %s (%s). Not taken for English, and so without any: %s.",
+        counted(len(made), "wrong caption"),
+        f"{len({(hard.photo, hard.right) for hard in made}):,}",
+        counted(len(collection.captions), "caption"),
+        ", ".join(f"{kind} {kinds[kind]:,}" for kind in KINDS),
+        f"{sum(not corpus.parses[caption].is_english for caption in collection.captions):,}",
+    )
+    wrong_captions = defaultdict(list)
+    for hard in made:
+        wrong_captions[hard.photo].append(hard.wrong)
+    images = (
+        replace(image, negatives=tuple(dict.fromkeys([*image.negatives, *wrong_captions[place]])))
+        for place, image in enumerate(collection.images)
+    )
+    return replace(collection, images=tuple(images))
+
+
+def corpus_of(collection: Collection) -> Corpus:
+    images = collection.images
+    groups = [image.group or place for place, image in enumerate(images)]
+    return Corpus([image.captions for image in images], cached_parses(collection.captions), groups)
+
+
+def cached_parses(captions: Sequence[str]) -> dict[str, ParsedCaption]:
+    """Each caption's parse, from the disk cache where it is there. The ranks share the work."""
+    distinct = list(dict.fromkeys(captions))
+    parses: list[ParsedCaption] = []
+    with progress("Parsing captions", len(distinct)) as advance:
+        for batch in sharded_map(_parse_batch, batches_of(distinct, _CAPTIONS_AT_ONCE)):
+            parses += map(_from_json, batch)
+            advance(len(batch))
+    return dict(zip(distinct, parses, strict=True))
+
+
+def _parse_batch(captions: Sequence[str]) -> list[bytes]:
+    """Each caption's parse, as JSON."""
+    entry = CachedItems("parses", _parser_identity())
+    keys = [json.dumps(caption).encode() for caption in captions]
+    parses = {caption: parse for caption, parse in zip(captions, entry.get(keys), strict=True) if parse}
+    missing = {key: caption for key, caption in zip(keys, captions, strict=True) if caption not in parses}
+    if missing:
+        trees = dependency_trees(list(missing.values()), load_parser())
+        for caption, tree in zip(missing.values(), trees, strict=True):
+            parses[caption] = json.dumps(parse_caption(caption, tree)).encode()
+        entry.put(list(missing), [parses[caption] for caption in missing.values()])
+    return [parses[caption] for caption in captions]
+
+
+def _from_json(stored: bytes) -> ParsedCaption:
+    is_english, words, tuples, slots, pairs = json.loads(stored)
+    return ParsedCaption(
+        is_english, words, list(map(tuple, tuples)), list(map(Slot._make, slots)), list(map(tuple, pairs))
+    )
+
+
+@cache
+def _parser_identity() -> list[str]:
+    """All that decides a parse: spaCy's model, and tern's rules and tables."""
+    try:
+        model = find_spacy_model()
+    except ParserUnavailable as error:
+        raise TernError(
+            f"data.hard_captions needs spaCy's {DEFAULT_MODEL}, which is neither installed nor on hand from the hub. "
+            f"Install it with `python -m spacy download {DEFAULT_MODEL}`."
+        ) from error
+    rules = sorted(file for file in Path(language.__file__).parent.rglob("*") if file.suffix in (".py", ".xz"))
+    return [model.name, digest([*model.files, *rules])]

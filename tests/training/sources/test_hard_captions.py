@@ -1,0 +1,87 @@
+import csv
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tern.errors import TernError
+from tern.language import spacy_model as spacy_models
+from tern.training.sources import hard_captions
+from tern.training.sources.hard_captions import cached_parses, with_hard_captions
+from tests.support import collection_of, weights_of
+
+pytestmark = pytest.mark.usefixtures("spacy_model")
+
+NOUNS = ["dog", "cat", "horse", "bird", "boat", "tree"]
+
+
+def rewrite(table, file, wrong_captions=False):
+    """Photos 2n and 2n + 1 show a black and a white thing of one sort, so each caption has one wrong one."""
+    with table.open(newline="") as stream:
+        splits = {row["image"]: row["split"] for row in csv.DictReader(stream)}
+    with (table.parent / file).open("w", newline="") as stream:
+        rows = csv.writer(stream)
+        rows.writerow(["image", "caption", "split", "wrong"])
+        for number, (image, split) in enumerate(splits.items()):
+            colour, other = ("black", "white") if number % 2 else ("white", "black")
+            # Articles differ, so that a noun finds no other to trade with.
+            article, noun = ["a", "the", "this", "that", "my", "our"][number // 2 % 6], NOUNS[number // 2 % 6]
+            place = "near the car" if number % 4 in (0, 3) else "near a horse"
+            wrong = f"{article} {other} {noun} {place}" if wrong_captions and split == "train" else ""
+            rows.writerow([image, f"{article} {colour} {noun} {place}", split, wrong])
+    return table.parent / file
+
+
+def test_they_train_as_listed_wrong_captions_do_and_a_resumed_run_is_the_same(tune, table, frozen_reads, tmp_path):
+    plain, listed = rewrite(table, "plain.csv"), rewrite(table, "listed.csv", wrong_captions=True)
+    common = ["data.caption_field=caption", "trainer.steps=4"]
+    log = tune(*common, "data.hard_captions=1", data=plain, out="made").err
+    assert "made 12 wrong captions from 12 of 12 captions" in log  # and none from the val and test captions
+    read_once = frozen_reads["texts"]
+    assert read_once == 24  # 12 right and 12 wrong; the tiny set's val captions repeat training ones
+
+    tune(*common, "data.hard_captions=1", "trainer.max_steps=2", data=plain, out="resumed")
+    assert (
+        "data.hard_captions=1 (now 2)" in tune(*common, "data.hard_captions=2", data=plain, out="resumed", status=1).err
+    )
+    tune(*common, "data.hard_captions=1", data=plain, out="resumed")
+    tune(*common, "data.negative_field=wrong", data=listed, out="listed")
+    tune(*common, "data.hard_captions=0", data=plain, out="without")
+    made, resumed, listed, without = (weights_of(tmp_path / run) for run in ("made", "resumed", "listed", "without"))
+    torch.testing.assert_close(resumed, made, atol=0, rtol=0)
+    torch.testing.assert_close(listed, made, atol=0, rtol=0)
+    assert not all(torch.equal(made[name], without[name]) for name in made)
+    assert frozen_reads["texts"] == read_once
+
+
+def test_they_join_the_listed_ones_and_the_log_counts_other_languages(caplog):
+    collection = collection_of([["A blue car"], ["A green car"], ["ein roter Hund am Strand"]])
+    first = replace(collection.images[0], negatives=("A bus", "A green car"))
+    with caplog.at_level("INFO", "tern"):
+        found = with_hard_captions(replace(collection, images=(first, *collection.images[1:])), 2, seed=0)
+    assert [image.negatives for image in found.images] == [("A bus", "A green car"), ("A blue car",), ()]
+    assert "made 2 wrong captions from 2 of 3 captions" in caplog.text
+    assert "Not taken for English, and so without any: 1." in caplog.text
+
+
+def test_making_none_is_a_warning(caplog):
+    with_hard_captions(collection_of([["红色的衬衫"], ["un chien rouge"]]), 1, seed=0)
+    assert [record.levelname for record in caplog.records if "made 0" in record.message] == ["WARNING"]
+
+
+def test_a_caption_is_parsed_once(monkeypatch):
+    captions = ["A red shirt and a blue hat", "Two dogs"]
+    first = cached_parses(captions)
+    assert first[captions[0]].tuples == [("shirt",), ("shirt", "red"), ("hat",), ("hat", "blue")]
+    monkeypatch.delattr(hard_captions, "load_parser")
+    assert cached_parses(captions[::-1]) == first
+
+
+def test_a_missing_parser_is_named(monkeypatch):
+    def unavailable():
+        raise spacy_models.ParserUnavailable("SPICE needs it.")
+
+    monkeypatch.setattr(hard_captions, "find_spacy_model", unavailable)
+    hard_captions._parser_identity.cache_clear()
+    with pytest.raises(TernError, match=r"data\.hard_captions needs .* spacy download"):
+        cached_parses(["A dog"])
