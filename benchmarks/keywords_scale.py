@@ -31,7 +31,6 @@ from tern.models.encoding import Encoding
 from tern.runtime.batching import batches_of
 
 BLEND, SERIES, BLOCK, QUERIES, ROUNDS = (0.6, 0.25, 0.15), 20_000, 10_000, 100, 3
-SHALLOW_SHORTLIST = "nprobe=192,k_factor_rf=16"
 
 
 class Products(IndexSource):
@@ -116,18 +115,14 @@ def main() -> None:
         "attributes, in 1% of the products": (attributes, ["price<1"]),
     }
     images = searcher.snapshot.manifest.images
-    (segment,) = searcher.snapshot.images.segments.segments
     start = time.process_time()
     answer(searcher, *attributes[0], SearchOptions(match="words"))
     first_seconds = time.process_time() - start
-    # These vectors lie close together, so the tuned shortlist is slow. A shallow one is the harder comparison.
-    for parameters in (SHALLOW_SHORTLIST, images.parameters):
-        faiss.ParameterSpace().set_index_parameters(segment.shortlist._index, parameters)
-        rows = []
-        for name, (queries, where) in cases.items():
-            photos, both = milliseconds(searcher, queries, where)
-            rows.append([name, f"{photos:.1f}", f"{both:.1f}", f"{both / photos:.2f}"])
-        print_table([parameters, "photos, ms", "both, ms", "ratio"], rows)
+    rows = []
+    for name, (queries, where) in cases.items():
+        photos, both = milliseconds(searcher, queries, where)
+        rows.append([name, f"{photos:.1f}", f"{both:.1f}", f"{both / photos:.2f}"])
+    print_table(["queries", "photos, ms", "both, ms", "ratio"], rows)
 
     firsts = [answer(searcher, title, vector, SearchOptions())[0].fields["title"] == title for title, vector in titles]
     print(f"{images.factory} {images.parameters}, recall@10 {images.recall or 1:.3f}.")

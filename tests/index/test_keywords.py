@@ -252,14 +252,15 @@ def test_filters_ignore_letter_case_and_groups_do_not(index):
 @pytest.mark.parametrize("size", [1, 63, 64, 200])
 def test_sums_of_bitmaps_equal_sums_of_numbers(size):
     generator = np.random.default_rng(size)
-    sums, expected = bitmaps.BitSlicedSums(size), np.zeros(size, int)
+    terms, expected = [], np.zeros(size, int)
     for value in generator.integers(1, 43, 6).tolist():
         mask, start = generator.random(size) < 0.3, int(generator.integers(size))
         bitmap = bitmaps.empty_bitmap(size)
         bitmaps.add_rows(bitmap, np.flatnonzero(mask[:start]))
         bitmaps.add_packed(bitmap, np.packbits(mask[start:]), start)
-        sums.add(value, bitmap)
+        terms.append((value, bitmap))
         expected += value * mask
+    sums = bitmaps.BitSlicedSums(terms)
     assert sums.at(np.arange(size)).tolist() == expected.tolist()
     among = generator.random(size) < 0.7
     ranking = [row for row in np.argsort(-expected, kind="stable").tolist() if expected[row] and among[row]]

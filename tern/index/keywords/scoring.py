@@ -24,9 +24,7 @@ _LATER_FIELD_CREDIT = 0.8  # it is not in the first text field
 
 _TYPO_LENGTHS = range(4, 41)  # of a word or its correction. Shorter words are one typo away from too many others
 _MAX_KEYWORDS = 32
-# Scores are counted in whole points, so that they add up as bitmaps. Rounding up adds at most _MAX_KEYWORDS, and a
-# whole match doubles the sum, which still fits in a byte.
-_POINTS = 95
+_POINTS = 95  # for all keywords together. Scores are counted in whole points, so that they add up as bitmaps
 
 
 class KeywordScores(NamedTuple):
@@ -63,16 +61,15 @@ class KeywordScorer:
         words = words_of(query)
         keyword_matches = list(self._match_keywords(words))
         found = [matches for matches in keyword_matches if matches]
-        points = BitSlicedSums(self._row_count)
         if not found:
-            return KeywordScores(points, 0.0)
+            return KeywordScores(BitSlicedSums([]), 0.0)
 
         idfs = np.array([self._idf(matches) for matches in found])
         keyword_points = np.ceil(_POINTS * idfs / idfs.sum()).astype(int).tolist()
+        terms = list(_points_of(self._match({whole_text_term(words): 1.0}), sum(keyword_points)))
         for matches, full_points in zip(found, keyword_points, strict=True):
-            _add_points(points, matches, full_points)
-        _add_points(points, self._match({whole_text_term(words): 1.0}), sum(keyword_points))
-        return KeywordScores(points, len(found) / len(keyword_matches) / sum(keyword_points))
+            terms += _points_of(matches, full_points)
+        return KeywordScores(BitSlicedSums(terms), len(found) / len(keyword_matches) / sum(keyword_points))
 
     def _match_keywords(self, words: Sequence[Word]) -> Iterator[Matches]:
         """The matches of each keyword. Each part of a compound word is one, so "wh 1000" is half of "WH-1000XM4"."""
@@ -132,10 +129,10 @@ def _either(first: Matches, second: Matches) -> Matches:
     return first | second | {credit: first[credit] | second[credit] for credit in first.keys() & second.keys()}
 
 
-def _add_points(points: BitSlicedSums, matches: Matches, full_points: int) -> None:
-    """Give each row the points for the best credit that it earns. Any match earns at least one."""
+def _points_of(matches: Matches, full_points: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Points, each with the rows whose best credit earns them. Any match earns at least one."""
     credited = None
     for credit in sorted(matches, reverse=True):
         rows = matches[credit] if credited is None else matches[credit] & ~credited
-        points.add(max(round(credit * full_points), 1), rows)
+        yield max(round(credit * full_points), 1), rows
         credited = rows if credited is None else credited | rows
