@@ -50,6 +50,7 @@ class HeadSettings(Settings):
     pooling: Literal["cls", "fused"]
     vector_heads: Flag = True
     word_weight: Amount
+    phrases: Flag = False
     hubness: Fraction
     neighbours: Count
     remembered: Count

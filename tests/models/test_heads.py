@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import signal
+import sys
 from functools import partial
 
 import numpy as np
@@ -14,10 +15,12 @@ import torch.nn.functional as F
 
 import tern as library
 from tern.data.captions import read_captions
+from tern.data.ragged import Ragged
 from tern.data.scenes import draw_scenes
 from tern.data.store import Store
 from tern.data.store_writer import write_store
 from tern.models.architecture import build_model
+from tern.models.head_towers import PhraseHead
 from tern.models.hubness import MeanShiftCorrection
 from tern.models.inference import CaptionScores, encode_collection, score_collection, score_images
 from tern.models.rotation import ordered_basis
@@ -61,11 +64,51 @@ def heads(scenes, **changes):
     return build_model({"_target_": HEADS} | settings | changes, scenes.spec).eval()
 
 
-@pytest.mark.parametrize("changes", [{}, {"pooling": "cls"}, {"unfrozen_layers": 1}])
+@pytest.mark.parametrize("changes", [{}, {"pooling": "cls"}, {"unfrozen_layers": 1}, {"phrases": True}])
 def test_it_starts_as_the_pretrained_model(changes, siglip, scenes):
     cosines = score_collection(load_model(siglip, CPU), scenes, scenes.collection)
     scores = score_collection(heads(scenes, **changes), scenes, scenes.collection)
     np.testing.assert_allclose(scores, cosines, atol=1e-3 if "unfrozen_layers" in changes else 1e-6)
+
+
+def test_a_phrase_mixes_a_word_with_its_neighbours_in_its_own_caption():
+    head = PhraseHead(6)
+    axes = torch.eye(6)
+    words = Ragged(3 * axes[:5], np.array([4, 1]))
+    captions = 2 * axes[[5, 5]]
+    torch.testing.assert_close(head(words, captions), axes[[5] * 5])
+
+    head.offset.weight.data = axes / head.offset.lr_multiplier
+    mixes = torch.tensor(
+        [
+            [1.0, 0.3, 0.1, 0.0, 0.0, 0.0],
+            [0.7, 1.0, 0.3, 0.1, 0.0, 0.0],
+            [0.3, 0.7, 1.0, 0.3, 0.0, 0.0],
+            [0.0, 0.3, 0.7, 1.0, 0.0, 0.0],
+            [0.0, 0.0, 0.0, 0.0, 1.0, 0.0],
+        ]
+    )
+    torch.testing.assert_close(head(words, captions), (F.normalize(mixes) + axes[5]) / 2**0.5)
+
+    # The second word closes its gate to the word before it.
+    head.neighbour_gates.weight.data[1, 1] = -1 / head.neighbour_gates.lr_multiplier
+    mixes[1, 0] = 0
+    torch.testing.assert_close(head(words, captions), (F.normalize(mixes) + axes[5]) / 2**0.5)
+
+
+@pytest.mark.usefixtures("spacy_model")
+def test_align_trains_phrases_that_a_search_needs_no_parser_for(tern, scenes, tmp_path, monkeypatch):
+    settings = [*SMALL, "data.similar_images=2", "trainer.max_epochs=1"]
+    log = tern("train", f"data.path={scenes.folder}", "experiment=align", f"out={tmp_path / 'run'}", *settings).err
+    assert "data.hard_captions made" in log
+    weights = weights_of(tmp_path / "run")
+    assert all(weights[f"model.text.word_head.{layer}.weight"].any() for layer in ("offset", "neighbour_gates"))
+
+    monkeypatch.setitem(sys.modules, "spacy", None)
+    index = library.Index.build(scenes.folder, tmp_path / "index", model=tmp_path / "run")
+    scores = score_collection(load_model(tmp_path / "run", CPU), scenes, scenes.collection)[0]
+    hits = index.search(scenes.collection.captions[0], k=3)
+    np.testing.assert_allclose([hit.score for hit in hits], np.sort(scores)[::-1][:3], atol=5e-3)
 
 
 def test_in_a_run_of_version_1_hubs_lose_exactly_half_their_mean_cosine_with_the_nearest_queries(siglip, scenes):
