@@ -61,6 +61,7 @@ def open_items(source: Path, overrides: Overrides, kind_field: str | None) -> tu
             raise nothing_left(layout.source, "item", skipped)
         records += of_file
         items += _items(of_file, kind_field, layout.source.stem)
+    items = _with_one_spelling(items)
     complete = [record for record, item in zip(records, items, strict=True) if item.is_complete]
     # The files share their photos, so they are read as one source.
     containers = tuple(container for layout in layouts for container in layout.containers)
@@ -78,7 +79,7 @@ def open_dataset_items(
 ) -> tuple[ImageSet, list[ContrastItem]]:
     """`open_items` for a Hugging Face or PyTorch data set."""
     images, layout = read_dataset(dataset, replace(overrides, contents=Contents.CONTRAST_ITEMS))
-    items = _items(list(read(layout)), kind_field, _DATASET_KIND)
+    items = _with_one_spelling(_items(list(read(layout)), kind_field, _DATASET_KIND))
     _check_complete(layout.source, items)
     return images, items
 
@@ -122,13 +123,11 @@ def _items(records: list[Record], kind_field: str | None, default_kind: str) -> 
     names = list(dict.fromkeys(name for row in rows for name in row))
     if kind_field or _KIND_FIELD in map(plain_name, names):
         kind_field = find_field(names, kind_field or _KIND_FIELD, "to take the items' kinds from")
-    spellings: dict[str, str] = {}  # Swap and swap are one kind, or else it would count twice in the mean
     items = []
     for record, row in zip(records, rows, strict=True):
-        kind = str(row.get(kind_field, "")) if kind_field else default_kind
         item = ContrastItem(
             where=record.where,
-            kind=spellings.setdefault(text_key(kind), kind),
+            kind=str(row.get(kind_field, "")) if kind_field else default_kind,
             image_id=record.image_id,
             split=record.split,
             right=tuple(caption for caption in record.captions if caption),
@@ -140,6 +139,12 @@ def _items(records: list[Record], kind_field: str | None, default_kind: str) -> 
             raise TernError(f"{item.where}: contrast/{MEAN} is the mean over the kinds. Give this kind another name.")
         items.append(item)
     return items
+
+
+def _with_one_spelling(items: list[ContrastItem]) -> list[ContrastItem]:
+    """Each kind as it is first spelt. Swap and swap are one kind, or else it would count twice in the mean."""
+    spellings: dict[str, str] = {}
+    return [replace(item, kind=spellings.setdefault(text_key(item.kind), item.kind)) for item in items]
 
 
 def _check_complete(source: Path, items: list[ContrastItem]) -> None:

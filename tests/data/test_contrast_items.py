@@ -67,6 +67,9 @@ def test_a_table_names_its_kinds_and_they_stay_as_written(header, options):
 def test_letter_case_makes_no_second_kind():
     Path("items.csv").write_text("image,caption,negative,kind\nred.png,a,b,swap\nred.png,a,c,Swap \n")
     assert [kind for kind, *_ in read("items.csv")] == ["swap", "swap"]
+    Path("items/first.csv").write_text("image,caption,negative,kind\nred.png,a,b,swap\n")
+    Path("items/second.csv").write_text("image,caption,negative,kind\nred.png,a,c,Swap\n")
+    assert [kind for kind, *_ in read("items")] == ["swap", "swap"]
 
 
 def test_photos_inside_parquet_or_a_data_set_are_found():
