@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -38,10 +39,14 @@ class Phrase:
 
 @dataclass(frozen=True)
 class ParsedText:
-    """Both lists are in the order of the words, without repeats, and empty for a text in another language."""
+    """Both lists are in the order of the words, without repeats, and empty for a text in another language.
+
+    They leave out what the text says is not there.
+    """
 
     phrases: list[Phrase]
     tuples: list[SceneTuple]  # as in `parse_captions`, and (dog, one) for "one dog"
+    uncounted: frozenset[str] = frozenset()  # nouns whose tuples do not give their number
 
 
 def parse_texts(texts: Sequence[str], nlp: Language) -> list[ParsedText]:
@@ -52,8 +57,31 @@ def parse_texts(texts: Sequence[str], nlp: Language) -> list[ParsedText]:
 def _parsed(tree: Doc) -> ParsedText:
     if not is_english(tree):
         return ParsedText([], [])
-    phrases = [_phrase(chunk) for chunk in tree.noun_chunks if _names_something(chunk.root)]
-    return ParsedText(list(dict.fromkeys(phrases)), tree_tuples(tree) + single_objects(tree))
+    chunks = [chunk for chunk in tree.noun_chunks if _names_something(chunk.root)]
+    present = [chunk for chunk in chunks if not _is_negated(chunk.root)]
+    phrases = [_phrase(chunk) for chunk in present]
+    absent = {_phrase(chunk).noun for chunk in chunks} - {phrase.noun for phrase in phrases}
+    tuples = [words for words in tree_tuples(tree) + single_objects(tree) if absent.isdisjoint(words[::2])]
+    return ParsedText(list(dict.fromkeys(phrases)), tuples, _uncounted([chunk.root for chunk in present]))
+
+
+def _is_negated(noun: Token) -> bool:
+    """True for the cars of "no cars" and of "without people or cars"."""
+    has_no = any(child.text == "no" for child in noun.children)
+    if has_no or noun.head.text == "without":
+        return True
+    follows_or = any(sibling.text in ("or", "nor") for sibling in noun.head.children)
+    return noun.dep_ == "conj" and follows_or and _is_negated(noun.head)
+
+
+def _uncounted(nouns: Sequence[Token]) -> frozenset[str]:
+    """A plural without a number, and a noun that is named twice, since the tuples merge its mentions."""
+    mentions = Counter(noun.lemma_.lower() for noun in nouns)
+    uncounted = {lemma for lemma, times in mentions.items() if times > 1}
+    for noun in nouns:
+        if noun.tag_ in ("NNS", "NNPS") and not any(child.dep_ == "nummod" for child in noun.children):
+            uncounted.add(noun.lemma_.lower())
+    return frozenset(uncounted)
 
 
 def _names_something(noun: Token) -> bool:

@@ -55,7 +55,7 @@ def find_spacy_model(folder_or_package: str | None = None) -> SpacyModel:
     try:
         spacy_version = importlib.metadata.version("spacy")
     except importlib.metadata.PackageNotFoundError:
-        raise ParserUnavailable("SPICE needs spaCy. Install it with `pip install spacy`.") from None
+        raise ParserUnavailable("Parsing texts needs spaCy. Install it with `pip install spacy`.") from None
 
     if folder_or_package is None:
         root = _package_folder(DEFAULT_MODEL) or _download()
@@ -64,7 +64,9 @@ def find_spacy_model(folder_or_package: str | None = None) -> SpacyModel:
     # A package keeps its model one level down, in a folder named for the version.
     configs = [*root.glob("config.cfg"), *sorted(root.glob("*/config.cfg"))]
     if not configs:
-        raise ParserUnavailable(f"SPICE needs a spaCy model, and {folder_or_package or root} is none. {_REMEDY}")
+        raise ParserUnavailable(
+            f"Parsing texts needs a spaCy model, and {folder_or_package or root} is none. {_REMEDY}"
+        )
     folder = configs[0].parent
     return SpacyModel(folder, f"{_read_name(folder)}, spaCy {spacy_version}")
 
@@ -90,7 +92,7 @@ def _download() -> Path:
         return Path(snapshot_download(HUB_REPOSITORY, ignore_patterns="*.whl"))
     except Exception as error:  # the hub's HTTP client, and so its errors, differ between versions
         raise ParserUnavailable(
-            f"SPICE needs spaCy's {DEFAULT_MODEL}, which is not installed, and the hub did not give "
+            f"Parsing texts needs spaCy's {DEFAULT_MODEL}, which is not installed, and the hub did not give "
             f"{HUB_REPOSITORY} ({type(error.__cause__ or error).__name__}). {_REMEDY}"
         ) from error
 
@@ -105,7 +107,7 @@ def _read_name(folder: Path) -> str:
         raise ParserUnavailable(f"The model in {folder} has no readable meta.json. {_REMEDY}") from None
     if not suitable:
         raise ParserUnavailable(
-            f"SPICE needs an English model with a {', '.join(_NEEDED_COMPONENTS)}, such as {DEFAULT_MODEL}; "
+            f"Parsing texts needs an English model with a {', '.join(_NEEDED_COMPONENTS)}, such as {DEFAULT_MODEL}; "
             f"{name} is not one. {_REMEDY}"
         )
     return name

@@ -15,7 +15,10 @@ CLASSES = {"person", "dog", "hot dog", "bench", "car", "cat"}
 @pytest.fixture
 def stated(nlp):
     def parse(*texts, classes=CLASSES):
-        return [statements_of(parsed.tuples, parsed.phrases, classes) for parsed in parse_texts(texts, nlp)]
+        return [
+            statements_of(parsed.tuples, parsed.phrases, classes, parsed.uncounted)
+            for parsed in parse_texts(texts, nlp)
+        ]
 
     return parse
 
@@ -30,6 +33,21 @@ def stated(nlp):
 )
 def test_nouns_become_classes_with_counts(tuples, counts):
     assert statements_of(tuples, [], CLASSES).counts == counts
+
+
+@pytest.mark.parametrize(
+    ("text", "counts"),
+    [
+        ("a man and two women", {"person": 3}),
+        ("two black dogs and one white dog", {"dog": None}),
+        ("two men and three men", {"person": None}),
+        ("a group of people and a man", {"person": None}),
+        ("a bench with no cars", {"bench": None}),
+        ("a man without a dog or a cat", {"person": None}),
+    ],
+)
+def test_only_what_is_there_and_can_be_counted_is_stated(stated, text, counts):
+    assert stated(text) == [Statements(counts, [])]
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

@@ -69,7 +69,7 @@ class TextReranker(Reranker):
             encodings = _encode_each(parts, context)
         classes = set() if context.arrays is None else {*gallery_of(context).class_names, *CLASS_WORDS.values()}
         return [
-            EncodedText(phrases, encoding, statements_of(parsed.tuples, phrases, classes))
+            EncodedText(phrases, encoding, statements_of(parsed.tuples, phrases, classes, parsed.uncounted))
             for parsed, phrases, encoding in zip(parsed_texts, chosen, encodings, strict=True)
         ]
 

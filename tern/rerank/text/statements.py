@@ -30,8 +30,12 @@ class Statements:
     relations: list[Relation]
 
 
-def statements_of(tuples: Sequence[SceneTuple], phrases: Sequence[Phrase], classes: Collection[str]) -> Statements:
+def statements_of(
+    tuples: Sequence[SceneTuple], phrases: Sequence[Phrase], classes: Collection[str], uncounted: Collection[str] = ()
+) -> Statements:
     """`phrases` are those that are matched with regions. `classes` is empty if the images have no graphs.
+
+    A class gets no number if any of its nouns is among the `uncounted`.
 
     >>> statements_of([("man",), ("man", "two"), ("man", "sit on", "bench"), ("bench",)], [], {"person", "bench"})
     ... # doctest: +NORMALIZE_WHITESPACE
@@ -48,6 +52,7 @@ def statements_of(tuples: Sequence[SceneTuple], phrases: Sequence[Phrase], class
             numbers.setdefault(name, []).append(next((NUMBERS[word] for word in modifiers if word in NUMBERS), None))
     # The nouns of one class add up: "a man and a woman" are two persons.
     counts = {name: None if stated == [None] else sum(n or 1 for n in stated) for name, stated in numbers.items()}
+    counts |= {class_of[noun]: None for noun in uncounted if noun in class_of}
 
     triples = [words for words in tuples if len(words) == 3]
     relations = [_relation(triple, class_of, phrases) for triple in triples + _join_split_relations(triples)]
