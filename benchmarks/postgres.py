@@ -42,7 +42,7 @@ from tern.runtime.batching import batches_of
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.postgres_server import PostgresServer
 
-MODEL, QUERIES, BLOCK, ROUNDS = Path("siglip2"), 300, 4096, 3
+MODEL, QUERIES, BLOCK, ROUNDS = Path("siglip2"), 300, 4096, 9
 KINDS = {"price": "number", "side": "number", "brand": "text", "added": "date"}
 # `price` says nothing of a vector. `side` is its percentile along the direction in which the vectors differ most.
 FILTERS = {

@@ -5,6 +5,8 @@ the cores, a spinning thread keeps a working one waiting, and two threads are sl
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # GNU's OpenMP, on Linux, counts turns of a loop: 300,000 by default. Intel's and LLVM's count milliseconds: 200.
 _SHORT_SPIN = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "0"}
@@ -15,3 +17,16 @@ def let_idle_threads_sleep() -> None:
     """Shorten the spin, unless the user has chosen how threads wait. OpenMP reads this when torch is imported."""
     if _WAIT_SETTINGS.isdisjoint(os.environ):
         os.environ.update(_SHORT_SPIN)
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """For many brief operations, between which further threads would only spin."""
+    import torch  # not before `let_idle_threads_sleep` has run
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -35,8 +35,8 @@ def _load(siglip):
 
 
 @torch.no_grad()
-def window_cosines(siglip, phrases, photos):
-    """Each phrase's cosines with the windows, [photos, windows, phrases], row by row."""
+def _cosines(siglip, phrases, photos):
+    """Each phrase's cosines with the whole photo and then the windows, row by row: [photos, 1 + windows, phrases]."""
     model, tokenizer, processor = _load(siglip)
     ids = tokenizer(phrases, padding="max_length", max_length=64, return_tensors="pt").input_ids
     texts = F.normalize(model.text_model(ids).pooler_output)
@@ -44,9 +44,15 @@ def window_cosines(siglip, phrases, photos):
     patches = output.last_hidden_state.unflatten(1, (14, 14))
     corners = product(range(0, 12, 2), repeat=2)
     windows = [model.vision_model.head(patches[:, y : y + 4, x : x + 4].flatten(1, 2)) for y, x in corners]
-    return (F.normalize(torch.stack(windows, dim=1), dim=2) @ texts.T).numpy()
+    return (F.normalize(torch.stack([output.pooler_output, *windows], dim=1), dim=2) @ texts.T).numpy()
 
 
-def margins_of(cosines):
-    """[photos, regions, phrases] -> [photos, phrases]"""
-    return cosines.max(1) - cosines.mean(1)
+def window_cosines(siglip, phrases, photos):
+    return _cosines(siglip, phrases, photos)[:, 1:]
+
+
+def margins_of(siglip, phrases, photos):
+    """[photos, phrases]"""
+    cosines = _cosines(siglip, phrases, photos)
+    whole, windows = cosines[:, 0], cosines[:, 1:]
+    return windows.max(1) - whole / 2 - windows.mean(1) / 2

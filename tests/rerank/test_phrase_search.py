@@ -51,7 +51,7 @@ def assert_as_transformers_finds(index, siglip, count):
     hits = index.search(TEXT, rerank="phrases")
     assert len(hits) == count
     cosines = window_cosines(siglip, PHRASES, [hit.path for hit in hits])
-    bonuses = 0.8 * margins_of(cosines).mean(1)
+    bonuses = 0.8 * margins_of(siglip, PHRASES, [hit.path for hit in hits]).mean(1)
     assert [hit.score - plain[hit.id] for hit in hits] == pytest.approx(bonuses.tolist(), abs=ROUNDING)
     assert all([match["phrase"] for match in hit.phrases] == PHRASES for hit in hits)
     np.testing.assert_allclose(best_cosines(hits), cosines.max(1), atol=ROUNDING)
@@ -94,7 +94,7 @@ def test_a_query_and_its_phrases_are_encoded_in_one_batch_and_only_once(monkeypa
 @pytest.mark.parametrize("text", ["running quickly", "ein roter Hund am Strand", "红色的衬衫", "?"])
 def test_a_text_without_english_phrases_is_matched_whole(text, siglip):
     hits = Index.build("photos", "index", regions=True).search(text, rerank="phrases")
-    margins = margins_of(window_cosines(siglip, [text], [hit.path for hit in hits]))[:, 0]
+    margins = margins_of(siglip, [text], [hit.path for hit in hits])[:, 0]
     assert [hit.score - hit.reasons["model_score"] for hit in hits] == pytest.approx(0.8 * margins, abs=ROUNDING)
     assert all(hit.phrases == [] for hit in hits)
 
@@ -230,7 +230,7 @@ def test_an_adapted_run_has_the_same_bonuses_in_an_index_and_an_evaluation(tern,
     for caption in CAPTIONS:
         hits = sorted(index.search(caption, rerank="phrases"), key=lambda hit: hit.id)
         scores[caption] = [hit.score - hit.reasons["model_score"] for hit in hits]
-        assert all(match["margin"] > 0 for hit in hits for match in hit.reasons["phrases"])
+        assert all(match["margin"] != 0 for hit in hits for match in hit.reasons["phrases"])
     bonuses = np.array(list(scores.values()))
     ranks = (bonuses >= bonuses.diagonal()[:, None]).sum(1)
 

@@ -14,17 +14,18 @@ from tern.language.phrases import Phrase
 from tern.models.encoding import Encoding
 from tern.rerank.text.phrase_matching import PhraseMatches, choose_phrases
 from tern.rerank.text.pointing import point
-from tests.rerank.phrase_oracle import CAPTIONS, margins_of, window_cosines, write_photos
+from tests.rerank.phrase_oracle import CAPTIONS, margins_of, write_photos
 
 LEFT, RIGHT, MIDDLE = [0, 0, 0.5, 1], [0.5, 0, 1, 1], [0.25, 0, 0.75, 1]
 REGIONS = Ragged(torch.tensor([[1.0, 0], [0, 1], [-0.6, -0.8]]), np.array([2, 1]))
 BOXES = REGIONS.with_values(torch.tensor([LEFT, RIGHT, MIDDLE]))
 
 
-def test_a_phrases_margin_is_its_best_cosine_less_its_mean():
-    matches = PhraseMatches(Encoding(torch.eye(2)), Encoding(torch.ones(2, 2), regions=REGIONS, region_boxes=BOXES))
+def test_a_phrases_margin_is_its_best_cosine_less_its_baseline():
+    wholes = torch.tensor([[0.8, 0.6], [-1, 0]])
+    matches = PhraseMatches(Encoding(torch.eye(2)), Encoding(wholes, regions=REGIONS, region_boxes=BOXES))
     np.testing.assert_allclose(matches.cosines, [[1, 1], [-0.6, -0.8]])
-    np.testing.assert_allclose(matches.margins, [[0.5, 0.5], [0, 0]])
+    np.testing.assert_allclose(matches.margins, [[0.35, 0.45], [0.2, -0.4]], atol=1e-6)
     assert [matches.boxes(position, None).tolist() for position in (0, 1)] == [[LEFT, RIGHT], [MIDDLE, MIDDLE]]
 
 
@@ -32,6 +33,7 @@ def test_the_words_of_a_phrase_must_agree_on_one_of_terans_regions():
     words = Ragged(torch.tensor([[1.0, 0], [0, 1], [0, 1]]), np.array([2, 1]))
     matches = PhraseMatches(Encoding(torch.ones(2, 2), words), Encoding(torch.ones(2, 2), REGIONS, BOXES))
     np.testing.assert_allclose(matches.cosines, [[0.5**0.5, 1], [-1.4 * 0.5**0.5, -0.8]], rtol=1e-6)
+    np.testing.assert_allclose(matches.margins, [[0, 0.5], [0, 0]], atol=1e-6)
 
 
 def test_neighbouring_windows_outvote_a_lone_one_and_weak_evidence_gets_no_box():
@@ -71,7 +73,7 @@ def test_an_evaluation_encodes_each_photo_once_and_ranks_by_the_bonuses(
     settings = ["data.path=captions.csv", "split=all", "relevance=[]", "rerank=phrases", "graph.weight=1e6"]
     tern("evaluate", f"checkpoint={siglip}", "out=out", *settings)
     assert len(encoded) == len(photos)
-    bonuses = np.array([margins_of(window_cosines(siglip, each, photos)).mean(1) for each in CAPTIONS.values()])
+    bonuses = np.array([margins_of(siglip, each, photos).mean(1) for each in CAPTIONS.values()])
     ranks = (bonuses >= bonuses.diagonal()[:, None]).sum(1)
     reranked = json.loads(Path("out/metrics.json").read_text())["reranked"]
     assert reranked["metrics"]["t2i/mrr"] == pytest.approx(np.mean(1 / ranks))

@@ -25,8 +25,8 @@ class PhraseMatches:
 
     Attributes:
         cosines: [candidates, phrases], with the best region.
-        margins: the same, less the mean cosine with the image's regions. Some phrases lie near every region, and a
-            cosine alone would reward the more usual wording.
+        margins: the same, less a baseline: the mean of the cosine with the whole image and the mean cosine with its
+            regions. Some phrases lie near every region, and a cosine alone would reward the more usual wording.
     """
 
     def __init__(self, phrases: Encoding, images: Encoding) -> None:
@@ -39,7 +39,10 @@ class PhraseMatches:
             self._regions, self._region_boxes = images.tokens, images.boxes
         self._all_cosines = self._regions.map(lambda regions: regions @ vectors.T)  # [regions, phrases]
         self.cosines = self._all_cosines.padded().amax(1).numpy()
-        self.margins = self.cosines - self._all_cosines.sum().numpy() / self._regions.lengths[:, None]
+        baselines = self._all_cosines.sum().numpy() / self._regions.lengths[:, None]
+        if images.regions is not None:  # TERAN's single vector does not lie in the space of its words
+            baselines = (baselines + (images.vectors @ vectors.T).numpy()) / 2
+        self.margins = self.cosines - baselines
 
     def boxes(self, position: int, generic: Tensor | None) -> np.ndarray:
         """[phrases, 4]: where each phrase lies in one candidate, or NaN.

@@ -37,7 +37,7 @@ class EncodedText:
 class TextReranker(Reranker):
     """bonus = the mean of the phrases' margins - penalty * the fraction of statements that fail
 
-    A phrase's margin is its highest cosine with a region of the image, less its mean cosine with those regions.
+    A phrase's margin is its highest cosine with a region of the image, less a baseline: see `PhraseMatches`.
     A statement is about an object that the detector knows, its number, or where one object is relative to another.
     The bonus depends on the text and the image alone, so two texts' bonuses for one image can be compared.
     """

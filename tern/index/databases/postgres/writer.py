@@ -19,6 +19,7 @@ from tern.index.databases.postgres.server import Server
 from tern.index.databases.postgres.tables import Tables
 from tern.index.databases.record import CollectionRecord
 from tern.index.items import Entries
+from tern.runtime.threads import one_torch_thread
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,8 @@ class PostgresWriter:
             self._save(record)
 
     def write(self, entries: Entries, digests: Sequence[bytes], replaced_ids: Sequence[str]) -> None:
-        rows = to_rows(entries, digests, self._fields)
+        with one_torch_thread():  # the server may need the other cores
+            rows = to_rows(entries, digests, self._fields)
         if replaced_ids or self._copied_numbers >= _NUMBERS_PER_TRANSACTION:
             self._commit()
         with self._explaining_errors():
