@@ -2,8 +2,9 @@
 
 Usage: python benchmarks/pointing.py FOLDER [--model siglip2] [--photos N]
 
-FOLDER has COCO's captions.json, instances.json and images/. Each object that covers 2% of its photo counts once. A
-phrase points at the centre of its box, and one without a box misses. Intervals are 95%, from resampling the photos.
+FOLDER has COCO's captions.json, instances.json and images/. A class counts once for each photo in which one of its
+objects covers 2%. A phrase points at the centre of its box, and one without a box misses. Intervals are 95%, from
+resampling the photos.
 """
 
 import argparse
@@ -68,21 +69,21 @@ def main() -> None:
     queries = reranker.encode_queries([RerankQuery(text=f"a {name}") for name in classes], context)
     query_of = dict(zip(classes, queries, strict=True))
 
-    counts = np.zeros(len(collection))  # of each photo's objects
+    counts = np.zeros(len(collection))  # of each photo's classes
     boxed = 0
     hits = np.zeros((len(collection), len(WAYS)))
     for row, image in enumerate(collection.images):
         names, boxes = objects_by_id[image.id]
         is_large = (boxes[:, 2:] - boxes[:, :2]).prod(1) >= LEAST_AREA
         rows = np.array([row])
-        for name, count in zip(*np.unique(names[is_large], return_counts=True), strict=True):
+        for name in np.unique(names[is_large]):
             query = query_of[name]
             phrases = reranker.score(query, rows, np.zeros(1), context).reasons(0)["phrases"]
             box = phrases[0]["box"] if phrases else None
             best_window = PhraseMatches(query.encoding, context.encode_images(rows)).boxes(0, None)[0]
-            hits[row] += [count * points_into(each, boxes[names == name]) for each in (box, best_window, [0, 0, 1, 1])]
-            counts[row] += count
-            boxed += count * (box is not None)
+            hits[row] += [points_into(each, boxes[names == name]) for each in (box, best_window, [0, 0, 1, 1])]
+            counts[row] += 1
+            boxed += box is not None
 
     draws = np.random.default_rng(0).multinomial(len(counts), np.full(len(counts), 1 / len(counts)), RESAMPLES)
     resampled = 100 * (draws @ hits) / (draws @ counts)[:, None]  # [resamples, ways]
@@ -96,7 +97,9 @@ def main() -> None:
     for column, way in enumerate(WAYS):
         lead = with_interval(percentages[0] - percentages[column], resampled[:, 0] - resampled[:, column])
         table.append([way, with_interval(percentages[column], resampled[:, column]), lead if column else ""])
-    print(f"{counts.sum():.0f} objects in {len(collection)} photos. {100 * boxed / counts.sum():.1f}% get a box.\n")
+    print(
+        f"{counts.sum():.0f} pairs of a class and one of {len(collection)} photos. {100 * boxed / counts.sum():.1f}% get a box.\n"
+    )
     print_table(["points at the centre of", "in a true box, %", "the phrase's box leads by"], table)
 
 
