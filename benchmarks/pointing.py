@@ -97,9 +97,7 @@ def main() -> None:
     for column, way in enumerate(WAYS):
         lead = with_interval(percentages[0] - percentages[column], resampled[:, 0] - resampled[:, column])
         table.append([way, with_interval(percentages[column], resampled[:, column]), lead if column else ""])
-    print(
-        f"{counts.sum():.0f} pairs of a class and one of {len(collection)} photos. {100 * boxed / counts.sum():.1f}% get a box.\n"
-    )
+    print(f"{counts.sum():.0f} classes over {len(collection)} photos. {100 * boxed / counts.sum():.1f}% get a box.\n")
     print_table(["points at the centre of", "in a true box, %", "the phrase's box leads by"], table)
 
 
