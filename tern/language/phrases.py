@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tern.language.parser import SceneTuple, single_objects, tree_tuples
-from tern.language.syntax import dependency_trees
+from tern.language.syntax import MODIFIER_DEPENDENCIES, dependency_trees
 from tern.language.wordnet import synsets
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from spacy.tokens import Doc, Span, Token
 
 _DETERMINER_TAGS = ("DT", "PRP$")  # articles and possessives
-_ATTRIBUTE_DEPENDENCIES = ("amod", "compound", "nmod", "nummod")
 _POSITIONS = ("left", "right", "front", "top", "bottom", "side", "middle")
 _SHORT_NOUNS = ("tv", "pc", "cd", "dj", "ox")
 _LEAST_ENGLISH_FRACTION = 0.75
@@ -92,7 +91,7 @@ def _names_something(noun: Token) -> bool:
 def _phrase(chunk: Span) -> Phrase:
     if len(chunk) > 1 and chunk[0].tag_ in _DETERMINER_TAGS:
         chunk = chunk[1:]
-    has_attribute = any(token.dep_ in _ATTRIBUTE_DEPENDENCIES for token in chunk[:-1])
+    has_attribute = any(token.dep_ in MODIFIER_DEPENDENCIES for token in chunk[:-1])
     return Phrase(chunk.text.replace(" 's", "'s"), chunk.root.lemma_.lower(), has_attribute)
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # Clitics stand alone and hyphenated words stay whole, as in the Penn Treebank. Punctuation is dropped.
 _WORD = re.compile(r"'s\b|n't\b|\w+(?=n't\b)|\w+(?:[-&]\w+)*")
+MODIFIER_DEPENDENCIES = ("amod", "compound", "nmod", "nummod")  # of a word that describes the noun after it
 _FINITE_VERB_TAGS = ("VBZ", "VBP", "VBD", "MD")
 _SINGULAR_DETERMINERS = ("a", "an", "another", "one")
 # For each word ending, a verb of that form which spaCy never takes for a noun.

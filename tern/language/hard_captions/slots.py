@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tern.language.hard_captions import lexicon
 from tern.language.parser import SceneTuple, tree_tuples
 from tern.language.phrases import is_english
-from tern.language.syntax import word_spans
+from tern.language.syntax import MODIFIER_DEPENDENCIES, word_spans
 from tern.language.wordnet import visible_noun
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 ATTRIBUTE, OBJECT, RELATION = "attribute", "object", "relation"
 
-_MODIFIERS = ("amod", "compound", "nmod", "nummod")
 _NOUN_ROLES = ("nsubj", "nsubjpass", "dobj", "pobj", "conj", "attr", "ROOT")
 _BACK_REFERENCES = ("he", "his", "him", "himself", "she", "her", "herself", "it", "its", "itself", "who")
 _COMPARISONS = ("another", "other", "others", "one", "both")  # these depend on a noun or a number elsewhere
@@ -107,7 +106,7 @@ class _SlotFinder:
         if word.text not in lexicon.ATTRIBUTES or (word.pos_ == "NUM" and (self.compares or word.dep_ != "nummod")):
             return None
         noun = _described_noun(word)
-        if noun is None or (word.pos_ == "NOUN" and word.dep_ not in (*_MODIFIERS, "conj", "acomp", "pobj")):
+        if noun is None or (word.pos_ == "NOUN" and word.dep_ not in (*MODIFIER_DEPENDENCIES, "conj", "acomp", "pobj")):
             return None
         if word.text in lexicon.COLOURS and word.i < noun.i and lexicon.is_person(noun.lemma_):
             return None  # the colour of someone's skin or hair, which no other colour may stand in for
@@ -129,7 +128,8 @@ class _SlotFinder:
         return self._slot(OBJECT, noun, lemma, _governor(noun), " ".join(grammar))
 
     def _verb(self, verb: Token) -> Slot | None:
-        if verb.pos_ != "VERB" or verb.lemma_ not in lexicon.VERBS or verb.dep_ in _MODIFIERS or verb.tag_ == "VBN":
+        is_attribute = verb.dep_ in MODIFIER_DEPENDENCIES or verb.tag_ == "VBN"
+        if verb.pos_ != "VERB" or verb.lemma_ not in lexicon.VERBS or is_attribute:
             return None
         # Its subject and its object, since a dog does not throw what a boy does.
         said = next((found for found in self.tuples if len(found) > 1 and found[1].split()[0] == verb.lemma_), None)
@@ -183,7 +183,7 @@ def _preposition_at(token: Token) -> str | None:
 def _described_noun(attribute: Token) -> Token | None:
     """The dog of "a black and white dog" and of "the dog is black", and the man of "a man in black"."""
     word = attribute
-    while word.dep_ in (*_MODIFIERS, "conj"):
+    while word.dep_ in (*MODIFIER_DEPENDENCIES, "conj"):
         is_modifier = word.dep_ != "conj"
         word = word.head
         if is_modifier and word.pos_ in ("NOUN", "PROPN") and word.text not in lexicon.ATTRIBUTES:
