@@ -230,7 +230,9 @@ def test_an_adapted_run_has_the_same_bonuses_in_an_index_and_an_evaluation(tern,
     for caption in CAPTIONS:
         hits = sorted(index.search(caption, rerank="phrases"), key=lambda hit: hit.id)
         scores[caption] = [hit.score - hit.reasons["model_score"] for hit in hits]
-        assert all(match["margin"] != 0 for hit in hits for match in hit.reasons["phrases"])
+        margins = [np.mean([match["margin"] for match in hit.reasons["phrases"]]) for hit in hits]
+        np.testing.assert_allclose(scores[caption], 0.8 * np.array(margins), atol=1e-4)
+        assert np.ptp(margins) > 1e-3
     bonuses = np.array(list(scores.values()))
     ranks = (bonuses >= bonuses.diagonal()[:, None]).sum(1)
 
