@@ -1,5 +1,6 @@
 """Opens the data that `tern evaluate` is pointed at, and knows which of its photos a model was trained on."""
 
+import logging
 from functools import reduce
 from operator import or_
 from pathlib import Path
@@ -12,6 +13,7 @@ from tern.data.contrast_items import ContrastItem, open_dataset_items, open_item
 from tern.data.datasets import open_dataset
 from tern.data.field_roles import with_default_roles, with_roles
 from tern.data.image_set import ImageSet
+from tern.data.layout.field_names import WRONG_CAPTION_NAMES, singular_name
 from tern.data.seen_photos import SeenPhotos
 from tern.data.sources import open_images, open_source
 from tern.data.store import Store
@@ -22,6 +24,8 @@ from tern.models.run import SavedRun, find_model
 
 if TYPE_CHECKING:
     from tern.evaluation.models.index import SearchedIndex
+
+log = logging.getLogger(__name__)
 
 
 class EvaluatedData:
@@ -57,6 +61,8 @@ class EvaluatedData:
         else:
             self.images = open_dataset(data.dataset, data.overrides)
         self.whole = self.images.collection
+        if settings.protocol != "contrast":
+            _warn_of_wrong_captions(self.whole)
         stores = [self.images] if isinstance(self.images, Store) else []
         for path in settings.checkpoint:
             run = find_model(path)
@@ -88,3 +94,11 @@ class EvaluatedData:
             return self.index.digests(collection)
         assert self.images is not None
         return self.images.all_digests(self.images.rows(collection.images))
+
+
+def _warn_of_wrong_captions(collection: Collection) -> None:
+    """Whoever gives such data has most likely forgotten `protocol=contrast`."""
+    for name in collection.kinds:
+        if singular_name(name) in WRONG_CAPTION_NAMES:
+            log.warning("These figures leave out the wrong captions in %r. To score them, add protocol=contrast.", name)
+            return
