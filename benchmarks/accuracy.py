@@ -22,7 +22,7 @@ from tern.data.scores import Matrix
 from tern.data.store import Store
 from tern.evaluation.metrics import bootstrap, intervals, mean_metrics, rank_folds
 from tern.evaluation.relevance import METRICS, relevance
-from tern.models.inference import encode_captions, encode_collection, score_collection
+from tern.models.inference import score_collection
 from tern.models.saving import load_model
 
 # Each model's runs, by name, with their arguments to `tern train`.
@@ -53,11 +53,8 @@ def figures(run: Path, store: Store, split: str) -> dict[str, dict]:
     model, collection = load_model(run, torch.device("cpu")), store.collection.split(split)
     scores = {RESCORED if model.scorer.uses_tokens else SINGLE: score_collection(model, store, collection)}
     if model.scorer.uses_tokens:
-        captions, images = (
-            torch.cat([model.for_search(part).vectors for part in parts])
-            for parts in (encode_captions(model, collection.captions), encode_collection(model, store, collection))
-        )
-        scores = {SINGLE: (captions @ images.T).numpy()} | scores
+        model.score_by_single_vectors()
+        scores = {SINGLE: score_collection(model, store, collection)} | scores
     relevances = {name: relevance(name, collection) for name in METRICS}
     found = {}
     for scoring, matrix in scores.items():

@@ -8,7 +8,7 @@ checkpoint: null  # a run or its last.ckpt; or siglip2, or any CLIP or SigLIP mo
 trust_code: false  # let the run import the classes outside tern that it names
 pretrained: true  # also evaluate the model that the run started as, if there is one
 embeddings: null  # any model's vectors, as .npz or .parquet
-pooling: null  # for their words and regions: MrSw, MwSr, Symm or MrAVGw; cls for the single vectors
+pooling: null  # for their words and regions: MrSw, MwSr, Symm or MrAVGw. cls: the single vectors alone, also of a checkpoint
 scores: null  # any model's [captions, images] matrix, or its transpose, as .npy
 scores_rows: null  # for a square one: captions or images
 index: null  # what this index answers, in place of a model and data; or a database's URL

@@ -9,6 +9,8 @@ from typing import Any
 from tern.errors import counted
 from tern.models.run import stop_notice
 
+_FEWEST_PHOTOS_FOR_INTERVALS = 10
+
 
 def notes(summary: dict[str, Any], *, of_models: bool = True) -> list[str]:
     """Sentences about the contents of metrics.json. `of_models=False` omits those that may name a model's path."""
@@ -28,6 +30,8 @@ def _about_models(summary: dict[str, Any]) -> Iterator[str]:
         if model.get("dimensions"):
             baseline = " The model as it came keeps all of its own." if "pretrained" in summary else ""
             yield f"{model['path']} is cut to its first {counted(model['dimensions'], 'dimension')}.{baseline}"
+        if "weights" in model and model.get("pooling") == "cls":
+            yield f"{model['path']} is scored by its single vectors alone."
         if model.get("results"):
             yield f"The index gave {model['results']:,} results a query. A right image beyond them counts as not found."
 
@@ -42,6 +46,8 @@ def _about_training(summary: dict[str, Any]) -> Iterator[str]:
 
 def _about_photos(summary: dict[str, Any]) -> Iterator[str]:
     counts = summary["counts"]
+    if summary["protocol"] == "contrast" and counts["images"] < _FEWEST_PHOTOS_FOR_INTERVALS:
+        yield f"The intervals resample only {counted(counts['images'], 'photo')}, so they are too narrow to trust."
     if "validation_photos_left_out" in counts:
         yield (
             f"The data has no splits. Left out {counted(counts['training_photos_left_out'], 'photo')} that the run "

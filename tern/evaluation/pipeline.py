@@ -147,9 +147,13 @@ class _Evaluator:
         models: list[EvaluatedModel] = []
         for path in settings.checkpoint:
             network = load_model(path, device, trust_code=settings.trust_code, dimensions=settings.dimensions)
+            if settings.pooling:
+                network.score_by_single_vectors()
             if self.reranking.has_regions:
                 network = network.with_regions()
             model = CheckpointModel(path, network, images, keeps_encodings=settings.reranker is not None)
+            if settings.pooling:
+                model.origin["pooling"] = settings.pooling
             if network.run:
                 seen = self.inputs.data.seen_by[path]
                 model.origin["knows_photos"] = bool(seen and seen.is_complete)

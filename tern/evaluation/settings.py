@@ -144,9 +144,12 @@ class EvaluateSettings(Settings):
             raise TernError(
                 "`dimensions` cuts vectors, so it needs `checkpoint` or `embeddings`. An index has its own."
             )
-        if self.pooling and not self.embeddings:
+        if self.pooling and (self.scores or self.index):
+            raise TernError("`pooling` has no effect without `embeddings=FILE` or `checkpoint=RUN`.")
+        if self.checkpoint and self.pooling not in (None, "cls"):
             raise TernError(
-                "`pooling` scores a file's words and regions, so it has no effect without `embeddings=FILE`."
+                "A checkpoint pools its words and regions as it was trained to. Leave out `pooling`, or give "
+                "`pooling=cls` to score by its single vectors alone."
             )
         if self.scores_rows and (not self.scores or self.protocol == "i2i"):
             raise TernError("`scores_rows` has no effect without `scores=FILE.npy` of captions and images.")

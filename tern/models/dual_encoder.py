@@ -23,7 +23,7 @@ from tern.data.store import FeatureSpec
 from tern.errors import TernError, check_at_least
 from tern.models.encoding import Encoding
 from tern.models.run import SavedRun
-from tern.models.scorer import Scorer
+from tern.models.scorer import Cosine, Scorer, SingleVectorCosine
 from tern.models.settings import ZERO_SHOT
 from tern.models.towers import ImageTower, TextTower
 from tern.runtime.devices import device_of
@@ -67,6 +67,10 @@ class DualEncoder(nn.Module):
             if dimensions < self.width:
                 self.dimensions = self.width = dimensions
         return self
+
+    def score_by_single_vectors(self) -> None:
+        """From now on, score by the vectors of `for_search` alone, and not by words and regions."""
+        self.scorer = Cosine() if self.distills else SingleVectorCosine(self.scorer)
 
     @property
     def scores_by_regions(self) -> bool:

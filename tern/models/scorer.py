@@ -83,6 +83,22 @@ class Cosine(Scorer):
         return (captions.vectors.index_select(0, rows) * images.vectors.index_select(0, columns)).sum(1)
 
 
+class SingleVectorCosine(Scorer):
+    """The score by which an index shortlists for another `scorer`: the cosine of that one's `single_vectors`."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        super().__init__()
+        self.scorer = scorer
+        self.uses_vectors = scorer.uses_vectors
+        self.uses_tokens = scorer.uses_tokens
+
+    def forward(self, captions: Encoding, images: Encoding) -> Tensor:
+        return self.single_vectors(captions) @ self.single_vectors(images).T
+
+    def single_vectors(self, encoding: Encoding) -> Tensor:
+        return self.scorer.single_vectors(encoding)
+
+
 class Pooling(Scorer):
     """Late interaction: a score made from the cosine of every word with every region. A subclass writes `pool`.
 

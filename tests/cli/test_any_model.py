@@ -111,6 +111,23 @@ def test_words_and_regions_are_pooled_as_the_papers_say(pooling, evaluate, store
     assert f"[{len(words)}, width]" in evaluate(f"embeddings={file}", f"pooling={pooling}", status=1)
 
 
+@pytest.mark.parametrize("settings", [[], ["model.distill=true"]])
+def test_pooling_cls_scores_a_run_by_the_vectors_that_it_exports(settings, train, evaluate, tern, store, tmp_path):
+    run, file = tmp_path / "run", tmp_path / "vectors.npz"
+    train("model=teran", "trainer.max_steps=1", *settings)
+    tern("export", store.folder, "--model", run, "--out", file)
+
+    def scores(*given):
+        evaluate(*given, "save_scores=true")
+        return np.load(tmp_path / "out/scores.npy")
+
+    expected = scores(f"embeddings={file}")
+    assert not np.allclose(scores(f"checkpoint={run}"), expected, atol=1e-2)
+    np.testing.assert_allclose(scores(f"checkpoint={run}", "pooling=cls"), expected, atol=1e-5)
+    assert "by its single vectors alone" in (tmp_path / "out/report.html").read_text()
+    assert "as it was trained to" in evaluate(f"checkpoint={run}", "pooling=MwSr", status=1)
+
+
 @pytest.mark.slow
 def test_an_ensemble_is_the_mean_of_its_scores_and_says_where_it_came_from(train, evaluate, tmp_path, monkeypatch):
     runs, each = [tmp_path / "model=tern,seed=3", tmp_path / "model=teran,seed=3"], []

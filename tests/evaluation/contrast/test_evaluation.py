@@ -232,3 +232,17 @@ def test_two_ranks_give_the_results_of_one_with_a_reranker_that_encodes_texts(ev
     finish(start("-m", "tern", "evaluate", "protocol=contrast", *given, *settings, "trainer.devices=2"))
     summary, _ = evaluate(*settings, checkpoint=siglip, items=Path("items.csv").resolve())
     assert json.loads(Path("two/metrics.json").read_text()) == summary
+
+
+def test_a_few_photos_get_a_note_on_their_intervals(evaluate):
+    write_items(random_items(1))
+    assert "resample only 1 photo" in evaluate()[1]
+    write_items(random_items())
+    assert "resample only" not in evaluate()[1]
+
+
+def test_wrong_captions_under_another_protocol_get_a_hint(tern):
+    write_items(random_items(PHOTOS))
+    settings = ["checkpoint=siglip2", "data.path=items.csv", "data.images=photos", "relevance=[]", "out=out"]
+    assert "wrong captions in 'negative_caption'" in tern("evaluate", *settings).err
+    assert "wrong captions" not in tern("evaluate", *settings, "protocol=contrast").err
