@@ -16,6 +16,7 @@ word_masking: 0.0  # the chance that a word is hidden in a step
 crop: null  # a backbone that trains sees a random part of each photo, with at least this fraction of its area
 similar_images: null  # fill batches with groups of so many similar images, which make harder negatives
 hard_captions: null  # make up to so many wrong captions from each training caption, as hard negatives for its photo
+hard_captions_per_kind: null  # make at most so many of each kind, and train only on the captions that get one
 shuffle_buffer: null  # for shards: the images that are shuffled together; by default 1 GB of photos, at most 10,000
 group_field: null  # images with the same value in this field are right for each other's texts; by default the store's
 weight_field: null  # each pair's clicks or grade, and 0 for a wrong one; likewise

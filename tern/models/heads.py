@@ -7,7 +7,7 @@ the pretrained model's.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -51,8 +51,9 @@ class Heads(Architecture):
                 f"This experiment starts from a CLIP or SigLIP model, and not from {features}. Give such a "
                 "model.pretrained, or prepare a store with the extractor siglip2, or train with experiment=small."
             )
-        layers = self.settings.unfrozen_layers
-        self.tuning = Tuning(layers, self.settings.lora_rank, self.settings.unfrozen_projections) if layers else None
+        image_layers = self.settings.unfrozen_image_layers
+        self.text_tuning = self._tuning_of(self.settings.unfrozen_layers)
+        self.image_tuning = self.text_tuning if image_layers is None else self._tuning_of(image_layers)
 
     @property
     def word_weight(self) -> float:
@@ -63,12 +64,12 @@ class Heads(Architecture):
         return Fused() if self.settings.pooling == "fused" else HeadCosine()
 
     def image_backbone(self) -> ImageBackbone:
-        if self.tuning is None:
+        if self.image_tuning is None:
             return super().image_backbone()
-        return tuned_image_half(self.name, self.tuning, self.features, only_encodes=self.only_encodes)
+        return tuned_image_half(self.name, self.image_tuning, self.features, only_encodes=self.only_encodes)
 
     def text_backbone(self) -> TextBackbone:
-        return text_half(self.name, self.tuning, only_encodes=self.only_encodes)
+        return text_half(self.name, self.text_tuning, only_encodes=self.only_encodes)
 
     def image_tower(self, backbone: ImageBackbone, scorer: Scorer) -> ImageTower:
         if is_tuned(backbone):
@@ -88,6 +89,9 @@ class Heads(Architecture):
 
     def assemble(self, image: ImageTower, text: TextTower, scorer: Scorer) -> DualEncoder:
         return HeadsModel(image, text, scorer, self)
+
+    def _tuning_of(self, layers: int | Literal["all"]) -> Tuning | None:
+        return Tuning(layers, self.settings.lora_rank, self.settings.unfrozen_projections) if layers else None
 
 
 class HeadsModel(DualEncoder):

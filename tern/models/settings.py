@@ -55,6 +55,7 @@ class HeadSettings(Settings):
     neighbours: Count
     remembered: Count
     unfrozen_layers: Whole | Literal["all"]
+    unfrozen_image_layers: Whole | None = None
     lora_rank: Count | None = None
     unfrozen_projections: Flag = False
     rotate: Flag = False  # set by loss.dimensions; see models/rotation.py
@@ -63,6 +64,8 @@ class HeadSettings(Settings):
     def _check_together(self) -> Self:
         if self.remembered < self.neighbours:
             raise TernError(f"model.remembered must be at least model.neighbours, {self.neighbours}.")
+        if self.unfrozen_image_layers and not self.unfrozen_layers:
+            raise TernError("model.unfrozen_image_layers needs model.unfrozen_layers too, for the text backbone.")
         if self.lora_rank and not self.unfrozen_layers:
             raise TernError("model.lora_rank adapts the unfrozen layers, and there are none. Set it to null.")
         return self

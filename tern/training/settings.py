@@ -48,6 +48,7 @@ class DataSettings(SourceSettings, extra="allow"):
     crop: Annotated[Amount, Field(gt=0, le=1)] | None = None
     similar_images: Annotated[Count, Field(ge=2)] | None = None
     hard_captions: Whole | None = None
+    hard_captions_per_kind: Count | None = None
     shuffle_buffer: Count | None = None
     positives: Literal["all", "paired"] = "all"
     val_share: Fraction = 0.1
@@ -85,11 +86,15 @@ class HingeSettings(Settings):
     warmup_epochs: Amount = 0.0
 
 
-class InfoNCESettings(Settings):
+class TemperatureSettings(Settings):
     temperature: Annotated[Amount, Field(ge=1e-4)] | None = None
 
 
-class SigmoidSettings(InfoNCESettings):
+class InfoNCESettings(TemperatureSettings):
+    hard_negative_weight: Amount | None = None
+
+
+class SigmoidSettings(TemperatureSettings):
     bias: Annotated[float, Field(strict=True, allow_inf_nan=False)] | None = None
 
 

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from tern.models.encoding import Encoding
+from tern.training.batch import Pairs
 from tern.training.losses.base import EncodedBatch
 from tern.training.losses.distillation import distillation_loss
 from tern.training.losses.hinge import HingeLoss
@@ -96,3 +97,14 @@ def test_infonce_finds_no_negative_among_one_images_captions():
 def test_infonces_default_temperature_follows_the_scale_of_the_scores(pooling, temperature):
     given = random_encoding([3, 1]), random_encoding([2, 2], seed=1), pairs_of([0, 1]), pooling
     assert infonce(*given, None) == infonce(*given, temperature)
+
+
+def test_infonces_term_for_hard_negatives_by_hand():
+    # Image 0 has a right text and two wrong ones. Image 1 has no wrong text, and so no such term.
+    scores = torch.tensor([[0.5, 0.1], [0.45, 0.9], [0.55, 0.2], [0.6, 0.7]])
+    weights = np.array([[1, 0], [0, 0], [0, 0], [0, 1]], np.float32)
+    pairs = Pairs(caption_counts=np.array([3, 1]), weights=weights, pair_weights=weights.sum(1))
+    batch = EncodedBatch(Encoding(scores), Encoding(torch.eye(2)), pairs, scorer_for("cls"))
+    added = InfoNCE(0.2, hard_negative_weight=3)(batch)[0] - InfoNCE(0.2)(batch)[0]
+    # At a quarter of the temperature, the gaps of -0.05 and 0.05 are -1 and 1.
+    assert added.item() == pytest.approx(3 * np.log(1 + np.exp(-1) + np.exp(1)), rel=1e-5)

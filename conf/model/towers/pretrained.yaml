@@ -8,5 +8,6 @@ hubness: 0.0  # an item's scores lose this fraction of its mean cosine with its 
 neighbours: 16  # how many of them
 remembered: 8192  # training captions, and images, among which they are found. With hubness, the run stores their vectors
 unfrozen_layers: 0  # also train the last so many blocks of each backbone, or all
+unfrozen_image_layers: null  # another number for the image backbone. With 0 it stays frozen, and a store's features serve
 lora_rank: null  # train those through adapters of this rank, and not whole
 unfrozen_projections: false  # beside the adapters, train the final norms, pooling head and projections whole, at optim.lr

@@ -2,17 +2,18 @@
 
 To replace a word, two captions of different photos trade words that stand in the same surroundings. So the wrong
 captions have just the words and word pairs of the right ones that they were made from. To draw a word by its frequency
-would not do that: a common word would more often give way to a rare one than the reverse.
+would not do that: a common word would more often give way to a rare one than the reverse. A trade is kept with the
+ratio of the probabilities of the new captions and the old, as in the Metropolis rule.
 
-A swap exchanges two words within one caption. A trade or a swap is kept with the ratio of the probabilities of the new
-captions and the old, as in the Metropolis rule, which thins out the likes of "a shirt in a man".
+A swap exchanges two words within one caption. Many give unlikely captions, such as "a green dog on brown grass". They
+are kept, since the likely ones alone are too few to learn word order from.
 
 Nothing is ever added, since a model would learn that the longer caption is the wrong one.
 """
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from random import Random
 from typing import NamedTuple
 
@@ -66,9 +67,14 @@ class Corpus:
 
 
 def make_hard_captions(
-    corpus: Corpus, per_caption: int, seed: int, kinds: Sequence[str] = KINDS, photos: Sequence[int] | None = None
+    corpus: Corpus,
+    per_caption: int,
+    seed: int,
+    kinds: Sequence[str] = KINDS,
+    photos: Sequence[int] | None = None,
+    per_kind: int | None = None,
 ) -> list[HardCaption]:
-    """Up to `per_caption` wrong captions for each caption of `photos`, by default all.
+    """Up to `per_caption` wrong captions for each caption of `photos`, by default all, and `per_kind` of each kind.
 
     The kinds take turns, so that they are as equal in number as the captions allow.
     """
@@ -80,8 +86,8 @@ def make_hard_captions(
         "replace_object": generator.trades(OBJECT),
         "replace_relation": generator.trades(RELATION),
     }
-    turns = zip_longest(*(makers[kind] for kind in kinds), fillvalue=())
-    return sorted(made for turn in turns for step in turn for made in step)
+    turns = zip_longest(*(islice(makers[kind], per_kind) for kind in kinds))
+    return sorted(made for turn in turns for made in turn if made)
 
 
 class _Generator:
@@ -99,21 +105,19 @@ class _Generator:
         self.made: Counter[tuple[int, str]] = Counter()  # for each of `captions`
         self.wrong_texts: set[tuple[int, str]] = set()  # each with its photo
 
-    def swaps(self, part: str) -> Iterator[list[HardCaption]]:
+    def swaps(self, part: str) -> Iterator[HardCaption]:
         candidates = [(photo, text, pair) for photo, text in self.captions for pair in self.parses[text].pairs]
         self.random.shuffle(candidates)
         for photo, text, pair in candidates:
             parse = self.parses[text]
             first, second = (parse.slots[number] for number in pair)
-            if first.part != part or self.random.random() >= self.plausibility.swap_odds(first, second):
-                continue
-            if self.evidence.is_wrong_swap(self.groups[photo], parse, first, second):
+            if first.part == part and self.evidence.is_wrong_swap(self.groups[photo], parse, first, second):
                 wrong = rewritten(text, {first: second.text, second: first.text})
                 made = [HardCaption(photo, text, wrong, f"swap_{part}")]
                 if self._keep(made):
-                    yield made
+                    yield from made
 
-    def trades(self, part: str) -> Iterator[list[HardCaption]]:
+    def trades(self, part: str) -> Iterator[HardCaption]:
         """Each trade gives two wrong captions. A slot takes part in at most one trade a round."""
         places = [
             _Place(photo, text, slot)
@@ -132,7 +136,7 @@ class _Generator:
                     if made := self._trade(place, other):
                         others.remove(other)
                         traded = True
-                        yield made
+                        yield from made
                         break
                 else:
                     others.append(place)

@@ -2,14 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import combinations
 
-from tern.language.hard_captions.slots import OBJECT, ParsedCaption, Slot
+from tern.language.hard_captions.slots import ParsedCaption, Slot
 
 Context = tuple[str, str]  # how a word stands to a slot, and that word
 
 _SMOOTHING = 0.5  # added to the observed and the expected count, so that a rare pair of words says little
-_RARE_FRACTION = 0.005  # of all slots. A word below this goes only with a partner that it has been seen with
 
 
 class Plausibility:
@@ -20,7 +18,6 @@ class Plausibility:
         self.pair_counts: Counter[tuple[Context, str]] = Counter()
         self.context_counts: Counter[Context] = Counter()
         self.word_counts: Counter[str] = Counter()
-        self.order_counts: Counter[tuple[str, str]] = Counter()  # of two objects, as one caption names them
         for captions in photos:
             slots = [(caption, slot) for caption in captions for slot in caption.slots]
             pairs = {
@@ -29,22 +26,7 @@ class Plausibility:
             self.pair_counts.update(pairs)
             self.context_counts.update(context for context, _ in pairs)
             self.word_counts.update({slot.text for _, slot in slots})
-            objects = [[slot.text for slot in caption.slots if slot.part == OBJECT] for caption in captions]
-            self.order_counts.update({pair for nouns in objects for pair in combinations(nouns, 2)})
         self.slot_count = self.word_counts.total()
-
-    def swap_odds(self, first: Slot, second: Slot) -> float:
-        """How many times more likely a caption is with the words of two of its slots exchanged."""
-        odds = 1.0
-        if first.part == OBJECT:  # a man comes before his baby, whatever he does
-            odds = self.order_counts[second.text, first.text] / self.order_counts[first.text, second.text]
-        for slot, word in ((first, second.text), (second, first.text)):
-            neighbours = _neighbours(slot)
-            is_rare = self.word_counts[word] < _RARE_FRACTION * self.slot_count
-            if is_rare and not self.pair_counts[neighbours[-1], word]:
-                return 0.0
-            odds *= self._odds(neighbours, slot.text, word)
-        return odds
 
     def trade_odds(self, caption: ParsedCaption, slot: Slot, word: str) -> float:
         """One caption's factor in the odds of a trade. The neighbours are the same for both, and so cancel."""

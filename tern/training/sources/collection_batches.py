@@ -25,8 +25,8 @@ from tern.training.batch import Batch, Pairs, shard_bounds
 from tern.training.settings import DataSettings
 from tern.training.sources.batch_reader import BatchPlan, BatchReader, ImagePlan, TextPlan
 from tern.training.sources.epoch_order import EpochOrder
-from tern.training.sources.hard_captions import with_hard_captions
-from tern.training.sources.hard_negatives import HardNegatives
+from tern.training.sources.hard_captions import hard_captions_of, with_hard_captions
+from tern.training.sources.hard_negatives import HardNegatives, MadeFrom
 from tern.training.sources.pretrained_vectors import PretrainedVectors
 
 _ORDER, _AUGMENTATION, _CROPS, _NEGATIVES, _REGIONS = range(5)  # keep the random streams apart
@@ -61,8 +61,10 @@ class CollectionBatches:
         cached: bool = True,
         in_order: bool = False,
     ) -> None:
+        made_from: MadeFrom = {}
         if settings.hard_captions:
-            collection = with_hard_captions(collection, settings.hard_captions, seed)
+            made_from = hard_captions_of(collection, settings.hard_captions, seed, settings.hard_captions_per_kind)
+            collection = with_hard_captions(collection, made_from)
         is_paired = settings.positives == "paired"
         if not is_paired:
             collection = _with_captions_of_groups(collection)
@@ -77,12 +79,17 @@ class CollectionBatches:
 
         texts = collection.captions + collection.negatives
         self.relation = Relation.of(collection, paired=is_paired)
-        self.negatives = HardNegatives(self.relation, texts) if collection.negatives else None
+        self.negatives = HardNegatives(self.relation, texts, made_from) if collection.negatives else None
         self.images = ImageInputs(model, images, cached=cached and not settings.crop)
         self.texts = TextInputs(model, texts, cached=cached and not settings.word_masking)
         self.vectors = PretrainedVectors(self.images) if settings.similar_images else None
         self.image_rows = images.rows(collection.images)  # [images]: each image's row in the image set
-        self.order = EpochOrder(collection, self.relation, settings, [seed, _ORDER], self._vectors_of)
+        self.first_captions = np.searchsorted(collection.caption_images, np.arange(len(collection)))  # [images]
+        shown = np.arange(len(collection.captions))
+        if made_from and settings.hard_captions_per_kind:
+            pairs = zip(collection.caption_images.tolist(), collection.captions, strict=True)
+            shown = np.flatnonzero([pair in made_from for pair in pairs])
+        self.order = EpochOrder(shown, self.relation, settings, [seed, _ORDER], self._vectors_of)
         self.steps_per_epoch = self.order.steps_per_epoch
         self._check_settings()
 
@@ -156,7 +163,8 @@ class CollectionBatches:
             images = self.order.caption_images if needs_all else self.order.compared_images(steps)
             self.vectors.fill_cache(self.image_rows[np.unique(images)])
         if needs_all:
-            texts = np.arange(len(self.texts.ids))
+            negatives = np.arange(len(self.collection.captions), len(self.texts.ids))
+            texts = np.concatenate([self.order.shown, negatives])
         else:
             texts = np.unique(np.concatenate([self.members(step).texts for step in steps]))
         self.texts.fill_cache(texts)
@@ -224,7 +232,7 @@ class CollectionBatches:
             image = collection.images[place]
             if row < len(collection.captions):
                 caption_ids.append(collection.caption_ids[row])
-                fields.append(image.fields_of(row - self.order.first_captions[place]))
+                fields.append(image.fields_of(row - self.first_captions[place]))
             else:  # a hard negative
                 caption_ids.append(None)
                 fields.append(dict(image.fields))

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tern.data.collection import Collection
 from tern.data.relation import Relation
 from tern.io.arrays import spans
 from tern.training.settings import DataSettings
@@ -17,29 +16,31 @@ VectorsOf = Callable[[np.ndarray], np.ndarray]  # [images], as indices into the 
 
 
 class _Shuffle(NamedTuple):
-    captions: np.ndarray  # [captions]: a permutation within each image
+    captions: np.ndarray  # [captions]: those that are shown, shuffled within each image
     bundles: np.ndarray  # [bundles]: a permutation, before similar images are grouped
     random: np.random.Generator  # the generator that drew them, in its state afterwards
 
 
 class EpochOrder:
-    """An epoch shows each caption once, except in an incomplete last batch, which is dropped.
+    """An epoch shows each of the `shown` captions once, except in an incomplete last batch, which is dropped.
+
+    `shown`, [captions], holds rows of the relation, in rising order.
 
     Captions come in bundles: up to `captions_per_image` captions of one image, which is encoded once for all of them.
     `vectors_of` is used for `similar_images` only.
     """
 
     def __init__(
-        self, collection: Collection, relation: Relation, settings: DataSettings, seed: list[int], vectors_of: VectorsOf
+        self, shown: np.ndarray, relation: Relation, settings: DataSettings, seed: list[int], vectors_of: VectorsOf
     ) -> None:
         self.relation = relation
         self.seed = seed
         self.vectors_of = vectors_of
         self.group_size = settings.similar_images or 0
-        self.caption_images = collection.caption_images
-        caption_count = len(self.caption_images)
-        self.first_captions = np.searchsorted(self.caption_images, np.arange(len(collection)))  # [images]
-        place_in_image = np.arange(caption_count) - self.first_captions[self.caption_images]
+        self.shown = shown
+        self.caption_images = relation.pair_images[shown]
+        caption_count = len(shown)
+        place_in_image = np.arange(caption_count) - np.searchsorted(self.caption_images, self.caption_images)
         self.bundle_starts = np.flatnonzero(place_in_image % settings.captions_per_image == 0)
         self.bundle_sizes = np.diff(self.bundle_starts, append=caption_count)
         self.bundles_per_step = min(settings.batch_size // settings.captions_per_image, len(self.bundle_starts))
@@ -70,7 +71,7 @@ class EpochOrder:
     def _shuffle(self, epoch: int) -> _Shuffle:
         random = np.random.default_rng([*self.seed, epoch])
         captions = np.lexsort((random.random(len(self.caption_images)), self.caption_images))
-        return _Shuffle(captions, random.permutation(len(self.bundle_starts)), random)
+        return _Shuffle(self.shown[captions], random.permutation(len(self.bundle_starts)), random)
 
     def _pools(self, step: int) -> range:
         """The numbers, within its epoch, of the pools that a step draws from."""
@@ -87,7 +88,7 @@ class EpochOrder:
         shuffle = self._shuffled(epoch)
         bundles = self._bundles_in(epoch, pool)
         captions = shuffle.captions[self.bundle_starts[bundles]]
-        images = self.caption_images[captions]
+        images = self.relation.pair_images[captions]
         is_right = self.relation.weights(captions, images) > 0
         random = copy.deepcopy(shuffle.random)  # so that it does not matter which pools were asked for before
         return bundles[beside_neighbours(self.vectors_of(images), is_right, self.group_size, random)]

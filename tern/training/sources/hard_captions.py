@@ -20,29 +20,43 @@ from tern.runtime.batching import batches_of
 from tern.runtime.disk_cache import CachedItems
 from tern.runtime.distributed import sharded_map
 from tern.runtime.progress import progress
+from tern.training.sources.hard_negatives import MadeFrom
 
 log = logging.getLogger(__name__)
 
 _CAPTIONS_AT_ONCE = 1024
 
 
-def with_hard_captions(collection: Collection, per_caption: int, seed: int) -> Collection:
-    """Add up to `per_caption` negatives for each caption. Every rank must call this, and gets the same result."""
+def hard_captions_of(collection: Collection, per_caption: int, seed: int, per_kind: int | None = None) -> MadeFrom:
+    """Up to `per_caption` wrong captions for each caption. Every rank must call this, and gets the same result."""
     corpus = corpus_of(collection)
-    made = make_hard_captions(corpus, per_caption, seed)
+    made = make_hard_captions(corpus, per_caption, seed, per_kind=per_kind)
+    if per_kind and len({hard.photo for hard in made}) < 2:
+        raise TernError(
+            "This recipe trains on the captions that get a hard caption, and those of fewer than two images do. "
+            "Give more English captions, or train on all with data.hard_captions_per_kind=null."
+        )
+    made_from: MadeFrom = {}
+    for hard in made:
+        made_from.setdefault((hard.photo, hard.right), []).append(hard.wrong)
     kinds = Counter(hard.kind for hard in made)
     log.log(
         logging.INFO if made else logging.WARNING,
         "data.hard_captions made %s from %s of %s (%s). Not taken for English, and so without any: %s.",
         counted(len(made), "wrong caption"),
-        f"{len({(hard.photo, hard.right) for hard in made}):,}",
+        f"{len(made_from):,}",
         counted(len(collection.captions), "caption"),
         ", ".join(f"{kind} {kinds[kind]:,}" for kind in KINDS),
         f"{sum(not corpus.parses[caption].is_english for caption in collection.captions):,}",
     )
+    return made_from
+
+
+def with_hard_captions(collection: Collection, made_from: MadeFrom) -> Collection:
+    """Add the hard captions to their images' negatives."""
     wrong_captions = defaultdict(list)
-    for hard in made:
-        wrong_captions[hard.photo].append(hard.wrong)
+    for (place, _), texts in made_from.items():
+        wrong_captions[place] += texts
     images = (
         replace(image, negatives=tuple(dict.fromkeys([*image.negatives, *wrong_captions[place]])))
         for place, image in enumerate(collection.images)

@@ -79,12 +79,7 @@ def test_a_word_is_traded_for_one_that_contradicts_it_in_the_same_place(caption,
     ],
 )
 def test_two_words_are_swapped_where_that_changes_the_scene(captions, kind, expected, corpus_of):
-    others = ["A cat is chasing a dog"] * 2 + ["A dog is chasing a cat"]  # either order is usual
-    assert possible(corpus_of([captions, *others, *["A tree"] * 9]), [f"swap_{kind}"]) == ({expected} - {None})
-
-
-def test_a_swap_that_no_caption_is_like_is_left_out(corpus_of):
-    assert not possible(corpus_of(["A man in a shirt", "A man in a hat"] * 2), ["swap_object"])
+    assert possible(corpus_of([captions, "A tree"]), [f"swap_{kind}"]) == ({expected} - {None})
 
 
 @pytest.mark.parametrize(
@@ -155,6 +150,11 @@ def test_wrong_captions_are_new_and_grammatical_and_have_the_right_ones_word_pai
     traded = [hard for hard in made if hard.kind.startswith("replace")]
     assert word_pairs(hard.wrong for hard in traded) == word_pairs(hard.right for hard in traded)
     assert made != make_hard_captions(street_scenes, per_caption, seed + 1)
+
+
+def test_each_kind_stops_at_its_limit(street_scenes):
+    made = make_hard_captions(street_scenes, 3, 0, per_kind=2)
+    assert Counter(hard.kind for hard in made) == dict.fromkeys(KINDS, 2)
 
 
 IN_ANOTHER_PROCESS = """

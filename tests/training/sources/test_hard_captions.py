@@ -1,14 +1,18 @@
 import csv
+from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from tern.errors import TernError
 from tern.language import spacy_model as spacy_models
+from tern.training.settings import DataSettings
 from tern.training.sources import hard_captions
-from tern.training.sources.hard_captions import cached_parses, with_hard_captions
-from tests.support import collection_of, weights_of
+from tern.training.sources.collection_batches import CollectionBatches
+from tern.training.sources.hard_captions import cached_parses, hard_captions_of, with_hard_captions
+from tests.support import collection_of, tiny_model, weights_of
 
 pytestmark = pytest.mark.usefixtures("spacy_model")
 
@@ -57,16 +61,46 @@ def test_they_train_as_listed_wrong_captions_do_and_a_resumed_run_is_the_same(tu
 def test_they_join_the_listed_ones_and_the_log_counts_other_languages(caplog):
     collection = collection_of([["A blue car"], ["A green car"], ["ein roter Hund am Strand"]])
     first = replace(collection.images[0], negatives=("A bus", "A green car"))
+    collection = replace(collection, images=(first, *collection.images[1:]))
     with caplog.at_level("INFO", "tern"):
-        found = with_hard_captions(replace(collection, images=(first, *collection.images[1:])), 2, seed=0)
+        found = with_hard_captions(collection, hard_captions_of(collection, 2, seed=0))
     assert [image.negatives for image in found.images] == [("A bus", "A green car"), ("A blue car",), ()]
     assert "made 2 wrong captions from 2 of 3 captions" in caplog.text
     assert "Not taken for English, and so without any: 1." in caplog.text
 
 
-def test_making_none_is_a_warning(caplog):
-    with_hard_captions(collection_of([["红色的衬衫"], ["un chien rouge"]]), 1, seed=0)
+def test_making_none_is_a_warning_or_an_error_where_nothing_else_would_train(caplog):
+    collection = collection_of([["红色的衬衫"], ["un chien rouge"]])
+    hard_captions_of(collection, 1, seed=0)
     assert [record.levelname for record in caplog.records if "made 0" in record.message] == ["WARNING"]
+    with pytest.raises(TernError, match="hard_captions_per_kind=null"):
+        hard_captions_of(collection, 1, seed=0, per_kind=10)
+
+
+@pytest.mark.parametrize("per_kind", [None, 10])
+def test_a_hard_caption_comes_with_its_own_caption(per_kind, text_model, store):
+    wrong_of = {
+        "A dog is chasing a cat": "A cat is chasing a dog",
+        "A blue shirt and an orange hat": "An orange shirt and a blue hat",
+    }
+    captions = ("A tree", *wrong_of)
+    images = [
+        replace(image, captions=captions, caption_ids=tuple(f"{image.id}#{number}" for number in range(3)))
+        for image in store.collection.images[:4]
+    ]
+    settings = DataSettings(path="", batch_size=2, hard_captions=1, hard_captions_per_kind=per_kind)
+    batches = CollectionBatches(
+        tiny_model(text_model), store, replace(store.collection, images=tuple(images)), settings, 0
+    )
+    texts = batches.collection.captions + batches.collection.negatives
+
+    shown = Counter()
+    for step in range(batches.steps_per_epoch):
+        members = batches.members(step)
+        for rows in np.split(members.texts, np.cumsum(members.text_counts)[:-1]):
+            shown[tuple(texts[row] for row in rows)] += 1
+    expected = list(wrong_of.items()) if per_kind else [("A tree",), *wrong_of.items()]
+    assert shown == dict.fromkeys(expected, 4)
 
 
 def test_a_caption_is_parsed_once(monkeypatch):

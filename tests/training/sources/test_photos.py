@@ -197,7 +197,7 @@ def test_a_short_run_compares_only_the_first_pool_of_images(monkeypatch):
     def new_order():
         settings = DataSettings(path="", batch_size=6, similar_images=2)
         return EpochOrder(
-            collection, Relation.of(collection), settings, [0], lambda rows: asked.extend(rows) or vectors[rows]
+            np.arange(30), Relation.of(collection), settings, [0], lambda rows: asked.extend(rows) or vectors[rows]
         )
 
     order = new_order()
