@@ -106,6 +106,18 @@ def photos():
     return [Image.fromarray(random.integers(0, 256, shape, dtype=np.uint8)) for shape in shapes]
 
 
+@slow
+def test_a_run_with_a_frozen_image_backbone_exports_the_pretrained_one(trained, photos, tmp_path):
+    folder = trained().parents[1]
+    library.train(folder / "store", tmp_path / "run", *TRAINING, "model.unfrozen_image_layers=0")
+    export_transformers(tmp_path / "run/last.ckpt", tmp_path / "plain")
+    texts, images = vectors_of(tmp_path / "plain", photos)
+    pretrained_texts, pretrained_images = vectors_of(folder / "pretrained", photos)
+    assert_close(images, pretrained_images)
+    assert_close(texts, vectors_of(tmp_path / "run/last.ckpt", photos)[0])
+    assert (texts - pretrained_texts).abs().max() > 0.01
+
+
 def vectors_of(model, photos):
     retriever = library.load(model, "cpu")
     return retriever.encode_texts(TEXTS).vectors, retriever.encode_images(photos).vectors

@@ -54,7 +54,7 @@ def hard_captions_of(collection: Collection, per_caption: int, seed: int, per_ki
 
 def with_hard_captions(collection: Collection, made_from: MadeFrom) -> Collection:
     """Add the hard captions to their images' negatives."""
-    wrong_captions = defaultdict(list)
+    wrong_captions: defaultdict[int, list[str]] = defaultdict(list)
     for (place, _), texts in made_from.items():
         wrong_captions[place] += texts
     images = (
