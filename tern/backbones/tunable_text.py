@@ -59,11 +59,8 @@ class TunableTextBackbone(Tunable, TextBackbone):
         starts = np.arange(len(texts)) * states.shape[1]
         needed = spans(starts, lengths)
         needed[np.cumsum(lengths) - 1] = starts + texts.states.lengths - 1  # the position that the model pools
-        *earlier_blocks, last_block = self._trained_blocks()
         with self._autocast():
-            for block in earlier_blocks:
-                states = self._call_trained(self.run_block, block, states)
-            outputs = self._call_trained(self.run_last_block, last_block, states, on_device(needed, states.device))
+            outputs = self._run_trained_blocks(states, on_device(needed, states.device))
             return Ragged(self.project(outputs), lengths)
 
     def positions(self, lengths: np.ndarray) -> np.ndarray:
@@ -74,6 +71,15 @@ class TunableTextBackbone(Tunable, TextBackbone):
     def hidden_width(self) -> int:
         """The width of the states between blocks, as measured on one token."""
         return self.embed(torch.zeros(1, 1, dtype=torch.long, device=device_of(self))).shape[-1]
+
+    def _run_trained_blocks(self, states: Tensor, needed: Tensor) -> Tensor:
+        """[texts, length, hidden width] -> [needed, hidden width]"""
+        blocks = self._trained_blocks()
+        if not blocks:
+            return states.flatten(0, 1).index_select(0, needed)
+        for block in blocks[:-1]:
+            states = self._call_trained(self.run_block, block, states)
+        return self._call_trained(self.run_last_block, blocks[-1], states, needed)
 
     def _pad(self, ids: Ragged) -> Tensor:
         return pad_ids(ids, self.tokenizer.pad_id, self.padded_length)

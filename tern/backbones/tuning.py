@@ -20,7 +20,7 @@ from tern.runtime.devices import device_of
 class Tuning:
     """What trains: the last `layers` blocks, through LoRA adapters of rank `lora_rank`, or fully if that is None.
 
-    The layers after the blocks train fully if the blocks do, or with `projections`.
+    The layers after the blocks train fully if the blocks do, or with `projections`, for which `layers` may be 0.
     """
 
     layers: int | Literal["all"]
@@ -78,7 +78,7 @@ class Tunable(nn.Module):
             nn.ModuleList(self.final_layers()).requires_grad_()
         else:
             modules.extend(self.final_lora_layers())
-        if tuning.lora_rank:
+        if tuning.lora_rank and modules:
             _add_lora(modules, tuning.lora_rank)
         else:
             modules.requires_grad_()

@@ -91,7 +91,10 @@ class Heads(Architecture):
         return HeadsModel(image, text, scorer, self)
 
     def _tuning_of(self, layers: int | Literal["all"]) -> Tuning | None:
-        return Tuning(layers, self.settings.lora_rank, self.settings.unfrozen_projections) if layers else None
+        settings = self.settings
+        if layers or settings.unfrozen_projections:
+            return Tuning(layers, settings.lora_rank, settings.unfrozen_projections)
+        return None
 
 
 class HeadsModel(DualEncoder):

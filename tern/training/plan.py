@@ -7,13 +7,14 @@ from typing import Any, Self
 from tern.training.settings import TrainSettings
 
 _FEWEST_STEPS = 100
+_FEWEST_STEPS_WITHOUT_BLOCKS = 600  # the projections alone need more steps, and each costs far less
 _MOST_EPOCHS = 30
 # For `trainer.log_every_n_steps=auto`:
 _FEWEST_LOGGED_LOSSES = 50
 _LONGEST_LOG_INTERVAL = 50
 
 
-def automatic_steps(steps_per_epoch: int) -> int:
+def automatic_steps(steps_per_epoch: int, fewest: int = _FEWEST_STEPS) -> int:
     """The length of a run with `trainer.steps=auto`: one epoch, or more where that is too few steps to learn from.
 
     A tiny data set is not repeated without end, since the model would only learn it by heart.
@@ -21,7 +22,7 @@ def automatic_steps(steps_per_epoch: int) -> int:
     >>> [automatic_steps(steps_per_epoch) for steps_per_epoch in (2, 52, 187)]
     [60, 100, 187]
     """
-    return min(max(steps_per_epoch, _FEWEST_STEPS), _MOST_EPOCHS * steps_per_epoch)
+    return min(max(steps_per_epoch, fewest), _MOST_EPOCHS * steps_per_epoch)
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class RunPlan:
             steps = trainer.max_epochs * steps_per_epoch
         elif isinstance(trainer.steps, int):
             steps = trainer.steps
+        elif settings.model.get("unfrozen_layers") == 0:
+            steps = automatic_steps(steps_per_epoch, _FEWEST_STEPS_WITHOUT_BLOCKS)
         else:
             steps = automatic_steps(steps_per_epoch)
         whole_epochs, further_steps = divmod(steps, steps_per_epoch)

@@ -109,7 +109,8 @@ def photos():
 @slow
 def test_a_run_with_a_frozen_image_backbone_exports_the_pretrained_one(trained, photos, tmp_path):
     folder = trained().parents[1]
-    library.train(folder / "store", tmp_path / "run", *TRAINING, "model.unfrozen_image_layers=0")
+    frozen = ["model.unfrozen_image_layers=0", "model.unfrozen_projections=false"]
+    library.train(folder / "store", tmp_path / "run", *TRAINING, *frozen)
     export_transformers(tmp_path / "run/last.ckpt", tmp_path / "plain")
     texts, images = vectors_of(tmp_path / "plain", photos)
     pretrained_texts, pretrained_images = vectors_of(folder / "pretrained", photos)

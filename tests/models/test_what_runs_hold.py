@@ -114,8 +114,9 @@ def test_calibration_reads_no_training_data(scenes, tmp_path):
 
 
 def test_a_model_with_nothing_to_train_is_refused(scenes, tmp_path):
+    frozen = ["model.unfrozen_layers=0", "model.lora_rank=null", "model.unfrozen_projections=false"]
     with pytest.raises(library.TernError, match="no weights to train"):
-        library.train(scenes.folder, tmp_path / "run", *FINETUNE, "model.unfrozen_layers=0", "model.lora_rank=null")
+        library.train(scenes.folder, tmp_path / "run", *FINETUNE, *frozen)
 
 
 @pytest.mark.slow

@@ -90,7 +90,13 @@ def model_in_training(store, checkpoints=False, dtype=torch.float32, **changes):
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"pooling": "cls", "lora_rank": None}, {"unfrozen_layers": "all", "unfrozen_projections": True}]
+    "changes",
+    [
+        {},
+        {"pooling": "cls", "lora_rank": None},
+        {"unfrozen_layers": "all", "unfrozen_projections": True},
+        {"unfrozen_layers": 0, "unfrozen_projections": True},
+    ],
 )
 @pytest.mark.parametrize("family", ["siglip", "clip", "siglip2"])
 def test_the_merged_model_scores_as_the_one_in_training(family, changes, stores):
@@ -370,8 +376,21 @@ def test_a_simulated_gpu_takes_the_cpus_step(family, recipe, tune, stores, tmp_p
     assert_same_first_step(tmp_path / "gpu", tmp_path / "cpu", tolerance=1e-2)
 
 
+def test_the_size_of_the_data_decides_whether_blocks_train_and_a_resumed_run_keeps_that(tune, tmp_path, monkeypatch):
+    def has_adapters(run):
+        return any("lora_" in name for name in weights_of(tmp_path / run))
+
+    automatic = ["model.unfrozen_layers=auto", "model=tern"]
+    assert "no block is unfrozen" in tune(*automatic, "trainer.max_steps=1", out="small").err
+    monkeypatch.setattr("tern.models.settings._FEWEST_IMAGES_FOR_BLOCKS", 19)  # as many as the store has
+    tune(*automatic, out="small")
+    tune(*automatic, out="large")
+    assert (has_adapters("small"), has_adapters("large")) == (False, True)
+    assert SavedRun.open(tmp_path / "small").config()["model"]["unfrozen_layers"] == 0
+
+
 def test_what_cannot_be_tuned_is_refused(tune, train):
-    assert "there are none" in tune("model.unfrozen_layers=0", status=1).err
+    assert "there are none" in tune("model.unfrozen_layers=0", "model.unfrozen_projections=false", status=1).err
     for setting in ("data.crop=0.5", "data.similar_images=4", "validation.shares=[0.5]"):
         assert f"{setting.partition('=')[0]} needs" in train(setting, status=1).err
     assert "Use trainer.chunk_size" in train("trainer.gradient_checkpointing=true", status=1).err

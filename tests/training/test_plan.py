@@ -68,6 +68,8 @@ def test_a_plan_by_hand(settings_of):
 
 def test_what_the_user_gives_decides_over_the_recipe(settings_of):
     assert RunPlan.of(settings_of("experiment=finetune", "trainer.max_epochs=3"), 7).steps == 21
+    assert RunPlan.of(settings_of("experiment=finetune", "model.unfrozen_layers=4"), 52).steps == 100
+    assert RunPlan.of(settings_of("experiment=finetune", "model.unfrozen_layers=0"), 52).steps == 600
     assert RunPlan.of(settings_of("experiment=small", "trainer.steps=9"), 7).steps == 9
     assert settings_of("experiment=finetune").validation.times
     assert settings_of("experiment=finetune", "+trainer.val_check_interval=0.5").validation.times is None

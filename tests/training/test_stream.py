@@ -335,7 +335,8 @@ def test_shards_that_fit_the_buffer_get_hard_captions(open_source, spacy_model, 
 def test_what_a_stream_cannot_do_is_refused(open_source, tmp_path):
     shards = write_set(tmp_path / "shards", [sample(number) for number in range(24)])
     with pytest.raises(TernError, match="frozen text backbone"):
-        open_source(shards, WINDOWS, "model.unfrozen_layers=0", "model.lora_rank=null", "model.vector_heads=true")
+        frozen = ["model.unfrozen_layers=0", "model.lora_rank=null", "model.unfrozen_projections=false"]
+        open_source(shards, WINDOWS, *frozen, "model.vector_heads=true")
     with pytest.raises(TernError, match=r"data\.hard_captions needs all .* 24 training images .* 16 at a time"):
         open_source(shards, WINDOWS, "data.hard_captions=1")
     with pytest.raises(TernError, match="no field 'product'"):
