@@ -22,6 +22,7 @@ from tern.io.photo_workers import PhotoWorker
 from tern.models.architecture import build_model
 from tern.models.inference import encode_collection, score_collection
 from tern.models.inputs import ImageInputs
+from tern.models.run import SavedRun
 from tern.models.saving import load_model
 from tern.models.settings import HEADS
 from tern.preparation import PhotoSource
