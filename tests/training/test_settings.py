@@ -64,7 +64,7 @@ def test_what_a_recipe_sets_for_teran(experiment, expected, configured):
 
 def test_each_loss_has_its_own_settings(configured, tmp_path, caplog):
     write(tmp_path / "loss/mine.yaml", "_target_: tests.own_parts.PlainHinge\nmargin: 0.7\n")
-    assert configured("loss=infonce").loss.keys() == {"_target_", "temperature"}
+    assert configured("loss=infonce").loss.keys() == {"_target_", "temperature", "hard_negative_weight"}
     assert configured("~loss", "+loss._target_=tests.own_parts.Spread").loss.keys() == {"_target_"}
     assert configured("loss=mine").loss == {"_target_": "tests.own_parts.PlainHinge", "margin": 0.7}
     assert not caplog.text

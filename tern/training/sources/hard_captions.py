@@ -31,11 +31,6 @@ def hard_captions_of(collection: Collection, per_caption: int, seed: int, per_ki
     """Up to `per_caption` wrong captions for each caption. Every rank must call this, and gets the same result."""
     corpus = corpus_of(collection)
     made = make_hard_captions(corpus, per_caption, seed, per_kind=per_kind)
-    if per_kind and len({hard.photo for hard in made}) < 2:
-        raise TernError(
-            "This recipe trains on the captions that get a hard caption, and those of fewer than two images do. "
-            "Give more English captions, or train on all with data.hard_captions_per_kind=null."
-        )
     made_from: MadeFrom = {}
     for hard in made:
         made_from.setdefault((hard.photo, hard.right), []).append(hard.wrong)
@@ -49,6 +44,12 @@ def hard_captions_of(collection: Collection, per_caption: int, seed: int, per_ki
         ", ".join(f"{kind} {kinds[kind]:,}" for kind in KINDS),
         f"{sum(not corpus.parses[caption].is_english for caption in collection.captions):,}",
     )
+    if per_kind and len({hard.photo for hard in made}) < 2:
+        raise TernError(
+            "Too few images got a hard caption, and data.hard_captions_per_kind trains on those alone. "
+            "Hard captions need English captions that name colours, objects or relations. For other data, "
+            "use experiment=finetune."
+        )
     return made_from
 
 

@@ -73,7 +73,7 @@ def test_making_none_is_a_warning_or_an_error_where_nothing_else_would_train(cap
     collection = collection_of([["红色的衬衫"], ["un chien rouge"]])
     hard_captions_of(collection, 1, seed=0)
     assert [record.levelname for record in caplog.records if "made 0" in record.message] == ["WARNING"]
-    with pytest.raises(TernError, match="hard_captions_per_kind=null"):
+    with pytest.raises(TernError, match="need English captions"):
         hard_captions_of(collection, 1, seed=0, per_kind=10)
 
 
