@@ -1,6 +1,6 @@
 # @package _global_
-# Adapts the projections of SigLIP 2, or of another CLIP or SigLIP (model.pretrained, or the store's), and with enough
-# data its last blocks. What the frozen blocks give is cached, so it suits a CPU.
+# Adapts the last blocks and the projections of SigLIP 2, or of another CLIP or SigLIP (model.pretrained, or the
+# store's). What the frozen blocks give is cached, so it suits a CPU.
 defaults:
   - siglip2
   - override /model: tern
@@ -9,7 +9,7 @@ defaults:
 
 model:
   vector_heads: false
-  unfrozen_layers: auto
+  unfrozen_layers: 4
   lora_rank: 16
   unfrozen_projections: true
 data:

@@ -13,10 +13,6 @@ REASONING = "tern.models.reasoning.Reasoning"
 HEADS = "tern.models.heads.Heads"
 ZERO_SHOT = "tern.models.zero_shot.ZeroShot"
 
-# For `model.unfrozen_layers=auto`. On fewer images, the projections alone gain about as much, and far sooner.
-_FEWEST_IMAGES_FOR_BLOCKS = 2500
-_AUTOMATIC_BLOCKS = 4
-
 
 class ReasoningSettings(Settings):
     """The settings of TERN and TERAN. See conf/model/towers/separate.yaml."""
@@ -85,16 +81,6 @@ def is_same_architecture(target: Any, other: Any) -> bool:
     return bool(_SCHEMAS.get(target, target) == _SCHEMAS.get(other, other))
 
 
-def automatic_unfrozen_layers(total_images: int | None) -> int:
-    """How many blocks train under `model.unfrozen_layers=auto`. Data of unknown size counts as large.
-
-    >>> [automatic_unfrozen_layers(images) for images in (2100, 8000, None)]
-    [0, 4, 4]
-    """
-    is_small = total_images is not None and total_images < _FEWEST_IMAGES_FOR_BLOCKS
-    return 0 if is_small else _AUTOMATIC_BLOCKS
-
-
 def architecture_settings(model: dict[str, Any]) -> dict[str, Any]:
     """The architecture's `_target_` and arguments from the `model` group, validated if the class is built in."""
     if TARGET not in model:
@@ -104,8 +90,6 @@ def architecture_settings(model: dict[str, Any]) -> dict[str, Any]:
         raise TernError(
             f"model.pooling names a built-in one. For a class, give +model.scorer._target_={arguments['pooling']}."
         )
-    if arguments.get("unfrozen_layers") == "auto":  # training has replaced it already, where it knows the data
-        arguments["unfrozen_layers"] = automatic_unfrozen_layers(None)
     if model[TARGET] in _SCHEMAS:
         _SCHEMAS[model[TARGET]].of(arguments, "model")
     return arguments | {TARGET: model[TARGET]}

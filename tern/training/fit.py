@@ -16,7 +16,6 @@ from tern.data.collection import Collection
 from tern.errors import TernError, check_at_least
 from tern.io.files import sole_writer
 from tern.models.run import LAST_CHECKPOINT
-from tern.models.settings import automatic_unfrozen_layers
 from tern.runtime.distributed import from_leader, is_leader
 from tern.runtime.launch import process_group
 from tern.runtime.targets import TARGET, make
@@ -34,7 +33,6 @@ from tern.training.resume import RunState, mark_finished, open_run, read_run_sta
 from tern.training.settings import TrainSettings
 from tern.training.sources.base import BatchSource
 from tern.training.sources.prefetch import check_workers
-from tern.training.starting_run import continued_run
 from tern.training.trainer import make_trainer
 
 log = logging.getLogger(__name__)
@@ -46,8 +44,6 @@ def fit(settings: TrainSettings) -> TrainedRun:
     """Train into `settings.out`, resuming the run there if there is one."""
     source = make(BatchSource, {TARGET: settings.data.target, **(settings.data.model_extra or {})}, "data", settings)
     _check_attributes(source, ("features",))
-    if settings.model.get("unfrozen_layers") == "auto":
-        settings.model["unfrozen_layers"] = _unfrozen_layers_for(source, settings)
     out = Path(settings.out)
     quieten_lightning()
     group = process_group(settings.trainer, settings.trainer.precision, partial(_advice_for_less_memory, settings))
@@ -119,17 +115,6 @@ def _train(module: RetrievalModule, state: RunState, device: torch.device, stack
     elif best.alpha == 0:
         log.warning("Training gained nothing on validation: the run keeps the pretrained weights, calibrated.")
     return TrainedRun(out, best.best, best.start)
-
-
-def _unfrozen_layers_for(source: BatchSource, settings: TrainSettings) -> int | str:
-    """What `model.unfrozen_layers=auto` stands for. A resumed run keeps the number that it began with."""
-    run = continued_run(settings.out)
-    if run and "unfrozen_layers" in run.model:
-        return run.model["unfrozen_layers"]
-    layers = automatic_unfrozen_layers(source.total_images)
-    if not layers:
-        log.info("With so few images, no block is unfrozen. To train some, give model.unfrozen_layers=4.")
-    return layers
 
 
 def _check_attributes(source: BatchSource, names: tuple[str, ...]) -> None:

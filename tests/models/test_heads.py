@@ -105,6 +105,7 @@ def test_align_trains_phrases_that_a_search_needs_no_parser_for(tern, scenes, tm
     assert all(weights[f"model.text.word_head.{layer}.weight"].any() for layer in ("offset", "neighbour_gates"))
     assert any(weight.any() for name, weight in weights.items() if "text.backbone" in name and "lora_B" in name)
     assert not any("image.backbone" in name for name in weights)
+    assert "keeps its last weights" in log
 
     monkeypatch.setitem(sys.modules, "spacy", None)
     index = library.Index.build(scenes.folder, tmp_path / "index", model=tmp_path / "run")

@@ -22,7 +22,6 @@ from tern.io.photo_workers import PhotoWorker
 from tern.models.architecture import build_model
 from tern.models.inference import encode_collection, score_collection
 from tern.models.inputs import ImageInputs
-from tern.models.run import SavedRun
 from tern.models.saving import load_model
 from tern.models.settings import HEADS
 from tern.preparation import PhotoSource
@@ -377,17 +376,11 @@ def test_a_simulated_gpu_takes_the_cpus_step(family, recipe, tune, stores, tmp_p
     assert_same_first_step(tmp_path / "gpu", tmp_path / "cpu", tolerance=1e-2)
 
 
-def test_the_size_of_the_data_decides_whether_blocks_train_and_a_resumed_run_keeps_that(tune, tmp_path, monkeypatch):
-    def has_adapters(run):
-        return any("lora_" in name for name in weights_of(tmp_path / run))
-
-    automatic = ["model.unfrozen_layers=auto", "model=tern"]
-    assert "no block is unfrozen" in tune(*automatic, "trainer.max_steps=1", out="small").err
-    monkeypatch.setattr("tern.models.settings._FEWEST_IMAGES_FOR_BLOCKS", 19)  # as many as the store has
-    tune(*automatic, out="small")
-    tune(*automatic, out="large")
-    assert (has_adapters("small"), has_adapters("large")) == (False, True)
-    assert SavedRun.open(tmp_path / "small").config()["model"]["unfrozen_layers"] == 0
+def test_without_unfrozen_blocks_only_the_projections_train(tune, tmp_path):
+    tune("model.unfrozen_layers=0", "model=tern")
+    names = weights_of(tmp_path / "run").keys()
+    assert {"model.image.backbone.model.head.probe", "model.text.backbone.model.head.weight"} <= names
+    assert not any("lora_" in name or ".encoder." in name for name in names)
 
 
 def test_what_cannot_be_tuned_is_refused(tune, train):

@@ -7,7 +7,7 @@ phrases: false  # TERAN only: match the phrase around each word with the regions
 hubness: 0.0  # an item's scores lose this fraction of its mean cosine with its nearest training queries; 0.5 is CSLS
 neighbours: 16  # how many of them
 remembered: 8192  # training captions, and images, among which they are found. With hubness, the run stores their vectors
-unfrozen_layers: 0  # also train the last so many blocks of each backbone; or all; or auto: 4, but 0 under 2,500 images
+unfrozen_layers: 0  # also train the last so many blocks of each backbone, or all
 unfrozen_image_layers: null  # another number for the image backbone. If none of it trains, a store's features serve
 lora_rank: null  # train those through adapters of this rank, and not whole
 unfrozen_projections: false  # beside any adapters, train the final norms, pooling head and projections whole, at optim.lr

@@ -31,7 +31,6 @@ class BatchSource(ABC):
     """
 
     features: FeatureSpec  # describes the image backbone's output, or the pretrained model to start from
-    total_images: int | None = None  # in all splits, if the constructor knows. `model.unfrozen_layers=auto` follows it
     steps_per_epoch: int
     train: Collection  # the training data, or a sample of it: a model may compute statistics from it
     val: Collection  # what each validation ranks; at most `settings.validation.images` images

@@ -27,7 +27,6 @@ class CollectionSource(PlannedSource):
         self.parts = parts
         self.stores = [part for part in parts if isinstance(part, Store)]
         self.features = features_for(settings, self.stores)
-        self.total_images = sum(len(part) for part in parts)
 
     def setup(self, model: DualEncoder) -> None:
         super().setup(model)
