@@ -11,7 +11,7 @@ _SMOOTHING = 0.5  # added to the observed and the expected count, so that a rare
 
 
 class Plausibility:
-    """A naive Bayes model of the word in a slot, given its neighbours and the rest of the caption's scene graph."""
+    """A naive Bayes model of the word in a slot, given the rest of the caption's scene graph."""
 
     def __init__(self, photos: Iterable[Sequence[ParsedCaption]]) -> None:
         """Each count is of photos. The captions of one photo repeat each other, and would vouch for their own words."""
@@ -20,25 +20,21 @@ class Plausibility:
         self.word_counts: Counter[str] = Counter()
         for captions in photos:
             slots = [(caption, slot) for caption in captions for slot in caption.slots]
-            pairs = {
-                (context, slot.text) for caption, slot in slots for context in _neighbours(slot) + _scene(caption, slot)
-            }
+            pairs = {(context, slot.text) for caption, slot in slots for context in _scene(caption, slot)}
             self.pair_counts.update(pairs)
             self.context_counts.update(context for context, _ in pairs)
             self.word_counts.update({slot.text for _, slot in slots})
         self.slot_count = self.word_counts.total()
 
-    def trade_odds(self, caption: ParsedCaption, slot: Slot, word: str) -> float:
-        """One caption's factor in the odds of a trade. The neighbours are the same for both, and so cancel."""
-        return self._odds(_scene(caption, slot), slot.text, word)
-
-    def _odds(self, contexts: list[Context], old: str, new: str) -> float:
-        """How many times better the new word fits than the old one, judging by the other photos.
+    def trade_odds(self, caption: ParsedCaption, slot: Slot, new: str) -> float:
+        """One caption's factor in the odds of a trade: how many times better the `new` word fits than the old one,
+        judging by the other photos. The neighbouring words are the same for both captions, and so cancel.
 
         How common the two words are is left out, since that cancels when two slots exchange their words.
         """
+        old = slot.text
         odds = 1.0
-        for context in contexts:
+        for context in _scene(caption, slot):
             chance = (self.context_counts[context] - 1) / self.slot_count
             odds *= _lift(self.pair_counts.get((context, new), 0), chance * self.word_counts[new])
             odds /= _lift(self.pair_counts[context, old] - 1, chance * self.word_counts[old])
@@ -47,14 +43,6 @@ class Plausibility:
 
 def _lift(observed: int, expected: float) -> float:
     return (observed + _SMOOTHING) / (expected + _SMOOTHING)
-
-
-def _neighbours(slot: Slot) -> list[Context]:
-    """The last one names the slot's partner."""
-    contexts = [("before", slot.before), ("after", slot.after), ("partner", slot.partner)]
-    if slot.partner and slot.after.startswith(slot.partner):  # or the shirt of "red shirts" would count twice
-        del contexts[1]
-    return contexts
 
 
 def _scene(caption: ParsedCaption, slot: Slot) -> list[Context]:
