@@ -7,7 +7,6 @@ sentences look like does well by that score, and badly once it is subtracted. Ea
 """
 
 import argparse
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from measure import print_table
 
 from tern.data.contrast_items import ContrastItem, open_items
 from tern.data.layout import Overrides
+from tern.evaluation.contrast.accuracy import Accuracies
 from tern.evaluation.contrast.items import ItemScores
 from tern.evaluation.models.checkpoint import CheckpointModel
 from tern.models.inference import CaptionScores
@@ -27,13 +27,14 @@ def accuracy(items: Sequence[ContrastItem], scores: np.ndarray, texts: list[str]
     """`scores` is [texts, images]."""
     rows = {text: row for row, text in enumerate(texts)}
     columns = {image_id: column for column, image_id in enumerate(image_ids)}
-    is_right = defaultdict(list)
+    is_right = []
     for item in items:
         of_photo = scores[:, columns[item.image_id]]
         right = [of_photo[rows[text]] for text in item.right]
         wrong = [of_photo[rows[text]] for text in item.wrong]
-        is_right[item.kind].append(ItemScores(right, wrong).rank == 1)
-    return 100 * float(np.mean([np.mean(of_kind) for of_kind in is_right.values()]))
+        is_right.append(ItemScores(right, wrong).rank == 1)
+    photos = np.array([columns[item.image_id] for item in items])
+    return Accuracies([item.kind for item in items], photos, np.array(is_right)).metrics()["contrast/mean"]
 
 
 def main() -> None:
