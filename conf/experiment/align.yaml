@@ -3,11 +3,11 @@
 # last blocks of the text backbone, and trains heads on both. The image backbone stays frozen.
 defaults:
   - siglip2
+  - override /model: tern
   - override /loss: infonce
   - _self_
 
 model:
-  phrases: true
   unfrozen_layers: 4
   unfrozen_image_layers: 0
   lora_rank: 16

@@ -45,6 +45,8 @@ def train(config: Any, overrides: list[str]) -> None:
     if run.metrics and not is_follower():
         _print_gain(run)
         _suggest_evaluation(settings)
+    if settings.data.hard_captions and not is_follower():
+        log.info("Recall hardly sees what hard captions teach. To measure that, evaluate with protocol=contrast.")
 
 
 def _how_to_continue(out: str) -> str:

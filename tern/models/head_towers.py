@@ -25,11 +25,6 @@ _WORD_WEIGHT_LR_MULTIPLIER = 300.0
 # The sum of a caption's word weights in training. It is half the cosine's weight, which in effect doubles the margin
 # for the words' term.
 _WORD_WEIGHTS_IN_TRAINING = COSINE_WEIGHT_IN_LOSS / 2
-# How much of the two words before a word, itself and the two after it go into its phrase, before any training. In
-# English, attributes come before their noun.
-_NEIGHBOUR_WEIGHTS = (0.3, 0.7, 1.0, 0.3, 0.1)
-_NEIGHBOUR_LR_MULTIPLIER = 100.0
-_PHRASE_LR_MULTIPLIER = 20.0
 
 
 class ImageHeads(ImageTower):
@@ -65,11 +60,7 @@ class TextHeads(TextTower):
         self.head = Residual(backbone.width) if settings.vector_heads else Normalize()
         self.hubness = hubness
         self.rotation = Rotation(backbone.width) if settings.rotate else nn.Identity()
-        self.word_head: PhraseHead | Residual | None = None
-        if scorer.uses_tokens and settings.phrases:
-            self.word_head = PhraseHead(backbone.width)
-        elif scorer.uses_tokens:
-            self.word_head = Residual(backbone.width, _TOKEN_LR_MULTIPLIER)
+        self.word_head = Residual(backbone.width, _TOKEN_LR_MULTIPLIER) if scorer.uses_tokens else None
         self.importance = None
         if isinstance(scorer, Fused):
             self.importance = ZeroLinear(backbone.width, 1, _WORD_WEIGHT_LR_MULTIPLIER, bias=False)
@@ -80,10 +71,7 @@ class TextHeads(TextTower):
         if self.word_head is None:
             return Encoding(vectors)
         words = self.words(states)
-        if isinstance(self.word_head, PhraseHead):
-            tokens = self.word_head(words, states.last())
-        else:
-            tokens = self.word_head(words.values)
+        tokens = self.word_head(words.values)
         if self.importance is not None:
             logits = self.importance(F.normalize(words.values, dim=1))
             total = _WORD_WEIGHTS_IN_TRAINING if self.training else self.strength
@@ -120,33 +108,6 @@ class Residual(ZeroLinear):
     def forward(self, states: Tensor) -> Tensor:
         states = F.normalize(states, dim=1)
         return F.normalize(states + super().forward(states), dim=1)
-
-
-class PhraseHead(nn.Module):
-    """Gives each word the vector of the phrase around it: normalize(caption + W · mix of it and its neighbours + b).
-
-    The pretrained model matches only whole texts with regions, so a phrase starts as its caption's vector. A word's own
-    state decides how much of each neighbour it takes, so no parser is needed.
-    """
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.neighbour_gates = ZeroLinear(width, len(_NEIGHBOUR_WEIGHTS), _NEIGHBOUR_LR_MULTIPLIER)
-        self.offset = ZeroLinear(width, width, _PHRASE_LR_MULTIPLIER)
-
-    def forward(self, words: Ragged, captions: Tensor) -> Tensor:
-        """[words, width] and their captions' vectors, [captions, width] -> [words, width]"""
-        padding = words.padding
-        states = F.normalize(words.padded(), dim=2) * padding.mask[..., None]  # [captions, longest, width]
-        gates = 1 + self.neighbour_gates(states)
-        reach = len(_NEIGHBOUR_WEIGHTS) // 2
-        extended = F.pad(states, (0, 0, reach, reach))
-        mix = torch.zeros_like(states)
-        for shift, weight in enumerate(_NEIGHBOUR_WEIGHTS):
-            mix = mix + weight * gates[..., shift, None] * extended[:, shift : shift + states.shape[1]]
-        offsets = self.offset(F.normalize(padding.unpad(mix), dim=1))
-        starts = padding.unpad(F.normalize(captions, dim=1)[:, None].expand_as(states))
-        return F.normalize(starts + offsets, dim=1)
 
 
 def _softmax_within_sequences(logits: Ragged) -> Tensor:

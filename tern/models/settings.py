@@ -50,7 +50,6 @@ class HeadSettings(Settings):
     pooling: Literal["cls", "fused"]
     vector_heads: Flag = True
     word_weight: Amount
-    phrases: Flag = False
     hubness: Fraction
     neighbours: Count
     remembered: Count

@@ -100,7 +100,6 @@ def _upgrade_model(settings: dict[str, Any]) -> dict[str, Any]:
     if model["_target_"] in (_HEADS, _PADDED_HEADS):
         model["vector_heads"] = True
         model["unfrozen_projections"] = False
-        model["phrases"] = False
     return model
 
 

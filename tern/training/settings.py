@@ -76,6 +76,8 @@ class DataSettings(SourceSettings, extra="allow"):
             raise TernError("Give data.path=... . See --help.")
         if self.batch_size < 2 * self.captions_per_image:
             raise TernError(f"data.batch_size must be at least {2 * self.captions_per_image}, to hold two images.")
+        if self.hard_captions_per_kind and self.hard_captions is None:
+            raise TernError("data.hard_captions_per_kind limits the hard captions. Give data.hard_captions=1 too.")
         if len({Path(path).resolve() for path in self.path}) < len(self.path):
             raise TernError("data.path names the same data twice.")
         return self

@@ -35,7 +35,6 @@ def inherited_model(start: SavedRun, recipe: dict[str, Any], overridden: set[str
     """The `model` settings of `start`, updated with the keys of `recipe` that are `overridden` or are among `PARTS`.
 
     `hubness` is never inherited, since it stores vectors of the new training data, which the user must ask for.
-    A recipe that turns `phrases` on adds them to a run that has none, since they are what that recipe trains.
     """
     is_same_kind = recipe.get("kind") == start.model.get("kind")
     if not (is_same_kind and is_same_architecture(recipe.get(TARGET), start.model[TARGET])):
@@ -44,8 +43,6 @@ def inherited_model(start: SavedRun, recipe: dict[str, Any], overridden: set[str
             "it was trained with, such as experiment=siglip2 or model=tern."
         )
     from_recipe = {*overridden, *PARTS, "hubness"}
-    if recipe.get("phrases"):
-        from_recipe.add("phrases")
     replaced, amended = {}, {}
     for key, value in recipe.items():
         if key not in from_recipe:

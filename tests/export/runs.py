@@ -47,10 +47,10 @@ def scene_store(folder, siglip, count):
     return Store(folder / "store")
 
 
-def fused_model(store, **changes):
+def fused_model(store):
     """As `experiment=siglip2` makes it, with heads that have moved, and words of different weights."""
     settings = {"pooling": "fused", "word_weight": 0.5, "hubness": 0.5, "neighbours": 2, "remembered": 20}
-    model = build_model({"_target_": HEADS, "unfrozen_layers": 0} | settings | changes, store.spec).eval()
+    model = build_model({"_target_": HEADS, "unfrozen_layers": 0} | settings, store.spec).eval()
     random = np.random.default_rng(0)
     with torch.no_grad():
         for weight in (weight for weight in model.parameters() if not weight.any()):

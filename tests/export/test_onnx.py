@@ -51,9 +51,8 @@ def photos(tmp_path):
 def run(request, siglip, text_model, tmp_path):
     if request.param == "zero-shot":
         return save_dual_encoder(tmp_path / "clip", "clip")
-    if request.param in ("fused", "phrases"):
-        model = fused_model(scene_store(tmp_path, siglip, 3), phrases=request.param == "phrases")
-        return save_run(tmp_path / "run", model)
+    if request.param == "fused":
+        return save_run(tmp_path / "run", fused_model(scene_store(tmp_path, siglip, 3)))
     if request.param == "fine-tuned":
         settings = {"_target_": HEADS, "pooling": "cls", "unfrozen_layers": 1, "lora_rank": 2, "word_weight": 0.0}
         model = build_model(settings | {"hubness": 0.0, "neighbours": 2, "remembered": 4}, features_of(siglip))
@@ -71,7 +70,7 @@ def run(request, siglip, text_model, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("run", ["zero-shot", "fused", "phrases", "fine-tuned", "teran", "tern"], indirect=True)
+@pytest.mark.parametrize("run", ["zero-shot", "fused", "fine-tuned", "teran", "tern"], indirect=True)
 def test_the_manuals_example_gives_the_runs_vectors(run, photos, tern, tmp_path):
     import onnx
 

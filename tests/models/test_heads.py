@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import signal
 import sys
@@ -15,12 +16,10 @@ import torch.nn.functional as F
 
 import tern as library
 from tern.data.captions import read_captions
-from tern.data.ragged import Ragged
 from tern.data.scenes import draw_scenes
 from tern.data.store import Store
 from tern.data.store_writer import write_store
 from tern.models.architecture import build_model
-from tern.models.head_towers import PhraseHead
 from tern.models.hubness import MeanShiftCorrection
 from tern.models.inference import CaptionScores, encode_collection, score_collection, score_images
 from tern.models.rotation import ordered_basis
@@ -64,48 +63,25 @@ def heads(scenes, **changes):
     return build_model({"_target_": HEADS} | settings | changes, scenes.spec).eval()
 
 
-@pytest.mark.parametrize("changes", [{}, {"pooling": "cls"}, {"unfrozen_layers": 1}, {"phrases": True}])
+@pytest.mark.parametrize("changes", [{}, {"pooling": "cls"}, {"unfrozen_layers": 1}])
 def test_it_starts_as_the_pretrained_model(changes, siglip, scenes):
     cosines = score_collection(load_model(siglip, CPU), scenes, scenes.collection)
     scores = score_collection(heads(scenes, **changes), scenes, scenes.collection)
     np.testing.assert_allclose(scores, cosines, atol=1e-3 if "unfrozen_layers" in changes else 1e-6)
 
 
-def test_a_phrase_mixes_a_word_with_its_neighbours_in_its_own_caption():
-    head = PhraseHead(6)
-    axes = torch.eye(6)
-    words = Ragged(3 * axes[:5], np.array([4, 1]))
-    captions = 2 * axes[[5, 5]]
-    torch.testing.assert_close(head(words, captions), axes[[5] * 5])
-
-    head.offset.weight.data = axes / head.offset.lr_multiplier
-    mixes = torch.tensor(
-        [
-            [1.0, 0.3, 0.1, 0.0, 0.0, 0.0],
-            [0.7, 1.0, 0.3, 0.1, 0.0, 0.0],
-            [0.3, 0.7, 1.0, 0.3, 0.0, 0.0],
-            [0.0, 0.3, 0.7, 1.0, 0.0, 0.0],
-            [0.0, 0.0, 0.0, 0.0, 1.0, 0.0],
-        ]
-    )
-    torch.testing.assert_close(head(words, captions), (F.normalize(mixes) + axes[5]) / 2**0.5)
-
-    # The second word closes its gate to the word before it.
-    head.neighbour_gates.weight.data[1, 1] = -1 / head.neighbour_gates.lr_multiplier
-    mixes[1, 0] = 0
-    torch.testing.assert_close(head(words, captions), (F.normalize(mixes) + axes[5]) / 2**0.5)
-
-
 @pytest.mark.usefixtures("spacy_model")
-def test_align_trains_phrases_that_a_search_needs_no_parser_for(tern, scenes, tmp_path, monkeypatch):
+def test_align_adapts_only_the_text_backbone_and_a_search_needs_no_parser(tern, scenes, tmp_path, monkeypatch):
     settings = [*SMALL, "data.similar_images=2", "trainer.max_epochs=1"]
     log = tern("train", f"data.path={scenes.folder}", "experiment=align", f"out={tmp_path / 'run'}", *settings).err
     assert "data.hard_captions made" in log
     weights = weights_of(tmp_path / "run")
-    assert all(weights[f"model.text.word_head.{layer}.weight"].any() for layer in ("offset", "neighbour_gates"))
     assert any(weight.any() for name, weight in weights.items() if "text.backbone" in name and "lora_B" in name)
     assert not any("image.backbone" in name for name in weights)
     assert "keeps its last weights" in log
+    with_hard_ones = re.search(r"wrong captions from (\d+) of 60 captions", log)[1]
+    assert f"Training on {with_hard_ones} of the 60 captions of 12 images" in log
+    assert "protocol=contrast" in log
 
     monkeypatch.setitem(sys.modules, "spacy", None)
     index = library.Index.build(scenes.folder, tmp_path / "index", model=tmp_path / "run")

@@ -3,7 +3,6 @@
 _target_: tern.models.heads.Heads
 vector_heads: true  # a linear residual on each tower's single vector. No plain CLIP or SigLIP has a place for them
 word_weight: 0.1  # TERAN only: of the words' best regions, beside the single vectors' cosine
-phrases: false  # TERAN only: match the phrase around each word with the regions, and not the word alone
 hubness: 0.0  # an item's scores lose this fraction of its mean cosine with its nearest training queries; 0.5 is CSLS
 neighbours: 16  # how many of them
 remembered: 8192  # training captions, and images, among which they are found. With hubness, the run stores their vectors

@@ -52,6 +52,12 @@ class CollectionSource(PlannedSource):
         self.dataset = CollectionBatches(model, self.images, self.train, settings.data, settings.seed)
         self.steps_per_epoch = self.dataset.steps_per_epoch
 
+    def summary(self) -> str:
+        shown = len(self.dataset.order.shown)
+        if shown < len(self.train.captions):
+            return f"{shown} of the {len(self.train.captions)} captions of {len(self.train)} images"
+        return super().summary()
+
     def fingerprint(self) -> dict[str, str]:
         fingerprint = {"data": " ".join(part.collection.digest for part in self.parts)}
         if self.reads_features:

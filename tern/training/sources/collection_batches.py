@@ -25,7 +25,7 @@ from tern.training.batch import Batch, Pairs, shard_bounds
 from tern.training.settings import DataSettings
 from tern.training.sources.batch_reader import BatchPlan, BatchReader, ImagePlan, TextPlan
 from tern.training.sources.epoch_order import EpochOrder
-from tern.training.sources.hard_captions import hard_captions_of, with_hard_captions
+from tern.training.sources.hard_captions import captions_with_hard_ones, hard_captions_of, with_hard_captions
 from tern.training.sources.hard_negatives import HardNegatives, MadeFrom
 from tern.training.sources.pretrained_vectors import PretrainedVectors
 
@@ -87,8 +87,7 @@ class CollectionBatches:
         self.first_captions = np.searchsorted(collection.caption_images, np.arange(len(collection)))  # [images]
         shown = np.arange(len(collection.captions))
         if made_from and settings.hard_captions_per_kind:
-            pairs = zip(collection.caption_images.tolist(), collection.captions, strict=True)
-            shown = np.flatnonzero([pair in made_from for pair in pairs])
+            shown = captions_with_hard_ones(collection, made_from)
         self.order = EpochOrder(shown, self.relation, settings, [seed, _ORDER], self._vectors_of)
         self.steps_per_epoch = self.order.steps_per_epoch
         self._check_settings()

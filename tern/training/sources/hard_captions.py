@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from tern import language
 from tern.data.collection import Collection
 from tern.errors import TernError, counted
@@ -63,6 +65,12 @@ def with_hard_captions(collection: Collection, made_from: MadeFrom) -> Collectio
         for place, image in enumerate(collection.images)
     )
     return replace(collection, images=tuple(images))
+
+
+def captions_with_hard_ones(collection: Collection, made_from: MadeFrom) -> np.ndarray:
+    """[captions]: the indices of the collection's captions from which a hard caption was made."""
+    pairs = zip(collection.caption_images.tolist(), collection.captions, strict=True)
+    return np.flatnonzero([pair in made_from for pair in pairs])
 
 
 def corpus_of(collection: Collection) -> Corpus:

@@ -77,6 +77,11 @@ def test_making_none_is_a_warning_or_an_error_where_nothing_else_would_train(cap
         hard_captions_of(collection, 1, seed=0, per_kind=10)
 
 
+def test_a_limit_for_each_kind_is_refused_without_hard_captions():
+    with pytest.raises(TernError, match="Give data.hard_captions=1 too"):
+        DataSettings.of({"path": "", "batch_size": 2, "hard_captions_per_kind": 10}, "data")
+
+
 @pytest.mark.parametrize("per_kind", [None, 10])
 def test_a_hard_caption_comes_with_its_own_caption(per_kind, text_model, store):
     wrong_of = {
