@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tern.errors import TernError
+from tern.runtime.allocator import use_huge_pages
 from tern.runtime.threads import let_idle_threads_sleep
 from tern.version import __version__ as __version__
 
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
 
 __all__ = ["Index", "TernError", "create_app", "evaluate", "export_transformers", "load", "train", "upload"]
 
-let_idle_threads_sleep()  # here, since it must come before torch is imported
+# Here, since these must come before torch is imported.
+let_idle_threads_sleep()
+use_huge_pages()
 
 # Imported on first use: torch takes seconds to load, and FAISS must stay out of training and evaluation.
 _HOMES = {

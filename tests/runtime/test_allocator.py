@@ -1,8 +1,11 @@
+import os
 import platform
 import subprocess
 import sys
 
 import pytest
+
+from tests.support import finish, start
 
 # Freeing a mapped block of 16 MB teaches glibc to serve the next one from its heap.
 PROGRAM = """
@@ -23,3 +26,25 @@ print("heap" if libc.malloc(2**23) < libc.sbrk(0) else "mapped")
 def test_a_large_block_stays_out_of_the_heap(is_called, place):
     output = subprocess.run([sys.executable, "-c", PROGRAM, str(is_called)], capture_output=True, text=True, check=True)
     assert output.stdout.strip() == place
+
+
+# The kernel lists "hg" among the flags of a mapping for which huge pages were asked.
+HUGE_PAGES_PROGRAM = """
+import tern, torch
+
+def advised():
+    return sum("hg" in line.split() for line in open("/proc/self/smaps") if line.startswith("VmFlags"))
+
+before = advised()
+tensor = torch.empty(2**26)
+print(advised() > before)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.path.isdir("/sys/kernel/mm/transparent_hugepage"), reason="this kernel has no huge pages")
+@pytest.mark.parametrize(("users_settings", "is_advised"), [({}, True), ({"THP_MEM_ALLOC_ENABLE": "0"}, False)])
+def test_a_large_tensor_gets_huge_pages_unless_the_user_says_otherwise(users_settings, is_advised, monkeypatch):
+    monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
+    printed, _ = finish(start("-c", HUGE_PAGES_PROGRAM, **users_settings))
+    assert printed.strip() == str(is_advised)
