@@ -20,7 +20,7 @@ from typing import Any
 from measure import print_table, run_python, run_tern
 
 RIVAL = Path(__file__).with_name("finetune_rival.py")
-LEARNING_RATES = {"full": (3e-6, 1e-5, 3e-5), "lora": (1e-4, 3e-4, 1e-3)}
+LEARNING_RATES = {"full": (1e-5, 3e-5), "lora": (3e-4, 1e-3)}
 TRIAL_FRACTION = 1 / 6  # of the rival's time, for each trial
 SEEDS = (0, 1, 2)
 ONE_CORE = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -46,7 +46,7 @@ def rival_row(table: Path, out: Path, minutes: float) -> list[str]:
     rows = [[tuning, f"{lr:g}", str(trial["steps"]), f"{trial['val']:.1f}"] for (tuning, lr), trial in trials.items()]
     print_table(["trial", "learning rate", "steps", "mean recall on val"], rows)
     tuning, lr = max(trials, key=lambda trial: trials[trial]["val"])
-    result = run_rival(table, out, tuning, lr, minutes, "--validations", "4", "--test")
+    result = run_rival(table, out, tuning, lr, minutes, "--validations", "2", "--test")
     name = f"sentence-transformers, {tuning} at {lr:g}, {result['steps']} steps"
     return [name, f"{result['test']:.1f}", f"{minutes:.1f}", f"{result['peak_megabytes']:,.0f}"]
 

@@ -1,8 +1,8 @@
 """Fine-tunes SigLIP 2 with sentence-transformers' trainer, for a fixed amount of CPU time. finetune.py runs it.
 
 The rival gets what its documentation advises for pairs: the multiple negatives ranking loss in both directions,
-batches without duplicates, and bf16. It also gets tern's temperature, and the lower-casing and padding that SigLIP was
-trained with. Only its training steps are charged to its time, and not loading or validation.
+batches without duplicates, and bf16 where the CPU has it. It also gets tern's temperature, and the lower-casing and
+padding that SigLIP was trained with. Only its training steps are charged to its time, and not loading or validation.
 """
 
 import argparse
@@ -21,12 +21,14 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 from transformers import TrainerCallback
 
 import tern
+from tern.runtime.devices import autocast_dtype
 
 MODEL = "google/siglip2-base-patch16-224"
 BATCH_SIZE = 32
 TEMPERATURE = 0.015
 WARMUP = 0.1
 LORA_LAYERS = ["q_proj", "k_proj", "v_proj", "fc1", "fc2"]
+DTYPE = autocast_dtype("fastest", torch.device("cpu"))  # emulated bf16 would be far slower than fp32
 
 
 def read_split(table: Path, split: str) -> dict[str, list[str]]:
@@ -72,7 +74,7 @@ class TimeBudget(TrainerCallback):
     def on_step_end(self, _, __, control, **___) -> None:
         self.spent += (time.process_time() - self.step_began) / self.seconds
         if self.spent * self.validations >= len(self.val_figures) + 1:
-            figure = mean_recall(self.model, self.val, torch.bfloat16)
+            figure = mean_recall(self.model, self.val, DTYPE)
             if figure > max(self.val_figures, default=0):
                 self.best_weights = {name: weight.clone() for name, weight in self.model.state_dict().items()}
             self.val_figures.append(figure)
@@ -109,7 +111,7 @@ def main() -> None:
             batch_sampler="no_duplicates",
             num_train_epochs=1000,  # the time ends it
             use_cpu=True,
-            bf16=True,
+            bf16=DTYPE == torch.bfloat16,
             save_strategy="no",
             logging_steps=10,
             disable_tqdm=True,
