@@ -1,12 +1,13 @@
-"""Compares `experiment=finetune` with sentence-transformers' trainer, from a CSV to the weights, on one core.
+"""Compares tern's quickest fine-tuning with sentence-transformers' trainer, from a CSV to the weights, on one core.
 
 Usage: python benchmarks/finetune.py ucm-captions/captions.csv --out FOLDER [--minutes 60] [--only tern|rival]
 
 The table has the columns `image`, `caption` and `split`, and its photos lie in `images` beside it. Short trials choose
-the rival's kind of tuning and its learning rate on the val split, and it then trains for the whole time. Each of tern's
-runs starts with an empty cache. The figure is the mean recall on the test split, under `protocol=paired`.
+the rival's kind of tuning and its learning rate on the val split, and it then trains for the whole time. tern's first run
+starts with an empty cache, and gives its cost; its other seeds reuse that cache. The figure is the mean recall on the
+test split, under `protocol=paired`.
 
-It takes over three core-hours. Each finished run is kept in FOLDER, so the same command continues.
+It takes about two and a half core-hours. Each finished run is kept in FOLDER, so the same command continues.
 """
 
 import argparse
@@ -23,6 +24,7 @@ RIVAL = Path(__file__).with_name("finetune_rival.py")
 LEARNING_RATES = {"full": (1e-5, 3e-5), "lora": (3e-4, 1e-3)}
 TRIAL_FRACTION = 1 / 6  # of the rival's time, for each trial
 SEEDS = (0, 1, 2)
+RECIPE = ("experiment=finetune", "model.unfrozen_layers=0", "trainer.frozen_precision=int8")
 ONE_CORE = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -54,14 +56,14 @@ def rival_row(table: Path, out: Path, minutes: float) -> list[str]:
 def run_finetune(table: Path, out: Path, seed: int) -> dict[str, Any]:
     file = out / f"tern-{seed}.json"
     if not file.exists():
-        run, results, cache = out / f"run-{seed}", out / f"results-{seed}", out / f"cache-{seed}"
-        for folder in (run, results, cache):  # a resumed run would look cheaper than it is
-            shutil.rmtree(folder, ignore_errors=True)
+        run, results, cache = out / f"run-{seed}", out / f"results-{seed}", out / "cache"
+        if seed == SEEDS[0]:  # a resumed run would look cheaper than it is
+            for folder in (run, cache):
+                shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(results, ignore_errors=True)
         data = f"data.path={table}"
         environment = ONE_CORE | {"TERN_CACHE": str(cache)}
-        cost = run_tern("train", data, "experiment=finetune", f"seed={seed}", f"out={run}", **environment)
-        shutil.rmtree(cache)
-        environment["TERN_CACHE"] = str(out / "cache")
+        cost = run_tern("train", data, *RECIPE, f"seed={seed}", f"out={run}", **environment)
         options = ["protocol=paired", "relevance=[]"]
         run_tern("evaluate", data, f"checkpoint={run}", *options, f"out={results}", **environment)
         metrics = json.loads((results / "metrics.json").read_text())["metrics"]
@@ -69,11 +71,11 @@ def run_finetune(table: Path, out: Path, seed: int) -> dict[str, Any]:
     return json.loads(file.read_text())
 
 
-def tern_row(name: str, runs: list[dict[str, Any]]) -> list[str]:
-    recall = mean(run["test"] for run in runs)
-    minutes = mean(run["core_seconds"] for run in runs) / 60
-    peak = max(run["peak_megabytes"] for run in runs)
-    return [name, f"{recall:.1f}", f"{minutes:.1f}", f"{peak:,.0f}"]
+def tern_row(table: Path, out: Path) -> list[str]:
+    runs = [run_finetune(table, out, seed) for seed in SEEDS]
+    recalls = [run["test"] for run in runs]
+    recall = f"{mean(recalls):.1f} ({', '.join(f'{value:.1f}' for value in recalls)})"
+    return ["tern", recall, f"{runs[0]['core_seconds'] / 60:.1f}", f"{runs[0]['peak_megabytes']:,.0f}"]
 
 
 def main() -> None:
@@ -90,9 +92,7 @@ def main() -> None:
     if arguments.only != "tern":
         rows.append(rival_row(table, out, arguments.minutes))
     if arguments.only != "rival":
-        runs = [run_finetune(table, out, seed) for seed in SEEDS]
-        rows += [tern_row(f"tern, seed {seed}", [run]) for seed, run in zip(SEEDS, runs, strict=True)]
-        rows.append(tern_row("tern, mean", runs))
+        rows.append(tern_row(table, out))
     print_table(["trainer", "mean recall on test", "core-minutes", "peak MB"], rows)
 
 

@@ -1,6 +1,7 @@
 """The base class of image backbones whose last blocks can be fine-tuned."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from PIL import Image
@@ -9,6 +10,7 @@ from torch import Tensor
 from tern.backbones.image import ImageBackbone
 from tern.backbones.tuning import Tunable
 from tern.data.batches import ImageBatch
+from tern.runtime.cpu_kernels import CpuKernels
 from tern.runtime.devices import device_of
 
 
@@ -18,6 +20,8 @@ class TunableImageBackbone(Tunable, ImageBackbone):
     A subclass writes those, `final_layers` and `preprocess`, but no `forward`. `preprocess` must give the photo under
     "pixels", best as uint8. Its other tensors are cached along with the frozen blocks' output.
     """
+
+    _frozen_in_int8 = False
 
     def embed(self, photos: Sequence[dict[str, Tensor]]) -> Tensor:
         """All that comes before the blocks: preprocessed photos -> [photos, positions, hidden width].
@@ -49,10 +53,15 @@ class TunableImageBackbone(Tunable, ImageBackbone):
             states = self.run_block(block, states, *arguments)
         return states
 
+    def run_frozen_blocks_in_int8(self) -> None:
+        """Call this after `start_training`, on a CPU. The blocks that train keep their precision."""
+        self._frozen_in_int8 = True
+        self.frozen_part_key += " int8"
+
     @torch.no_grad()
     def frozen_part(self, photos: Sequence[dict[str, Tensor]]) -> list[dict[str, Tensor]]:
         """The photos with "states", [positions, hidden width], in place of their "pixels"."""
-        with self._autocast():
+        with _in_int8() if self._frozen_in_int8 else self._autocast():
             states = self._run_frozen_blocks(self.embed(photos), *self.block_arguments(photos))
         outputs = []
         for photo, photo_states in zip(photos, states, strict=True):
@@ -75,3 +84,9 @@ class TunableImageBackbone(Tunable, ImageBackbone):
         """Positions times hidden width, as measured on a blank photo."""
         blank = self.preprocess(Image.new("RGB", (64, 64)))
         return self.embed([{name: tensor.to(device_of(self)) for name, tensor in blank.items()}]).numel()
+
+
+@contextmanager
+def _in_int8() -> Iterator[None]:
+    with torch.autocast("cpu", enabled=False), CpuKernels("int8"):  # the trainer's autocast would override int8
+        yield

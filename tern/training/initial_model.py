@@ -6,6 +6,9 @@ from pathlib import Path
 
 import torch
 
+from tern.backbones.image import ImageBackbone
+from tern.backbones.precision import available_precisions
+from tern.backbones.tunable_image import TunableImageBackbone
 from tern.backbones.tuning import is_tuned
 from tern.data.store import FeatureSpec
 from tern.errors import TernError, abridge
@@ -75,6 +78,19 @@ def _start_tuning(model: DualEncoder, settings: TrainSettings, device: torch.dev
     dtype = autocast_dtype(trainer.precision, device)
     for backbone in tuned:
         backbone.start_training(dtype=dtype, checkpoints=trainer.gradient_checkpointing)
+    if trainer.frozen_precision:
+        _quantize_frozen_blocks(model.image.backbone, device)
+
+
+def _quantize_frozen_blocks(backbone: ImageBackbone, device: torch.device) -> None:
+    if not (isinstance(backbone, TunableImageBackbone) and backbone.has_cacheable_part):
+        raise TernError(
+            "trainer.frozen_precision is for the frozen blocks of an image backbone that trains, as in "
+            "experiment=finetune. Leave it out. For a backbone that is frozen whole, use tern prepare --precision int8."
+        )
+    if "int8" not in available_precisions(device):
+        raise TernError("trainer.frozen_precision=int8 needs training on an x86 CPU with AVX2. Leave it out.")
+    backbone.run_frozen_blocks_in_int8()
 
 
 def _load_matching_weights(model: DualEncoder, start: SavedRun) -> None:

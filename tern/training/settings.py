@@ -159,6 +159,7 @@ class TrainerSettings(Hardware, extra="allow"):
     """Any further keys go to Lightning's `Trainer`."""
 
     precision: Literal["auto", "fastest", "32-true", "bf16-mixed", "16-mixed"] = "auto"
+    frozen_precision: Literal["int8"] | None = None
     compile: Flag = False
     chunk_size: Count | None = None
     gradient_checkpointing: Flag = False

@@ -25,6 +25,7 @@ from tern.models.inputs import ImageInputs
 from tern.models.saving import load_model
 from tern.models.settings import HEADS
 from tern.preparation import PhotoSource
+from tern.runtime.cpu_kernels import cpu_precisions
 from tern.training.losses.infonce import InfoNCE
 from tern.training.module import RetrievalModule
 from tern.training.optimizers import make_optimizer
@@ -32,7 +33,7 @@ from tern.training.settings import OptimSettings
 from tern.training.sources.neighbours import beside_neighbours
 from tern.training.step import batch_loss
 from tests.simulated_cuda import simulated_gpus
-from tests.support import assert_same_first_step, batches_for, finish, save_dual_encoder, start, weights_of
+from tests.support import assert_same_first_step, batches_for, finish, logged, save_dual_encoder, start, weights_of
 
 CPU = torch.device("cpu")
 SMALL = ["experiment=finetune", "model.unfrozen_layers=2", "model.lora_rank=2", "model.remembered=6"]
@@ -381,6 +382,27 @@ def test_without_unfrozen_blocks_only_the_projections_train(tune, tmp_path):
     names = weights_of(tmp_path / "run").keys()
     assert {"model.image.backbone.model.head.probe", "model.text.backbone.model.head.weight"} <= names
     assert not any("lora_" in name or ".encoder." in name for name in names)
+
+
+@pytest.mark.skipif("int8" not in cpu_precisions(), reason="needs an x86 CPU")
+def test_frozen_blocks_in_int8_give_nearly_the_same_loss_and_have_their_own_cache(tune, tmp_path):
+    def first_loss(out, *overrides):
+        tune("trainer.accelerator=cpu", "trainer.log_every_n_steps=1", *overrides, out=out)
+        return logged(tmp_path / out, "train/loss")[1]
+
+    exact = first_loss("exact")
+    rounded = first_loss("rounded", "trainer.frozen_precision=int8")
+    assert rounded != exact
+    assert rounded == pytest.approx(exact, rel=0.02)
+    assert first_loss("again") == exact
+
+
+def test_int8_is_refused_without_frozen_image_blocks_or_a_cpu_that_has_it(tune, train, monkeypatch):
+    int8 = "trainer.frozen_precision=int8"
+    assert "is for the frozen blocks" in train(int8, status=1).err
+    assert "is for the frozen blocks" in tune(int8, "model.unfrozen_layers=all", status=1).err
+    monkeypatch.setattr("tern.backbones.precision.cpu_precisions", lambda: ["fp32"])
+    assert "needs training on an x86 CPU" in tune(int8, status=1).err
 
 
 def test_what_cannot_be_tuned_is_refused(tune, train):
