@@ -42,10 +42,14 @@ def train(config: Any, overrides: list[str]) -> None:
     except KeyboardInterrupt:
         log.info("Stopped by Ctrl-C. %s", _how_to_continue(settings.out))
         sys.exit(128 + signal.SIGINT)
-    if run.metrics and not is_follower():
+    if is_follower():
+        return
+    if run.metrics:
         _print_gain(run)
         _suggest_evaluation(settings)
-    if settings.data.hard_captions and not is_follower():
+    elif not settings.trainer.validates:
+        print(f"{printable(str(run))} holds the last weights.")
+    if settings.data.hard_captions:
         log.info("Recall hardly sees what hard captions teach. To measure that, evaluate with protocol=contrast.")
 
 

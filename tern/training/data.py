@@ -82,7 +82,9 @@ class RetrievalData(pl.LightningDataModule):
         """Log the size of the data, and warn of too few steps, too small a batch per GPU, or too few val images."""
         source, settings, plan = self.source, self.settings, self.plan
         steps = counted(source.steps_per_epoch, "step")
-        log.info("Training on %s, in %s an epoch; validating on %d images.", source.summary(), steps, len(source.val))
+        validates = settings.trainer.validates
+        validation = f"validating on {len(source.val)} images" if validates else "without validation"
+        log.info("Training on %s, in %s an epoch; %s.", source.summary(), steps, validation)
         if settings.trainer.steps:
             epochs = plan.steps / plan.steps_per_epoch
             log.info("The run takes %s, and ends at epoch %.3g.", counted(plan.steps, "step"), epochs)
@@ -101,7 +103,7 @@ class RetrievalData(pl.LightningDataModule):
                 settings.data.batch_size,
                 world_size(),
             )
-        if len(source.val) <= max(RECALL_DEPTHS):
+        if validates and len(source.val) <= max(RECALL_DEPTHS):
             log.warning(
                 "Among %d validation images even a random model scores high, so rsum may hide what training gains. "
                 "Validate on more: a larger val split, or a higher data.val_share where there is none.",

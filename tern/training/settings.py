@@ -180,6 +180,11 @@ class TrainerSettings(Hardware, extra="allow"):
         batches: int = (self.model_extra or {}).get("accumulate_grad_batches", 1)
         return batches
 
+    @property
+    def validates(self) -> bool:
+        """False if Lightning's `limit_val_batches` turns validation off."""
+        return (self.model_extra or {}).get("limit_val_batches") != 0
+
     @field_validator("steps", "log_every_n_steps", mode="before")
     @classmethod
     def _check_count_or_auto(cls, value: Any, field: ValidationInfo) -> Any:

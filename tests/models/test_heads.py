@@ -73,12 +73,13 @@ def test_it_starts_as_the_pretrained_model(changes, siglip, scenes):
 @pytest.mark.usefixtures("spacy_model")
 def test_align_adapts_only_the_text_backbone_and_a_search_needs_no_parser(tern, scenes, tmp_path, monkeypatch):
     settings = [*SMALL, "data.similar_images=2", "trainer.max_epochs=1"]
-    log = tern("train", f"data.path={scenes.folder}", "experiment=align", f"out={tmp_path / 'run'}", *settings).err
+    printed, log = tern("train", f"data.path={scenes.folder}", "experiment=align", f"out={tmp_path / 'run'}", *settings)
     assert "data.hard_captions made" in log
     weights = weights_of(tmp_path / "run")
     assert any(weight.any() for name, weight in weights.items() if "text.backbone" in name and "lora_B" in name)
     assert not any("image.backbone" in name for name in weights)
-    assert "keeps its last weights" in log
+    assert "without validation" in log and "Validate on more" not in log
+    assert f"{tmp_path / 'run'} holds the last weights" in printed
     with_hard_ones = re.search(r"wrong captions from (\d+) of 60 captions", log)[1]
     assert f"Training on {with_hard_ones} of the 60 captions of 12 images" in log
     assert "protocol=contrast" in log

@@ -39,13 +39,15 @@ def hard_captions_of(collection: Collection, per_caption: int, seed: int, per_ki
     kinds = Counter(hard.kind for hard in made)
     log.log(
         logging.INFO if made else logging.WARNING,
-        "data.hard_captions made %s from %s of %s (%s). Not taken for English, and so without any: %s.",
+        "data.hard_captions made %s from %s of %s (%s).",
         counted(len(made), "wrong caption"),
         f"{len(made_from):,}",
         counted(len(collection.captions), "caption"),
         ", ".join(f"{kind} {kinds[kind]:,}" for kind in KINDS),
-        f"{sum(not corpus.parses[caption].is_english for caption in collection.captions):,}",
     )
+    not_english = sum(not corpus.parses[caption].is_english for caption in collection.captions)
+    if not_english:
+        log.info("It makes none from %s that tern does not recognise as English.", counted(not_english, "caption"))
     if per_kind and len({hard.photo for hard in made}) < 2:
         raise TernError(
             "Too few images got a hard caption, and data.hard_captions_per_kind trains on those alone. "

@@ -66,7 +66,7 @@ def test_they_join_the_listed_ones_and_the_log_counts_other_languages(caplog):
         found = with_hard_captions(collection, hard_captions_of(collection, 2, seed=0))
     assert [image.negatives for image in found.images] == [("A bus", "A green car"), ("A blue car",), ()]
     assert "made 2 wrong captions from 2 of 3 captions" in caplog.text
-    assert "Not taken for English, and so without any: 1." in caplog.text
+    assert "none from 1 caption that tern does not recognise as English" in caplog.text
 
 
 def test_making_none_is_a_warning_or_an_error_where_nothing_else_would_train(caplog):
