@@ -25,7 +25,8 @@ LEARNING_RATES = {"full": (1e-5, 3e-5), "lora": (3e-4, 1e-3)}
 TRIAL_FRACTION = 1 / 6  # of the rival's time, for each trial
 SEEDS = (0, 1, 2)
 RECIPE = ("experiment=finetune", "model.unfrozen_layers=0", "trainer.frozen_precision=int8")
-ONE_CORE = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+# tern asks for huge pages itself, and the rival gets them too.
+ONE_CORE = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "THP_MEM_ALLOC_ENABLE": "1"}
 
 
 def run_rival(table: Path, out: Path, tuning: str, lr: float, minutes: float, *options: str) -> dict[str, Any]:
