@@ -3,9 +3,9 @@
 Usage: python benchmarks/finetune.py ucm-captions/captions.csv --out FOLDER [--minutes 60] [--only tern|rival]
 
 The table has the columns `image`, `caption` and `split`, and its photos lie in `images` beside it. Short trials choose
-the rival's kind of tuning and its learning rate on the val split, and it then trains for the whole time. tern's first run
-starts with an empty cache, and gives its cost; its other seeds reuse that cache. The figure is the mean recall on the
-test split, under `protocol=paired`.
+the rival's kind of tuning and its learning rate on the val split, and it then trains for the whole time. tern's first
+run starts with an empty cache, and gives its cost; its other seeds reuse that cache. The figure is the mean recall on
+the test split, under `protocol=paired`.
 
 It takes about two and a half core-hours. Each finished run is kept in FOLDER, so the same command continues.
 """

@@ -111,7 +111,7 @@ def main() -> None:
             batch_sampler="no_duplicates",
             num_train_epochs=1000,  # the time ends it
             use_cpu=True,
-            bf16=DTYPE == torch.bfloat16,
+            bf16=DTYPE is torch.bfloat16,
             save_strategy="no",
             logging_steps=10,
             disable_tqdm=True,

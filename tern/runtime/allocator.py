@@ -8,15 +8,16 @@ go back to the system when they are freed, at the price of page faults. Huge pag
 import ctypes
 import os
 import platform
+from pathlib import Path
 
 _M_MMAP_THRESHOLD = -3  # from <malloc.h>
 _LARGE_BYTES = 4 * 2**20
-_HUGE_PAGE_SETTINGS = "/sys/kernel/mm/transparent_hugepage"
+_HUGE_PAGE_SETTINGS = Path("/sys/kernel/mm/transparent_hugepage")
 
 
 def use_huge_pages() -> None:
     """Have torch ask for transparent huge pages, unless the user has chosen. It reads this before its first tensor."""
-    if os.path.isdir(_HUGE_PAGE_SETTINGS):  # torch would warn of a kernel that has none
+    if _HUGE_PAGE_SETTINGS.is_dir():  # torch would warn of a kernel that has none
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 

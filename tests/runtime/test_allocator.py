@@ -1,7 +1,7 @@
-import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -42,7 +42,7 @@ print(advised() > before)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not os.path.isdir("/sys/kernel/mm/transparent_hugepage"), reason="this kernel has no huge pages")
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").is_dir(), reason="this kernel has no huge pages")
 @pytest.mark.parametrize(("users_settings", "is_advised"), [({}, True), ({"THP_MEM_ALLOC_ENABLE": "0"}, False)])
 def test_a_large_tensor_gets_huge_pages_unless_the_user_says_otherwise(users_settings, is_advised, monkeypatch):
     monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)

@@ -78,7 +78,7 @@ def test_making_none_is_a_warning_or_an_error_where_nothing_else_would_train(cap
 
 
 def test_a_limit_for_each_kind_is_refused_without_hard_captions():
-    with pytest.raises(TernError, match="Give data.hard_captions=1 too"):
+    with pytest.raises(TernError, match=r"Give data\.hard_captions=1 too"):
         DataSettings.of({"path": "", "batch_size": 2, "hard_captions_per_kind": 10}, "data")
 
 
