@@ -68,13 +68,18 @@ def read_run_state(settings: TrainSettings, model: DualEncoder, source: BatchSou
     config = settings.as_config()
     changes = _changed_settings(run, config)
     # A digest that the run has not recorded cannot be compared. It is recorded from now on.
-    has_other_data = any(run.origin[name] != digest for name, digest in fingerprint.items() if name in run.origin)
-    if has_other_data or run.features != model.features:
+    changed_digests = {name for name, digest in fingerprint.items() if run.origin.get(name, digest) != digest}
+    if changed_digests - {"hard_captions"} or run.features != model.features:
         source.check_images(source.train.image_ids + source.val.image_ids)
         changes.append("other images, captions or features")
     if changes:
         raise TernError(
             f"{out} was started with {', '.join(changes)}. Repeat its settings to continue it, or choose a new folder."
+        )
+    if "hard_captions" in changed_digests:
+        raise TernError(
+            f"{out} was started with other hard captions, made by another version of spaCy, its model or tern. "
+            "Install those versions to continue it, or choose a new folder."
         )
     checkpoint = read_checkpoint(out, out / LAST_CHECKPOINT)
     upgrade_progress(checkpoint, source.steps_per_epoch)

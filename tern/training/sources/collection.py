@@ -59,6 +59,9 @@ class CollectionSource(PlannedSource):
         return super().summary()
 
     def fingerprint(self) -> dict[str, str]:
+        return self._input_digests() | super().fingerprint()
+
+    def _input_digests(self) -> dict[str, str]:
         fingerprint = {"data": " ".join(part.collection.digest for part in self.parts)}
         if self.reads_features:
             return fingerprint | {"features": " ".join(store.features_digest() for store in self.stores)}
@@ -77,7 +80,7 @@ class CollectionSource(PlannedSource):
         rows = self._used_rows()
         self.images.check_photos(rows)
         run = continued_run(self.settings.out)
-        now = self.fingerprint()
+        now = self._input_digests()
         if run is None or run.origin.get("data") != now["data"] or run.origin.get("photos") in (None, now["photos"]):
             return
         seen = run.seen_photos()

@@ -70,6 +70,7 @@ class CollectionBatches:
             collection = _with_captions_of_groups(collection)
         self.model = model
         self.collection = collection
+        self.made_from = made_from
         self.settings = settings
         self.seed = seed
         self.in_order = in_order

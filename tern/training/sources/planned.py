@@ -1,5 +1,7 @@
 """The base of the built-in batch sources, which plan each batch in the training process and read it in a worker."""
 
+import hashlib
+import json
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -28,6 +30,13 @@ class PlannedSource(BatchSource):
         super().__init__(settings)
         self._ahead: Generator[Batch, None, None] | None = None  # the workers' batches
         self._steps_ahead = range(0)  # the steps that `_ahead` has yet to give
+
+    def fingerprint(self) -> dict[str, str]:
+        """The digest of any hard captions, which depend on spaCy's model as well as on the data."""
+        if not self.dataset.made_from:
+            return {}
+        hard_captions = json.dumps(sorted(self.dataset.made_from.items()))
+        return {"hard_captions": hashlib.sha256(hard_captions.encode()).hexdigest()}
 
     def plans(self, steps: range) -> Generator[tuple[CollectionBatches, BatchPlan], None, None]:
         """The plan of each step, with the dataset that made it."""

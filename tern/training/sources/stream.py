@@ -107,7 +107,7 @@ class StreamSource(PlannedSource):
         return size if self.order is None else f"{size}, streamed through a buffer of {self.buffer_size:,} images"
 
     def fingerprint(self) -> dict[str, str]:
-        return {"data": self.listing.totals.digest}
+        return {"data": self.listing.totals.digest} | super().fingerprint()
 
     def fill_caches(self) -> None:
         if self.order is None:

@@ -58,6 +58,15 @@ def test_they_train_as_listed_wrong_captions_do_and_a_resumed_run_is_the_same(tu
     assert frozen_reads["texts"] == read_once
 
 
+def test_a_run_does_not_continue_on_the_hard_captions_of_another_parser(tune, table, monkeypatch):
+    plain = rewrite(table, "plain.csv")
+    settings = ["data.caption_field=caption", "trainer.steps=4", "data.hard_captions=1"]
+    tune(*settings, "trainer.max_steps=2", data=plain, out="run")
+    make = hard_captions.make_hard_captions
+    monkeypatch.setattr(hard_captions, "make_hard_captions", lambda *args, **options: make(*args, **options)[1:])
+    assert "was started with other hard captions" in tune(*settings, data=plain, out="run", status=1).err
+
+
 def test_they_join_the_listed_ones_and_the_log_counts_other_languages(caplog):
     collection = collection_of([["A blue car"], ["A green car"], ["ein roter Hund am Strand"]])
     first = replace(collection.images[0], negatives=("A bus", "A green car"))
