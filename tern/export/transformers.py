@@ -25,7 +25,7 @@ from tern.io.manifest import FolderFormat
 from tern.models.dual_encoder import DualEncoder
 from tern.models.retriever import Retriever
 from tern.models.run import SavedRun, find_model
-from tern.models.saving import load_model
+from tern.models.saving import is_stopped, load_model, step_of
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +62,8 @@ def export_transformers(run: str | os.PathLike[str], out: str | os.PathLike[str]
     with PLAIN_MODEL.replacing(Path(out)) as folder:
         difference = write_plain_model(saved, folder)
     log.info("Wrote %s. In transformers, its vectors were within %.0e of the run's.", out, difference)
+    if step_of(saved) == 0 and not is_stopped(saved):  # loading has already given a stopped run's step
+        log.warning("These are the weights that %s started with, since no step beat them on validation.", run)
 
 
 @torch.no_grad()

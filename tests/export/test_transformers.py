@@ -119,6 +119,15 @@ def test_a_run_with_a_frozen_image_backbone_exports_the_pretrained_one(trained, 
     assert (texts - pretrained_texts).abs().max() > 0.01
 
 
+@slow
+def test_the_export_says_so_if_a_run_kept_its_starting_weights(tern, trained, tmp_path):
+    store = trained().parents[1] / "store"
+    library.train(store, tmp_path / "run", *TRAINING, "trainer.steps=2", "optim.lr=0")
+    warning = "no step beat them on validation"
+    assert warning in tern("export", "--model", tmp_path / "run", "--transformers", tmp_path / "best").err
+    assert warning not in tern("export", "--model", tmp_path / "run/last.ckpt", "--transformers", tmp_path / "last").err
+
+
 def vectors_of(model, photos):
     retriever = library.load(model, "cpu")
     return retriever.encode_texts(TEXTS).vectors, retriever.encode_images(photos).vectors
