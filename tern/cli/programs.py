@@ -90,7 +90,7 @@ def _suggest_evaluation(settings: "TrainSettings") -> None:
         options["fields"] = [f"{name}={kind}" for name, kind in options["fields"].items()]
     arguments = [f"checkpoint={settings.out}", *(f"data.{key}={value}" for key, value in options.items())]
     command = shlex.join(["tern", "evaluate", *arguments, f"out={Path(settings.out, 'results')}"])
-    log.info("Next, score it on the test split, or with split=val where there is none:\n  %s", command)
+    log.info("Next, score it on the test images, or add split=val if there are none:\n  %s", command)
 
 
 def evaluate(config: Any, _: list[str]) -> None:

@@ -87,7 +87,18 @@ def test_changed_features_are_not_continued_on(train, store, tmp_path):
     data = shutil.copytree(store.folder, tmp_path / "store")
     train("trainer.max_steps=2", data=data)
     np.load(data / "features.npy", mmap_mode="r+")[40, 3] += 1
-    assert "other images, captions or features" in train(data=data, status=1).err
+    assert "other images, captions or features. Restore its data" in train(data=data, status=1).err
+
+
+@pytest.mark.slow
+def test_the_log_gives_the_real_batch_size_where_images_have_few_captions(train, tmp_path):
+    data = toy_store(tmp_path / "store", ["train"] * 12 + ["val"] * 3)
+    captions = len(data.collection.head(12).captions)  # two to four an image
+    settings = ["trainer.max_steps=1", "data.batch_size=30"]
+    short = train(*settings, "data.captions_per_image=5", data=data.folder, out="short").err
+    assert f"A batch has about {round(captions / 2)} pairs" in short  # six of the twelve images
+    full = train(*settings, "data.captions_per_image=1", data=data.folder, out="full").err
+    assert "A batch has about" not in full
 
 
 @pytest.mark.slow

@@ -51,6 +51,7 @@ class CollectionSource(PlannedSource):
             from_leader(self._check_photos)
         self.dataset = CollectionBatches(model, self.images, self.train, settings.data, settings.seed)
         self.steps_per_epoch = self.dataset.steps_per_epoch
+        self.log_real_batch_size()
 
     def summary(self) -> str:
         shown = len(self.dataset.order.shown)

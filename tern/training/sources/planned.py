@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -9,6 +10,7 @@ from itertools import starmap
 
 from tern.data.collection import Collection
 from tern.data.image_set import ImageSet
+from tern.errors import counted
 from tern.models.encoding import Encoding
 from tern.models.inference import encode_collection
 from tern.training.batch import Batch
@@ -18,6 +20,8 @@ from tern.training.sources.base import BatchSource
 from tern.training.sources.batch_reader import BatchPlan
 from tern.training.sources.collection_batches import CollectionBatches
 from tern.training.sources.prefetch import prefetched
+
+log = logging.getLogger(__name__)
 
 
 class PlannedSource(BatchSource):
@@ -37,6 +41,18 @@ class PlannedSource(BatchSource):
             return {}
         hard_captions = json.dumps(sorted(self.dataset.made_from.items()))
         return {"hard_captions": hashlib.sha256(hard_captions.encode()).hexdigest()}
+
+    def log_real_batch_size(self) -> None:
+        """Say so if the images have too few captions to fill a batch of `data.batch_size` pairs."""
+        data, order = self.settings.data, self.dataset.order
+        captions_per_image = order.bundle_sizes.mean()
+        if round(captions_per_image) < data.captions_per_image:
+            log.info(
+                "A batch has about %s, since data.batch_size=%d counts on data.captions_per_image=%d.",
+                counted(round(order.bundles_per_step * captions_per_image), "pair"),
+                data.batch_size,
+                data.captions_per_image,
+            )
 
     def plans(self, steps: range) -> Generator[tuple[CollectionBatches, BatchPlan], None, None]:
         """The plan of each step, with the dataset that made it."""

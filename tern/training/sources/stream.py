@@ -101,6 +101,7 @@ class StreamSource(PlannedSource):
             self._check_large_set()
             self.dataset = self._window(self.order, 0, 0).dataset  # which checks the settings, and gives the reader
             self.steps_per_epoch = self.order.steps_per_epoch
+        self.log_real_batch_size()
 
     def summary(self) -> str:
         size = f"{self.image_count:,} images and {self.caption_count:,} captions"
