@@ -7,7 +7,7 @@ the rival's kind of tuning and its learning rate on the val split, and it then t
 run starts with an empty cache, and gives its cost; its other seeds reuse that cache. The figure is the mean recall on
 the test split, under `protocol=paired`.
 
-It takes about two and a half core-hours. Each finished run is kept in FOLDER, so the same command continues.
+It takes about three core-hours. Each finished run is kept in FOLDER, so the same command continues.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from typing import Any
 from measure import print_table, run_python, run_tern
 
 RIVAL = Path(__file__).with_name("finetune_rival.py")
-LEARNING_RATES = {"full": (1e-5, 3e-5), "lora": (3e-4, 1e-3)}
+LEARNING_RATES = {"full": (3e-6, 1e-5, 3e-5), "lora": (3e-4, 1e-3, 3e-3)}
 TRIAL_FRACTION = 1 / 6  # of the rival's time, for each trial
 SEEDS = (0, 1, 2)
 RECIPE = ("experiment=finetune", "model.unfrozen_layers=0", "trainer.frozen_precision=int8")
