@@ -67,14 +67,14 @@ def read_run_state(settings: TrainSettings, model: DualEncoder, source: BatchSou
     run = SavedRun.open(out)
     config = settings.as_config()
     changes = _changed_settings(run, config)
-    remedy = "Repeat its settings"
     # A digest that the run has not recorded cannot be compared. It is recorded from now on.
     changed_digests = {name for name, digest in fingerprint.items() if run.origin.get(name, digest) != digest}
-    if changed_digests - {"hard_captions"} or run.features != model.features:
+    has_other_data = bool(changed_digests - {"hard_captions"}) or run.features != model.features
+    if has_other_data:
         source.check_images(source.train.image_ids + source.val.image_ids)
         changes.append("other images, captions or features")
-        remedy = "Restore its data and repeat its settings"
     if changes:
+        remedy = "Restore its data and repeat its settings" if has_other_data else "Repeat its settings"
         raise TernError(
             f"{out} was started with {', '.join(changes)}. {remedy} to continue it, or choose a new folder."
         )
